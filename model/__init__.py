@@ -1,0 +1,3 @@
+"""The decoder, how it is sharded, and the formats that it is stored in."""
+
+__all__: list[str] = []

@@ -1,0 +1,128 @@
+"""What a model is: its sizes and switches, and the weights that follow from them."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from model.errors import ModelError
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """How rotary frequencies are stretched past the length that the model was first trained on."""
+
+    kind: Literal["linear", "llama3", "yarn"]
+    factor: float
+    original_positions: int = 8192  # llama3 and yarn
+    low_freq_factor: float = 1.0  # llama3
+    high_freq_factor: float = 4.0  # llama3
+    beta_fast: float = 32.0  # yarn
+    beta_slow: float = 1.0  # yarn
+    truncate: bool = True  # yarn: round the ramp's ends to whole dimensions
+    attention_factor: float | None = None  # yarn; None is 0.1 ln(factor) + 1
+
+
+class WeightSpec(NamedTuple):
+    """A weight's shape and the logical name of each axis. Matrices are (out, in), as in Hugging Face."""
+
+    shape: tuple[int, ...]
+    axes: tuple[str, ...]
+
+    @property
+    def stacked(self) -> bool:
+        return self.axes[0] == "layers"
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) - self.stacked == 2
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    mlp_size: int
+    vocab_size: int
+    head_dim: int = 0  # 0 is hidden_size / heads
+    rope_theta: float = 10000.0
+    norm_eps: float = 1e-5
+    max_positions: int = 2048
+    tied_head: bool = False
+    rope_scaling: RopeScaling | None = None
+    rope_interleaved: bool = False  # rotate adjacent pairs instead of the two halves
+    sliding_window: int | None = None  # tokens that a query sees, itself included
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    parallel_residual: bool = False  # the MLP reads the block's input
+    shared_norm: bool = False  # with parallel_residual: through the attention's norm
+
+    def __post_init__(self) -> None:
+        sizes = ("layers", "hidden_size", "heads", "kv_heads", "mlp_size", "vocab_size", "max_positions")
+        for name in (*sizes, "rope_theta", "norm_eps", "sliding_window"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ModelError(f"{name} must be positive, not {value}.")
+        if not self.head_dim:
+            if self.hidden_size % self.heads:
+                raise ModelError(f"{self.heads} heads do not divide hidden_size {self.hidden_size}. Set head_dim.")
+            object.__setattr__(self, "head_dim", self.hidden_size // self.heads)
+        if self.head_dim < 0 or self.head_dim % 2:
+            raise ModelError(f"head_dim must be positive and even for RoPE, not {self.head_dim}.")
+        if self.heads % self.kv_heads:
+            raise ModelError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads}).")
+        if self.shared_norm and not self.parallel_residual:
+            raise ModelError("shared_norm needs parallel_residual.")
+
+    @property
+    def weights(self) -> dict[str, WeightSpec]:
+        """Every weight by name. Those of the layers are stacked on a leading axis."""
+        sizes = {
+            "layers": self.layers,
+            "vocab": self.vocab_size,
+            "hidden": self.hidden_size,
+            "width": self.hidden_size,
+            "heads": self.heads * self.head_dim,
+            "kv_heads": self.kv_heads * self.head_dim,
+            "head_dim": self.head_dim,
+            "mlp": self.mlp_size,
+        }
+        # (name, axes, present). "width" is the hidden size where it is never split.
+        table = [
+            ("embedding", "vocab width", True),
+            ("attention_norm", "layers width", True),
+            ("query", "layers heads hidden", True),
+            ("key", "layers kv_heads hidden", True),
+            ("value", "layers kv_heads hidden", True),
+            ("output", "layers hidden heads", True),
+            ("query_bias", "layers heads", self.qkv_bias),
+            ("key_bias", "layers kv_heads", self.qkv_bias),
+            ("value_bias", "layers kv_heads", self.qkv_bias),
+            ("output_bias", "layers width", self.output_bias),
+            ("query_norm", "layers head_dim", self.qk_norm),
+            ("key_norm", "layers head_dim", self.qk_norm),
+            ("mlp_norm", "layers width", not self.shared_norm),
+            ("gate", "layers mlp hidden", True),
+            ("up", "layers mlp hidden", True),
+            ("down", "layers hidden mlp", True),
+            ("gate_bias", "layers mlp", self.mlp_bias),
+            ("up_bias", "layers mlp", self.mlp_bias),
+            ("down_bias", "layers width", self.mlp_bias),
+            ("final_norm", "width", True),
+            ("head", "vocab width", not self.tied_head),
+        ]
+        return {
+            name: WeightSpec(tuple(sizes[axis] for axis in axes.split()), tuple(axes.split()))
+            for name, axes, present in table
+            if present
+        }
+
+    @property
+    def parameters(self) -> int:
+        return sum(spec.size for spec in self.weights.values())

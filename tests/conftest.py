@@ -1,0 +1,71 @@
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+import uuid
+from pathlib import Path
+
+import pytest
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+EMULATOR_PORT = free_port()
+EMULATOR = f"http://127.0.0.1:{EMULATOR_PORT}"
+
+# Set before any library loads, so that none of them asks a cloud's metadata server.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.update(
+    STORAGE_EMULATOR_HOST=EMULATOR,
+    TENSORSTORE_GCS_HTTP_URL=EMULATOR,
+    NO_GCE_CHECK="true",
+    GCE_METADATA_ROOT=f"127.0.0.1:{EMULATOR_PORT}",
+    GCE_METADATA_HOST=f"127.0.0.1:{EMULATOR_PORT}",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+)
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ.update(JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public data sets and format samples."""
+    if not (folder := os.environ.get("PODTUNE_TEST_DATA")):
+        pytest.skip("PODTUNE_TEST_DATA does not name the folder of public test data")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def storage_emulator(tmp_path_factory):
+    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--host", "127.0.0.1", "--in-memory"]
+    server = subprocess.Popen(
+        [*command, "--port", str(EMULATOR_PORT), "--default-bucket", "podtune", "--quiet"],
+        cwd=tmp_path_factory.mktemp("emulator"),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        for _ in range(300):
+            try:
+                urllib.request.urlopen(EMULATOR).close()
+                break
+            except OSError:
+                time.sleep(0.1)
+        else:
+            pytest.fail("gcp-storage-emulator did not start")
+        yield
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def bucket(storage_emulator):
+    """An empty gs:// folder, on an emulator on loopback."""
+    return f"gs://podtune/{uuid.uuid4().hex}"
