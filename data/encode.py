@@ -1,0 +1,238 @@
+"""Turn one source's records into sequences of ids and targets, and count all that happens to them."""
+
+import bisect
+import functools
+import operator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tokenizers import Encoding
+
+from data.cache import TARGET
+from data.errors import BadExample, DataError
+from data.files import File, read_records
+from data.messages import reasoning
+from data.records import Chat, RecordReader, Tokenized
+from data.settings import DataSettings
+from data.tally import Place, Tally
+from data.targets import Turn, TurnFinder, Unproved, any_of
+from data.tokenizer import Tokenizer
+from data.tools import doubts
+from data.values import check_text, map_strings
+
+BATCH_CHARACTERS = 500_000
+# After the first bad example we read on for a while, to report several at once.
+REPORTED_FAULTS = 8
+RECORDS_AFTER_A_FAULT = 5_000
+
+
+@dataclass
+class Draft:
+    """An example that is ready to be tokenised."""
+
+    text: str = ""
+    given: Tokenized | None = None
+    is_chat: bool = False
+    trained: list[Turn] = field(default_factory=list)
+    muted: list[Turn] = field(default_factory=list)
+
+
+class Encoder:
+    def __init__(self, settings: DataSettings, fields: Mapping[str, str], tokenizer: Tokenizer) -> None:
+        self.tally = Tally()
+        self._settings, self._tokenizer = settings, tokenizer
+        self._reader = RecordReader(fields)
+        self._special = any_of(token.content for token in tokenizer.added.values() if token.special)
+        added = any_of(token.content for token in tokenizer.added.values())
+        eos = tokenizer.roles.get("eos_token")
+        self._finder = functools.cache(lambda template: TurnFinder(template, added, eos))
+        spellings = tokenizer.corpus_spellings
+        self._respell = functools.partial(any_of(spellings).sub, lambda match: spellings[match[0]])
+
+    def encode(self, files: list[File]) -> Iterator[list[np.ndarray]]:
+        """Each kept record as a group of sequences."""
+        encode_batch = self._tokenizer.backend.encode_batch
+        # The tokenizer works on one batch, outside the interpreter's lock, while we render the next.
+        with ThreadPoolExecutor(1) as pool:
+            pending = []
+            for drafts in self._batches(files):
+                pending.append((drafts, pool.submit(encode_batch, [draft.text for draft in drafts])))
+                if len(pending) > 2:
+                    drafts, encodings = pending.pop(0)
+                    yield from self._finish(drafts, encodings.result())
+            for drafts, encodings in pending:
+                yield from self._finish(drafts, encodings.result())
+
+    def _batches(self, files: list[File]) -> Iterator[list[Draft]]:
+        batch: list[Draft] = []
+        size = 0
+        for draft in self._drafts(files):
+            batch.append(draft)
+            size += 100 + len(draft.given.ids if draft.given else draft.text)
+            if size >= BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+    def _drafts(self, files: list[File]) -> Iterator[Draft]:
+        tally, must_fail, since_fault = self.tally, self._settings.on_error == "fail", 0
+        records = (
+            ((index, line), record)
+            for index, file in enumerate(files)
+            for line, record in read_records(file, self._reader.is_header)
+        )
+        for place, record in records:
+            tally.records += 1
+            try:
+                if isinstance(record, BadExample):
+                    raise record
+                if draft := self._draft(self._reader.read(record), place):
+                    yield draft
+                else:
+                    tally.empty += 1
+            except BadExample as fault:
+                tally.faults.append((place, str(fault)))
+            except DataError as error:
+                raise DataError(f"{files[place[0]].name}:{place[1]}: {error}") from None
+            since_fault += must_fail and bool(tally.faults)
+            if since_fault and (len(tally.faults) >= REPORTED_FAULTS or since_fault > RECORDS_AFTER_A_FAULT):
+                break
+        if since_fault:
+            lines = tally.describe_faults([file.name for file in files], REPORTED_FAULTS)
+            raise DataError(
+                "\n".join([*lines, "Mend the data, or leave bad examples out with data.on_error: skip."])
+            )
+
+    def _draft(self, example: Chat | Tokenized | str, place: Place) -> Draft | None:
+        if isinstance(example, Chat):
+            return self._draft_chat(example, place)
+        if isinstance(example, Tokenized):
+            if example.ids and not 0 <= min(example.ids) <= max(example.ids) < self._tokenizer.size:
+                raise BadExample(
+                    f"input_ids must be from 0 to {self._tokenizer.size - 1}, the tokenizer's ids"
+                )
+            return Draft(given=example) if example.ids else None
+        if self._tokenizer.eos_id is None:
+            raise DataError("the tokenizer has no EOS to end a text. Name one in tokenizer.special_tokens.")
+        check_text(example)
+        return Draft(self._respell(example)) if example.strip() else None
+
+    def _draft_chat(self, chat: Chat, place: Place) -> Draft | None:
+        messages, tools, trains_all = chat.messages, chat.tools, self._settings.loss_on == "all"
+        if self._tokenizer.corpus_spellings:
+            messages, tools = map_strings(self._respell, [messages, tools])
+        if not any(
+            m["content"].strip() or "tool_calls" in m or reasoning(m)
+            for m in messages
+            if trains_all or m["role"] == "assistant"
+        ):
+            return None
+        template = self._tokenizer.template(has_tools=bool(tools))
+        finder = self._finder(template)
+        finder.check_tool_support(messages, tools)
+        notes = doubts(messages, tools)
+        if notes and self._settings.check_tools == "strict":
+            raise BadExample("; ".join(f"it has {kind} ({detail})" for kind, detail in notes.items()))
+        text = template.render(messages, tools)
+        check_text(text)
+        try:
+            turns = finder.find(messages, tools, text)
+        except Unproved:
+            if chat.muted or not trains_all:
+                raise
+            turns = []
+        for kind, detail in (notes | self._oddities(messages, tools, text, turns)).items():
+            self.tally.note(kind, place, detail)
+        answers = [turn for turn in turns if trains_all or turn.message >= chat.prompt_turns]
+        if self._settings.loss_on == "last":
+            answers = answers[-1:]
+        trained = [turn for turn in answers if turn.message not in chat.muted]
+        return Draft(text, None, True, trained, [turn for turn in turns if turn.message in chat.muted])
+
+    def _oddities(
+        self, messages: list[Any], tools: list[Any], text: str, turns: list[Turn]
+    ) -> dict[str, str]:
+        found = {}
+        inputs = [message["content"] for message in messages if message["role"] != "assistant"]
+        if token := self._special.search("\n".join([*inputs, str(tools)])):
+            found["a special token spelled in user or tool text, where it is never a target"] = token[0]
+        for turn in turns:
+            message = messages[turn.message]
+            beside_call = message["content"].rpartition(">")[2] if "tool_calls" in message else ""
+            if any(
+                text.find(part.strip(), turn.start, turn.end) < 0
+                for part in (reasoning(message), beside_call)
+            ):
+                found["reasoning, or text beside a call, that the template leaves out"] = (
+                    f"message {turn.message + 1}"
+                )
+            if self._tokenizer.backend.token_to_id(turn.stop) is None:
+                found["turns that end in several tokens; add the ending in tokenizer.special_tokens"] = (
+                    turn.stop
+                )
+        return found
+
+    def _finish(self, drafts: list[Draft], encodings: list[Encoding]) -> Iterator[list[np.ndarray]]:
+        for draft, encoding in zip(drafts, encodings, strict=True):
+            if draft.is_chat:
+                tokens, stops = self._chat_tokens(draft, encoding)
+            else:
+                tokens = self._given_tokens(draft.given) if draft.given else self._text_tokens(encoding.ids)
+                last = int(tokens[-1] & ~TARGET)
+                stops = [last] if tokens[-1] >= TARGET and last in self._tokenizer.added else []
+            is_text = not draft.is_chat and (draft.given is None or draft.given.targets is None)
+            if sequences := self._fit(tokens, is_text):
+                for stop in stops:
+                    self.tally.stops[stop] += 1
+                yield sequences
+
+    def _text_tokens(self, ids: list[int]) -> np.ndarray:
+        bos, eos = self._tokenizer.bos_id, self._tokenizer.eos_id
+        opening = [bos] if self._tokenizer.adds_bos and ids[:1] != [bos] else []
+        return np.array(opening + ids + ([eos] if ids[-1:] != [eos] else []), np.uint32) | TARGET
+
+    def _given_tokens(self, given: Tokenized) -> np.ndarray:
+        return np.array(given.ids, np.uint32) | TARGET * np.array(given.targets or True, np.uint32)
+
+    def _chat_tokens(self, draft: Draft, encoding: Encoding) -> tuple[np.ndarray, list[int]]:
+        ids, offsets, added = encoding.ids, encoding.offsets, self._tokenizer.added
+
+        def overlapping(turn: Turn) -> slice:
+            first = bisect.bisect_right(offsets, turn.start, key=operator.itemgetter(1))
+            # A header token that swallows the white space after it still belongs to the header.
+            if ids[first] in added and draft.text[offsets[first][0] : turn.start].strip():
+                first += 1
+            return slice(first, bisect.bisect_left(offsets, turn.end, key=operator.itemgetter(0)))
+
+        tokens = np.array(ids, np.uint32)
+        spans = [overlapping(turn) for turn in draft.trained]
+        for span in [slice(None)] if self._settings.loss_on == "all" else spans:
+            tokens[span] |= TARGET
+        for turn in draft.muted:
+            tokens[overlapping(turn)] &= ~TARGET
+        return tokens, [ids[span.stop - 1] for span in spans if ids[span.stop - 1] in added]
+
+    def _fit(self, tokens: np.ndarray, is_text: bool) -> list[np.ndarray]:
+        """Apply the length limit, and keep the sequences that have something to train."""
+        limit, rule = self._settings.max_length, self._settings.too_long
+        if rule == "auto":
+            rule = "split" if is_text else "drop"
+        too_long, pieces = len(tokens) > limit, [tokens[:limit]]
+        if too_long and rule == "split":
+            cuts = list(range(limit, len(tokens), limit))
+            cuts[-1] = min(cuts[-1], len(tokens) - 2)  # A lone last token could not be trained.
+            pieces = np.split(tokens, cuts)
+        for piece in pieces:
+            piece[:1] &= ~TARGET  # Nothing comes before it to predict it from.
+        kept = [piece for piece in pieces if len(piece) and piece.max() >= TARGET]
+        if too_long and (rule == "drop" or not kept):
+            self.tally.too_long[len(tokens)] += 1
+            return []
+        if not kept:
+            self.tally.untrained += 1
+        self.tally.split += too_long and rule == "split"
+        self.tally.truncated += too_long and rule == "truncate"
+        return kept

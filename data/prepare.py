@@ -1,0 +1,193 @@
+"""From settings to a corpus: find the files, tokenise what is not cached, hold out, and report."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from etils import epath
+
+from data.cache import VERSION, Entry, cached, write_entry
+from data.encode import REPORTED_FAULTS, Encoder
+from data.errors import DataError
+from data.examples import Examples, Part, shuffled
+from data.files import File, find_files
+from data.settings import DataSettings, Source
+from data.tokenizer import Tokenizer
+from data.values import counted
+
+
+@dataclass(frozen=True)
+class Prepared:
+    source: Source
+    names: list[str]
+    entry: Entry
+
+
+class Corpus:
+    def __init__(
+        self, settings: DataSettings, tokenizer: Tokenizer, train: list[Prepared], evaluation: list[Prepared]
+    ) -> None:
+        self._limit = settings.max_length
+        self._tokenizer_warnings = tokenizer.warnings
+        self._sources = train + evaluation
+        fraction = settings.eval if isinstance(settings.eval, float) else 0.0
+        kept, held = [], [Part(each.entry, np.arange(len(each.entry.lengths))) for each in evaluation]
+        for each in train:
+            is_held = _held_out(each.entry, fraction, settings.seed)
+            kept.append(Part(each.entry, np.flatnonzero(~is_held), each.source.weight))
+            held += [Part(each.entry, np.flatnonzero(is_held))] if is_held.any() else []
+        if fraction and not held:
+            raise DataError("data.eval: one example is too few to hold any out. Add data, or set it to null.")
+        self.train = Examples(kept)
+        self.eval = Examples(held) if held else None
+        both = self.train.fingerprint + (self.eval.fingerprint if self.eval else "")
+        self.fingerprint = hashlib.sha256(both.encode()).hexdigest()
+        self.special_ids = sorted({token for each in train for token in each.entry.tally.special_ids})
+        stops = sum((each.entry.tally.stops for each in train), Counter[int]())
+        self.stop_ids = sorted(stops, key=lambda token: (-stops[token], token))
+        self.skipped = [
+            f"{each.names[file]}:{line}: {cause}"
+            for each in self._sources
+            for (file, line), cause in each.entry.tally.faults
+        ]
+
+    def summary(self) -> list[str]:
+        lines = []
+        for index, each in enumerate(self._sources):
+            tally = each.entry.tally
+            facts = [f"kept {tally.records - tally.lost:,} of {counted(tally.records, 'example')}"]
+            facts += [f"dropped {', '.join(tally.describe_losses(self._limit))}"] if tally.lost else []
+            facts += [f"{tally.truncated:,} truncated"] if tally.truncated else []
+            facts += (
+                [f"{tally.split:,} split, making {len(each.entry.lengths):,} in all"] if tally.split else []
+            )
+            if self.train.draws != self.train.sizes and index < len(self.train.draws):
+                draws = self.train.draws[index]
+                share, repeats = draws / sum(self.train.draws), draws / self.train.sizes[index]
+                facts.append(f"{share:.1%} of the mix, seen {round(repeats, 2):,g} times an epoch")
+            lines.append(f"{each.source.path}: {'; '.join(facts)}")
+        for name, examples in (("train", self.train), ("eval", self.eval)):
+            if examples:
+                lines.append(
+                    f"{name}: {counted(len(examples), 'example')}, {examples.tokens:,} tokens, "
+                    f"{examples.target_tokens:,} of them targets"
+                )
+        return lines
+
+    def warnings(self) -> list[str]:
+        warnings = list(self._tokenizer_warnings)
+        for each in self._sources:
+            tally = each.entry.tally
+            if tally.too_long:
+                dropped = counted(tally.too_long.total(), "example")
+                warnings.append(
+                    f"{each.source.path}: the length limit drops {dropped}. {_length_advice(each)}"
+                )
+            if tally.faults:
+                first = tally.describe_faults(each.names, 1)[0]
+                warnings.append(f"Skipped {counted(len(tally.faults), 'bad example')}, first {first}")
+            for kind, (count, (file, line), detail) in tally.notes.items():
+                first = f"{each.names[file]}:{line}, {detail}"
+                warnings.append(f"{counted(count, 'example')} with {kind} (first: {first}).")
+        return warnings
+
+
+def prepare(
+    settings: DataSettings,
+    tokenizer: Tokenizer,
+    cache: Path,
+    mirror: epath.Path | None = None,
+    *,
+    publish: bool = False,
+) -> Corpus:
+    """`cache` is a local folder. `mirror` is a remote one that is read, and with `publish` also written."""
+    _check_settings(settings)
+    sources = settings.train + (settings.eval if isinstance(settings.eval, tuple) else ())
+    listings = [find_files(source.path) for source in sources]  # A wrong path fails before any long work.
+    prepared = []
+    for source, files in zip(sources, listings, strict=True):
+        entry = _entry(source, files, settings, tokenizer, Path(cache), mirror, publish)
+        prepared.append(Prepared(source, [file.name for file in files], entry))
+        _check_losses(prepared[-1], settings)
+    return Corpus(settings, tokenizer, prepared[: len(settings.train)], prepared[len(settings.train) :])
+
+
+def _check_settings(settings: DataSettings) -> None:
+    if not settings.train:
+        raise DataError("data.train names no data. Set it to a file, a folder, a glob or a URL.")
+    if settings.max_length < 2:
+        raise DataError("data.max_length must be at least 2.")
+    if isinstance(settings.eval, float) and not 0 <= settings.eval < 1:
+        raise DataError("data.eval must be a fraction below 1, or name a file.")
+    for source in settings.train:
+        if source.weight is not None and not 0 < source.weight < math.inf:
+            raise DataError(f"{source.path}: its weight must be above 0. To leave a source out, remove it.")
+
+
+def _entry(
+    source: Source,
+    files: list[File],
+    settings: DataSettings,
+    tokenizer: Tokenizer,
+    cache: Path,
+    mirror: epath.Path | None,
+    publish: bool,
+) -> Entry:
+    contents = [file.identity() for file in files]
+    rules = [
+        settings.max_length,
+        settings.too_long,
+        settings.loss_on,
+        settings.on_error,
+        settings.check_tools,
+    ]
+    inputs = [VERSION, contents, sorted(source.fields.items()), rules, tokenizer.fingerprint]
+    key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
+
+    def build(folder: Path) -> None:
+        encoder = Encoder(settings, source.fields, tokenizer)
+        write_entry(folder, encoder.encode(files), encoder.tally, list(tokenizer.added))
+        if [file.identity() for file in files] != contents:
+            raise DataError(f"{source.path} changed while it was being read. Run again once it is complete.")
+
+    return cached(cache / key, build, None if mirror is None else mirror / key, publish)
+
+
+def _check_losses(prepared: Prepared, settings: DataSettings) -> None:
+    tally, path = prepared.entry.tally, prepared.source.path
+    if not tally.records:
+        raise DataError(f"{path}: holds no examples.")
+    share = tally.lost / tally.records
+    if share < 1 and share <= settings.max_dropped:
+        return
+    losses = ", ".join(tally.describe_losses(settings.max_length))
+    lines = [f"{path}: {tally.lost:,} of {counted(tally.records, 'example')} would be dropped: {losses}."]
+    lines += tally.describe_faults(prepared.names, REPORTED_FAULTS)
+    lines += [_length_advice(prepared)] if tally.too_long else []
+    if share < 1:
+        lines.append(
+            f"That is {share:.1%}; raise data.max_dropped from {settings.max_dropped:g} to accept it."
+        )
+    raise DataError("\n".join(lines))
+
+
+def _length_advice(prepared: Prepared) -> str:
+    tally = prepared.entry.tally
+    if limit := tally.limit_for_99_percent():
+        return f"A data.max_length (and batch.length) of {limit} would keep 99%; or set data.too_long."
+    return (
+        f"It keeps 99% already; a data.max_length (and batch.length) of {max(tally.too_long)} would keep all."
+    )
+
+
+def _held_out(entry: Entry, fraction: float, seed: int) -> np.ndarray:
+    """Whole records are held out, so that no document is on both sides."""
+    count = int(entry.records[-1]) + 1
+    is_held = np.zeros(count, bool)
+    if fraction:
+        is_held[shuffled(count, seed, "eval")[: min(max(round(count * fraction), 1), count - 1)]] = True
+    return is_held[entry.records]

@@ -1,0 +1,182 @@
+"""Recognise a record's form by its columns, and turn it into a chat, a text or ready-made ids."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from data.errors import BadExample, DataError
+from data.messages import Message, read_message, read_text
+from data.tools import order_replies, read_tools
+from data.values import MAX_MESSAGES, brief, structure
+
+FIELDS = ("messages", "tools", "system", "prompt", "response", "text", "chosen", "rejected")
+IGNORED_LABEL = -100
+
+# Each form as {field: its usual column}. The first whose columns are all present wins.
+FORMS: tuple[dict[str, str], ...] = (
+    {"chosen": "chosen", "rejected": "rejected"},
+    {"input_ids": "input_ids"},
+    {"messages": "messages"},
+    {"messages": "conversations"},
+    {"messages": "conversation"},
+    {"prompt": "instruction", "response": "output"},
+    {"prompt": "instruction", "response": "response"},
+    {"prompt": "prompt", "response": "completion"},
+    {"prompt": "prompt", "response": "response"},
+    {"prompt": "question", "response": "answer"},
+    {"prompt": "input", "response": "output"},
+    {"text": "text"},
+)
+OPTIONAL_COLUMNS = {
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "history": ("history",),
+    "input": ("input", "context"),
+    "labels": ("labels",),
+    "attention_mask": ("attention_mask",),
+}
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    muted: frozenset[int]  # assistant turns of weight 0
+    prompt_turns: int  # leading messages that the record gives as its prompt
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    ids: list[int]
+    targets: list[bool] | None
+
+
+class RecordReader:
+    def __init__(self, fields: Mapping[str, str]) -> None:
+        if unknown := set(fields) - set(FIELDS):
+            raise DataError(f"data.fields has no key {min(unknown)!r}. Its keys are {', '.join(FIELDS)}.")
+        self._fields = {field: column.strip().lower() for field, column in fields.items()}
+        self._columns = functools.lru_cache(maxsize=256)(self._find_columns)
+
+    def is_header(self, names: Sequence[str]) -> bool:
+        return self._columns(tuple(names)) is not None
+
+    def read(self, record: Any) -> Chat | Tokenized | str:
+        if not isinstance(record, dict):
+            raise BadExample(f"an example must be an object with named columns, not {brief(record)}")
+        columns = self._columns(tuple(record))
+        if columns is None:
+            raise BadExample(self._unknown_columns(record))
+        values = {field: record[column] for field, column in columns.items()}
+        if "chosen" in values:
+            raise DataError(
+                "this is preference data, which supervised training cannot use as it is. To train on "
+                "the chosen answers, name their columns: data.fields: {prompt: ..., response: chosen}"
+            )
+        if "input_ids" in values:
+            return _tokenized(values)
+        if "text" in values:
+            return read_text(values["text"], "the text")
+        return _chat(values)
+
+    def _find_columns(self, names: tuple[str, ...]) -> dict[str, str] | None:
+        """The record's own name for each field that it has."""
+        present = {name.strip().lower(): name for name in names}
+        if not set(self._fields.values()) <= present.keys():
+            return None
+        mapped = self._fields.keys() - OPTIONAL_COLUMNS.keys()
+        for form in FORMS:
+            columns = form | self._fields
+            if mapped <= form.keys() and set(columns.values()) <= present.keys():
+                for field, usual in OPTIONAL_COLUMNS.items():
+                    free = [name for name in usual if name in present and name not in columns.values()]
+                    if free and field not in columns:
+                        columns[field] = free[0]
+                return {field: present[column] for field, column in columns.items()}
+        return None
+
+    def _unknown_columns(self, record: dict[str, Any]) -> str:
+        found = f"its columns are {', '.join(map(brief, list(record)[:20])) or 'none'}"
+        if self._fields:
+            mapping = ", ".join(f"{field}: {column}" for field, column in self._fields.items())
+            return (
+                f"the example does not fit data.fields: {{{mapping}}}; {found}. "
+                "Name those of messages, of a prompt and a response, or of a text"
+            )
+        plain = [name for name in record if name.isprintable() and 0 < len(name) <= 60]
+        lists = [name for name in plain if isinstance(record[name], list)]
+        texts = [name for name in plain if isinstance(record[name], str) and name.lower() != "id"]
+        if len(texts) >= 2:
+            line = f"prompt: {texts[0]}, response: {texts[1]}"
+        else:
+            line = f"messages: {lists[0]}" if lists else f"text: {texts[0] if texts else 'COLUMN'}"
+        return f"the example has no known form; {found}. Say which is which, as in data.fields: {{{line}}}"
+
+
+def _chat(values: dict[str, Any]) -> Chat:
+    prompt: list[Any]
+    if "messages" in values:
+        prompt, turns = [], structure(values["messages"] or [], list, "the conversation")
+    else:
+        prompt, turns = _exchange(values)
+    if len(prompt) + len(turns) > MAX_MESSAGES:
+        raise BadExample(f"the conversation has more than {MAX_MESSAGES:,} messages")
+    before, rest = [read_message(turn) for turn in prompt], [read_message(turn) for turn in turns]
+    if system := read_text(values.get("system") or "", "the system prompt"):
+        given = [message["content"] for message in (before + rest)[:1] if message["role"] == "system"]
+        if not given:
+            before.insert(0, {"role": "system", "content": system})
+        elif given != [system]:
+            raise BadExample("the system column and the first message are different system prompts; keep one")
+    messages = order_replies(before + rest)
+    muted = frozenset(index for index, message in enumerate(messages) if message.pop("weight", 1) == 0)
+    return Chat(messages, read_tools(values.get("tools")), muted, len(before))
+
+
+def _exchange(values: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The turns that are only context, and those that may be trained."""
+    prompt = _turns(values["prompt"], "user", "the prompt")
+    response = _turns(values["response"], "assistant", "the response")
+    if not isinstance(values["prompt"], str):
+        return prompt, response
+    if extra := read_text(values.get("input") or "", "the input"):
+        prompt[0]["content"] = "\n\n".join(filter(None, [values["prompt"], extra]))
+    return [], _history(values.get("history")) + prompt + response
+
+
+def _turns(value: Any, role: str, what: str) -> list[Any]:
+    if isinstance(value, dict):
+        return [value]
+    if isinstance(value, list) and all(isinstance(turn, dict) and "type" not in turn for turn in value):
+        return value
+    return [{"role": role, "content": read_text(value, what)}]
+
+
+def _history(value: Any) -> list[Any]:
+    turns = []
+    for pair in structure(value or [], list, "the history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise BadExample("each item of the history must be a list of a prompt and a response")
+        turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+    return turns
+
+
+def _tokenized(values: dict[str, Any]) -> Tokenized:
+    lists = {}
+    for name in ("input_ids", "labels", "attention_mask"):
+        if name == "input_ids" or values.get(name) not in (None, ""):
+            lists[name] = structure(values[name], list, name)
+            if set(map(type, lists[name])) - {int}:
+                raise BadExample(f"{name} must hold only whole numbers")
+            if len(lists[name]) != len(lists["input_ids"]):
+                raise BadExample(f"{name} and input_ids differ in length")
+    if mask := lists.pop("attention_mask", None):
+        lists = {name: list(itertools.compress(items, mask)) for name, items in lists.items()}
+    ids, labels = lists["input_ids"], lists.get("labels")
+    if labels is None:
+        return Tokenized(ids, None)
+    if any(label not in (token, IGNORED_LABEL) for token, label in zip(ids, labels, strict=True)):
+        raise BadExample(f"each label must be its own token's id or {IGNORED_LABEL}; do not shift labels")
+    return Tokenized(ids, [label != IGNORED_LABEL for label in labels])

@@ -1,0 +1,27 @@
+"""What the data package needs to know of a run's configuration."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, folder, glob or URL, its share of the examples, and the user's names for our columns."""
+
+    path: str
+    weight: float | None = None
+    fields: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    train: tuple[Source, ...]
+    eval: tuple[Source, ...] | float | None = None
+    max_length: int = 2048
+    too_long: Literal["auto", "drop", "truncate", "split"] = "auto"
+    loss_on: Literal["assistant", "last", "all"] = "assistant"
+    on_error: Literal["fail", "skip"] = "fail"
+    check_tools: Literal["warn", "strict"] = "warn"
+    max_dropped: float = 0.2
+    seed: int = 0

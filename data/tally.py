@@ -1,0 +1,67 @@
+"""What became of each record of a source. It is stored with the tokens, so it holds no paths."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from data.values import counted
+
+Place = tuple[int, int]  # a file's index in its source, and a line
+
+
+@dataclass
+class Tally:
+    records: int = 0
+    empty: int = 0
+    untrained: int = 0
+    truncated: int = 0
+    split: int = 0
+    too_long: Counter[int] = field(default_factory=Counter)  # dropped examples, by length
+    stops: Counter[int] = field(default_factory=Counter)
+    special_ids: list[int] = field(default_factory=list)
+    faults: list[tuple[Place, str]] = field(default_factory=list)
+    # For each thing worth a warning: how many examples have it, and the first one's place and detail.
+    notes: dict[str, tuple[int, Place, str]] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Tally":
+        counters = {
+            name: Counter({int(k): n for k, n in stored[name].items()}) for name in ("too_long", "stops")
+        }
+        return cls(**stored | counters)
+
+    @property
+    def lost(self) -> int:
+        return self.empty + self.untrained + self.too_long.total() + len(self.faults)
+
+    def note(self, kind: str, place: Place, detail: str) -> None:
+        count, place, detail = self.notes.get(kind, (0, place, detail))
+        self.notes[kind] = (count + 1, place, detail)
+
+    def describe_faults(self, names: list[str], most: int) -> list[str]:
+        """The first faults, with the lines that share a cause in a file brought together."""
+        lines: dict[tuple[int, str], list[int]] = {}
+        for (file, line), cause in self.faults[:most]:
+            lines.setdefault((file, cause), []).append(line)
+        return [
+            f"{names[file]}:{first}: {cause}" + (f" (also line {', '.join(map(str, rest))})" if rest else "")
+            for (file, cause), (first, *rest) in lines.items()
+        ]
+
+    def describe_losses(self, limit: int) -> list[str]:
+        reasons = {
+            f"longer than {counted(limit, 'token')}": self.too_long.total(),
+            "empty or unanswered": self.empty,
+            "with nothing to train": self.untrained,
+            "bad and skipped": len(self.faults),
+        }
+        return [f"{count:,} {reason}" for reason, count in reasons.items() if count]
+
+    def limit_for_99_percent(self) -> int | None:
+        """The least length limit that keeps 99% of the usable examples, or None if the present one does."""
+        spare = (self.records - self.lost + self.too_long.total()) // 100
+        for length in sorted(self.too_long, reverse=True):
+            spare -= self.too_long[length]
+            if spare < 0:
+                return length
+        return None
