@@ -87,16 +87,15 @@ class Architecture:
             "layers": self.layers,
             "vocab": self.vocab_size,
             "hidden": self.hidden_size,
-            "width": self.hidden_size,
             "heads": self.heads * self.head_dim,
             "kv_heads": self.kv_heads * self.head_dim,
             "head_dim": self.head_dim,
             "mlp": self.mlp_size,
         }
-        # (name, axes, present). "width" is the hidden size where it is never split.
+        # (name, axes, present).
         table = [
-            ("embedding", "vocab width", True),
-            ("attention_norm", "layers width", True),
+            ("embedding", "vocab hidden", True),
+            ("attention_norm", "layers hidden", True),
             ("query", "layers heads hidden", True),
             ("key", "layers kv_heads hidden", True),
             ("value", "layers kv_heads hidden", True),
@@ -104,18 +103,18 @@ class Architecture:
             ("query_bias", "layers heads", self.qkv_bias),
             ("key_bias", "layers kv_heads", self.qkv_bias),
             ("value_bias", "layers kv_heads", self.qkv_bias),
-            ("output_bias", "layers width", self.output_bias),
+            ("output_bias", "layers hidden", self.output_bias),
             ("query_norm", "layers head_dim", self.qk_norm),
             ("key_norm", "layers head_dim", self.qk_norm),
-            ("mlp_norm", "layers width", not self.shared_norm),
+            ("mlp_norm", "layers hidden", not self.shared_norm),
             ("gate", "layers mlp hidden", True),
             ("up", "layers mlp hidden", True),
             ("down", "layers hidden mlp", True),
             ("gate_bias", "layers mlp", self.mlp_bias),
             ("up_bias", "layers mlp", self.mlp_bias),
-            ("down_bias", "layers width", self.mlp_bias),
-            ("final_norm", "width", True),
-            ("head", "vocab width", not self.tied_head),
+            ("down_bias", "layers hidden", self.mlp_bias),
+            ("final_norm", "hidden", True),
+            ("head", "vocab hidden", not self.tied_head),
         ]
         return {
             name: WeightSpec(tuple(sizes[axis] for axis in axes.split()), tuple(axes.split()))

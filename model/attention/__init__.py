@@ -1,0 +1,57 @@
+"""Causal attention within each example of a packed row: one function, and a kernel for each platform.
+
+Shapes: B rows, L length, H query heads, K key/value heads, E head size. Segment 0 is padding, where the
+output is finite and otherwise unspecified.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from model.attention import blockwise, dense, splash
+
+KERNELS = {
+    "reference": dense.reference,
+    "blockwise": blockwise.attend,
+    "splash": splash.attend,
+    "cudnn": dense.cudnn,
+}
+
+
+def attend(kernel: str, window: int | None, segments_BL: Array, q_BLHE: Array, k_BLKE: Array, v_BLKE: Array) -> Array:
+    return KERNELS[kernel](q_BLHE, k_BLKE, v_BLKE, segments_BL, window)
+
+
+def kernel_problem(kernel: str, heads: int, kv_heads: int, head_dim: int, windowed: bool, dtype: Any) -> str | None:
+    """Compare a kernel's output and gradients with the reference's on this host's first device.
+
+    Returns what is wrong, or None. The rows are packed and padded, and cross the kernels' block edges.
+    """
+    random = np.random.default_rng(0)
+    segments_BL = np.stack([np.repeat([1, 2, 3, 0], [5, 150, 80, 21]), np.repeat([1, 2], [129, 127])])
+    real = (segments_BL > 0)[..., None, None]
+    q, k, v, d_out = (
+        random.standard_normal((*segments_BL.shape, count, head_dim)).astype(dtype)
+        for count in (heads, kv_heads, kv_heads, heads)
+    )
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(name: str, segments: Array, d_out: Array, *inputs: Array) -> list[Array]:
+        out, pull = jax.vjp(functools.partial(attend, name, 100 if windowed else None, segments), *inputs)
+        return [jnp.where(real, x, 0).astype(jnp.float32) for x in (out, *pull(jnp.where(real, d_out, 0)))]
+
+    inputs = (segments_BL.astype(np.int32), d_out, q, k, v)
+    try:
+        found = jax.device_get(results(kernel, *inputs))
+    except (RuntimeError, ValueError, TypeError) as error:  # an older card, or a size that it lacks
+        return f"cannot run here ({str(error).partition(chr(10))[0][:200]})"
+    expected = jax.device_get(results("reference", *inputs))
+    for name, a, b in zip(("output", "query gradient", "key gradient", "value gradient"), found, expected, strict=True):
+        # bfloat16 rounding gives about 0.005; a wrong mask gives over 0.3.
+        if not (error_share := np.linalg.norm(a - b) / np.linalg.norm(b)) < 0.03:
+            return f"differs from the reference by {error_share:.0%} in its {name}"
+    return None

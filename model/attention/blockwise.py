@@ -1,0 +1,100 @@
+"""Attention in plain XLA that visits only the blocks in which some query sees some key.
+
+It is the CPU's kernel and the fallback elsewhere. Work follows the examples' lengths, not the row's, and
+memory is linear. Rows are laid end to end and cut into N blocks of T tokens; M is T x heads per key head.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+
+from model.products import product
+
+HIDDEN_SCORE = -1e30
+
+
+def attend(q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
+    rows, length, heads, head_dim = q_BLHE.shape
+    kv_heads = k_BLKE.shape[2]
+    block = 64 if jax.default_backend() == "cpu" else 512
+    padding = -length % block
+
+    def to_blocks(x: Array) -> Array:
+        x = jnp.pad(x, ((0, 0), (0, padding), (0, 0), (0, 0)))
+        x_NKGTE = x.reshape(-1, block, kv_heads, x.shape[2] // kv_heads, head_dim).transpose(0, 2, 3, 1, 4)
+        return x_NKGTE.reshape(len(x_NKGTE), kv_heads, -1, head_dim)
+
+    segments = jnp.pad(segments_BL, ((0, 0), (0, padding)))
+    index = jnp.arange(segments.size).reshape(segments.shape)
+    opens = (segments != jnp.pad(segments, ((0, 0), (1, 0)))[:, :-1]) | (segments == 0)
+    first_key = lax.cummax(jnp.where(opens, index, 0), axis=1)
+    if window:
+        first_key = jnp.maximum(first_key, index - window + 1)
+    out_NKME = _attend(to_blocks(q_BLHE), to_blocks(k_BLKE), to_blocks(v_BLKE), first_key.reshape(-1, block))
+    out_NTKGE = out_NKME.reshape(len(out_NKME), kv_heads, -1, block, head_dim).transpose(0, 3, 1, 2, 4)
+    return out_NTKGE.reshape(rows, -1, heads, head_dim)[:, :length]
+
+
+def _scores(q_KME: Array, k_KTE: Array, first_key_T: Array, query_block: Array, key_block: Array) -> Array:
+    kv_heads, block, head_dim = k_KTE.shape
+    queries, keys = query_block * block + jnp.arange(block), key_block * block + jnp.arange(block)
+    visible = (keys >= first_key_T[:, None]) & (keys <= queries[:, None])
+    scores_KGTT = product("kme,kte->kmt", q_KME, k_KTE).reshape(kv_heads, -1, block, block) * head_dim**-0.5
+    return jnp.where(visible, scores_KGTT, HIDDEN_SCORE).reshape(kv_heads, -1, block)
+
+
+def _forward(q_NKME: Array, k_NKTE: Array, v_NKTE: Array, first_key_NT: Array) -> tuple[Array, tuple[Array, ...]]:
+    def query_block(inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        i, q, first_key = inputs
+
+        def key_block(j: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            peak, total, out = running
+            scores = _scores(q, k_NKTE[j], first_key, i, j)
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            shares, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            out = out * fade + product("kmt,kte->kme", shares.astype(q.dtype), v_NKTE[j])
+            return new_peak, total * fade + shares.sum(-1, keepdims=True), out
+
+        column = jnp.zeros((*q.shape[:2], 1))
+        start = (column + HIDDEN_SCORE, column, jnp.zeros(q.shape))
+        peak, total, out = lax.fori_loop(first_key[0] // len(first_key), i + 1, key_block, start)
+        return (out / total).astype(q.dtype), peak + jnp.log(total)
+
+    out, log_total = lax.map(query_block, (jnp.arange(len(q_NKME)), q_NKME, first_key_NT))
+    out, log_total = checkpoint_name(out, "context"), checkpoint_name(log_total, "context")
+    return out, (q_NKME, k_NKTE, v_NKTE, first_key_NT, out, log_total)
+
+
+def _backward(saved: tuple[Array, ...], d_out_NKME: Array) -> tuple[Array, Array, Array, None]:
+    q_NKME, k_NKTE, v_NKTE, first_key_NT, out_NKME, log_total_NKM1 = saved
+    dtype, scale = q_NKME.dtype, q_NKME.shape[-1] ** -0.5
+
+    def query_block(d_kv: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
+        i, q, first_key, out, log_total, d_out = inputs
+        mean_d_share = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
+
+        def key_block(j: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            d_q, d_k, d_v = sums
+            shares = jnp.exp(_scores(q, k_NKTE[j], first_key, i, j) - log_total)
+            d_scores = (shares * (product("kme,kte->kmt", d_out, v_NKTE[j]) - mean_d_share) * scale).astype(dtype)
+            return (
+                d_q + product("kmt,kte->kme", d_scores, k_NKTE[j]),
+                d_k.at[j].set(d_k[j] + product("kmt,kme->kte", d_scores, q)),
+                d_v.at[j].set(d_v[j] + product("kmt,kme->kte", shares.astype(dtype), d_out)),
+            )
+
+        d_q, d_k, d_v = lax.fori_loop(first_key[0] // len(first_key), i + 1, key_block, (jnp.zeros(q.shape), *d_kv))
+        return (d_k, d_v), d_q.astype(dtype)
+
+    inputs = (jnp.arange(len(q_NKME)), q_NKME, first_key_NT, out_NKME, log_total_NKM1, d_out_NKME)
+    (d_k, d_v), d_q = lax.scan(query_block, (jnp.zeros(k_NKTE.shape), jnp.zeros(v_NKTE.shape)), inputs)
+    return d_q, d_k.astype(dtype), d_v.astype(dtype), None
+
+
+@jax.custom_vjp
+def _attend(q_NKME: Array, k_NKTE: Array, v_NKTE: Array, first_key_NT: Array) -> Array:
+    return _forward(q_NKME, k_NKTE, v_NKTE, first_key_NT)[0]
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,35 @@
+"""Attention under a whole length x length mask: the reference, and cuDNN."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from model.products import product
+
+
+def _visible(segments_BL: Array, window: int | None) -> Array:
+    """Whether a query sees a key, as (rows, 1, queries, keys)."""
+    index = jnp.arange(segments_BL.shape[1])
+    distance = index[:, None] - index[None, :]
+    near = (distance >= 0) & (distance < (window or len(index)))
+    return (near & (segments_BL[:, :, None] == segments_BL[:, None, :]))[:, None]
+
+
+def masked(q_BLHE: Array, k_BSKE: Array, v_BSKE: Array, visible_B1LS: Array) -> Array:
+    rows, length, _, head_dim = q_BLHE.shape
+    q_BLKGE = q_BLHE.reshape(rows, length, k_BSKE.shape[2], -1, head_dim)
+    scores = product("blkge,bske->bkgls", q_BLKGE, k_BSKE) * head_dim**-0.5
+    shares = jax.nn.softmax(jnp.where(visible_B1LS[:, :, None], scores, -1e30)).astype(v_BSKE.dtype)
+    return product("bkgls,bske->blkge", shares, v_BSKE).reshape(q_BLHE.shape).astype(q_BLHE.dtype)
+
+
+def reference(q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
+    return checkpoint_name(masked(q_BLHE, k_BLKE, v_BLKE, _visible(segments_BL, window)), "context")
+
+
+def cudnn(q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
+    # The public interface keeps examples apart only with a mask. `is_causal` still skips half of the blocks.
+    mask = _visible(segments_BL, window)
+    out = jax.nn.dot_product_attention(q_BLHE, k_BLKE, v_BLKE, mask=mask, is_causal=True, implementation="cudnn")
+    return checkpoint_name(out, "context")

@@ -1,0 +1,50 @@
+"""The TPU kernel: Pallas' splash attention, which other platforms can only interpret."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+LANES = 128
+LARGEST_BLOCK = 1024  # what fits the default vector memory of every generation since v4
+# The fused backward kernel is faster, but holds a query gradient for each key block.
+MOST_FUSED_BLOCKS = 8
+
+
+def block_size(length: int) -> int:
+    return max(size for size in range(LANES, LARGEST_BLOCK + 1, LANES) if length % size == 0)
+
+
+def attend(q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
+    _, given_length, heads, head_dim = q_BLHE.shape
+    padding = -given_length % LANES
+    length = given_length + padding
+    block = block_size(length)
+    fused = length <= MOST_FUSED_BLOCKS * block
+    blocks = splash.BlockSizes(
+        block_q=block,
+        block_kv=block,
+        block_q_dkv=block,
+        block_kv_dkv=block,
+        block_q_dq=None if fused else block,
+        block_kv_dq=None if fused else block,
+        use_fused_bwd_kernel=fused,
+    )
+    shape = (length, length)
+    mask = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
+    q, k, v = (
+        jnp.pad(x, ((0, 0), (0, padding), (0, 0), (0, 0))).swapaxes(1, 2)
+        for x in ((q_BLHE.astype(jnp.float32) * head_dim**-0.5).astype(q_BLHE.dtype), k_BLKE, v_BLKE)
+    )
+    segments = jnp.pad(segments_BL, ((0, 0), (0, padding)))
+    # Inside shard_map the mesh names the chip that is compiled for, which `plan` does not have at hand.
+    chip = jax.sharding.get_abstract_mesh().abstract_device
+    on_tpu = chip.device_kind.startswith("TPU") if chip else jax.default_backend() == "tpu"
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * heads),
+        block_sizes=blocks,
+        residual_checkpoint_name="context",
+        interpret=not on_tpu,
+    )
+    out_BHLE = jax.vmap(kernel)(q, k, v, splash.SegmentIds(segments, segments))
+    return out_BHLE.swapaxes(1, 2)[:, :given_length]

@@ -1,0 +1,127 @@
+"""The mesh, the one table of sharding rules, and the collectives that follow from it.
+
+The decoder runs inside `jax.shard_map`, so it sees one device's part of each array and every transfer is
+written here. Differentiation turns each gather into a scatter and back.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from model.architecture import Architecture, WeightSpec
+
+# Logical axis -> mesh axes. An axis that is not listed is whole on every device.
+RULES: dict[str, tuple[str, ...]] = {
+    # Activations. Between blocks, a row is split along its length; inside them, along heads or mlp.
+    "rows": ("data", "fsdp"),
+    "length": ("tensor",),
+    # Weights, and with them gradients and optimiser state.
+    "vocab": ("tensor",),
+    "heads": ("tensor",),
+    "kv_heads": ("tensor",),
+    "mlp": ("tensor",),
+    # Added to the output axis of each matrix, so that a shard is a run of whole lines of the stored tensor.
+    "stored": ("fsdp",),
+}
+VOCAB_AXES = RULES["vocab"] + RULES["stored"]
+# The same for every mesh, so that a checkpoint's shapes do not depend on the one that wrote it.
+VOCAB_MULTIPLE = 1024
+
+
+class MeshShape(NamedTuple):
+    data: int = 1
+    fsdp: int = 1
+    tensor: int = 1
+
+    @property
+    def row_shards(self) -> int:
+        return self.data * self.fsdp
+
+    def __str__(self) -> str:
+        return f"data {self.data} x fsdp {self.fsdp} x tensor {self.tensor}"
+
+
+def slow_link_groups(devices: Sequence[Any]) -> list[list[Any]]:
+    """Devices grouped so that links are fast within a group: TPU slices, or else hosts."""
+    groups: dict[int, list[Any]] = {}
+    for device in devices:
+        key = getattr(device, "slice_index", 0) if device.platform == "tpu" else device.process_index
+        groups.setdefault(key, []).append(device)
+    return [groups[key] for key in sorted(groups)]
+
+
+def make_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
+    """Lay devices out so that `data` crosses the slow links first, then `fsdp`, and `tensor` last."""
+    groups = slow_link_groups(devices)
+    across_data = math.gcd(shape.data, len(groups))
+    across_fsdp = len(groups) // across_data
+    if devices[0].platform != "tpu" or shape.fsdp % across_fsdp:
+        return Mesh(np.reshape(np.array(sum(groups, [])), shape), MeshShape._fields)  # noqa: RUF017
+    within = (shape.data // across_data, shape.fsdp // across_fsdp, shape.tensor)
+    blocks = [mesh_utils.create_device_mesh(within, group, allow_split_physical_axes=True) for group in groups]
+    grid = [[[blocks[d * across_fsdp + f]] for f in range(across_fsdp)] for d in range(across_data)]
+    return Mesh(np.block(grid), MeshShape._fields)
+
+
+def mesh_problem(architecture: Architecture, shape: MeshShape, length: int) -> str | None:
+    """Why the model cannot be split over this mesh, or None if it can."""
+    for name, size in [("kv_heads", architecture.kv_heads), ("batch.length", length)]:
+        if size % shape.tensor:
+            return f"tensor {shape.tensor} does not divide {name} ({size})"
+    for name, spec in architecture.weights.items():
+        for size, axes in zip(padded_shape(spec), weight_axes(spec), strict=True):
+            if size % (parts := math.prod(getattr(shape, axis) for axis in axes)):
+                return f"{' x '.join(axes)} = {parts} does not divide the {size} lines of the {name} weight"
+    return None
+
+
+def padded_shape(spec: WeightSpec) -> tuple[int, ...]:
+    sizes = zip(spec.shape, spec.axes, strict=True)
+    return tuple(size + -size % VOCAB_MULTIPLE if axis == "vocab" else size for size, axis in sizes)
+
+
+def weight_axes(spec: WeightSpec) -> list[tuple[str, ...]]:
+    """The mesh axes that split each axis of a weight."""
+    axes = [RULES.get(axis, ()) for axis in spec.axes]
+    if spec.is_matrix:
+        axes[-2] += RULES["stored"]
+    return axes
+
+
+def weight_partition(spec: WeightSpec) -> P:
+    return P(*(axes or None for axes in weight_axes(spec)))
+
+
+def abstract_weight(spec: WeightSpec, mesh: Mesh, dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(padded_shape(spec), dtype, sharding=NamedSharding(mesh, weight_partition(spec)))
+
+
+def abstract_sum(spec: WeightSpec, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """A gradient sum has a leading axis over the weight's copies, which are added once, at the update."""
+    used = {axis for axes in weight_axes(spec) for axis in axes}
+    copies = tuple(axis for axis in mesh.axis_names if axis not in used)
+    shape = (math.prod(mesh.shape[axis] for axis in copies), *padded_shape(spec))
+    return jax.ShapeDtypeStruct(shape, np.float32, sharding=NamedSharding(mesh, P(copies, *weight_partition(spec))))
+
+
+def gather(x: Array, mesh_axes: tuple[str, ...], axis: int = 0) -> Array:
+    return x if lax.axis_size(mesh_axes) == 1 else lax.all_gather(x, mesh_axes, axis=axis, tiled=True)
+
+
+def scatter(x: Array, mesh_axes: tuple[str, ...], axis: int = 0) -> Array:
+    """Add the devices' partial results, leaving each with its own part."""
+    if lax.axis_size(mesh_axes) == 1:
+        return x
+    return lax.psum_scatter(x, mesh_axes, scatter_dimension=axis, tiled=True)
+
+
+def own_part(x: Array, mesh_axes: tuple[str, ...], axis: int = 0) -> Array:
+    size = x.shape[axis] // lax.axis_size(mesh_axes)
+    return lax.dynamic_slice_in_dim(x, lax.axis_index(mesh_axes) * size, size, axis)

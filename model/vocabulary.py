@@ -1,0 +1,96 @@
+"""The embedding and the head, each split by vocabulary over all the devices that share a model copy.
+
+These two matrices are never gathered. Tokens travel to them instead, a chunk at a time, so the logits of
+a whole micro-batch never exist. Shapes: N this device's tokens, C a chunk of them, G that chunk from all
+devices, V this device's part of the vocabulary, D hidden size.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from model.products import product
+from model.sharding import VOCAB_AXES, gather, own_part, scatter
+
+
+def _chunks(x_N: Array, chunk: int) -> Array:
+    padded = jnp.pad(x_N, [(0, -len(x_N) % chunk)] + [(0, 0)] * (x_N.ndim - 1))
+    return padded.reshape(-1, chunk, *x_N.shape[1:])
+
+
+def _local_ids(ids_C: Array, table_VD: Array) -> Array:
+    """All devices' ids as lines of this device's table. Those that it does not hold are out of range."""
+    ids_G = gather(ids_C, VOCAB_AXES) - lax.axis_index(VOCAB_AXES) * len(table_VD)
+    return jnp.where(ids_G < 0, len(table_VD), ids_G)
+
+
+def embed(table_VD: Array, ids_N: Array, dtype: Any, chunk: int) -> Array:
+    def look_up(ids: Array) -> Array:
+        lines = table_VD.at[_local_ids(ids, table_VD)].get(mode="fill", fill_value=0)
+        return scatter(lines.astype(dtype), VOCAB_AXES)
+
+    # Every device briefly holds the vectors of all; in one piece while that is no more than 8 times its own.
+    if lax.axis_size(VOCAB_AXES) <= 8:
+        return look_up(ids_N)
+    return lax.map(look_up, _chunks(ids_N, chunk)).reshape(-1, table_VD.shape[1])[: len(ids_N)]
+
+
+def logits(hidden_GD: Array, head_VD: Array, vocab_size: int) -> Array:
+    """This device's part of the logits. The lines that only pad the vocabulary get no probability."""
+    ids_V = lax.axis_index(VOCAB_AXES) * len(head_VD) + jnp.arange(len(head_VD))
+    return jnp.where(ids_V < vocab_size, product("gd,vd->gv", hidden_GD, head_VD), -1e30)
+
+
+def label_log_probs(
+    hidden_ND: Array, head_VD: Array, labels_N: Array, wanted_N: Array, vocab_size: int, chunk: int
+) -> Array:
+    """The log-probability of each wanted label, and 0 for the others, which cost no head product."""
+    order = jnp.argsort(~wanted_N, stable=True)
+    busy_chunks = lax.pmax(-(-wanted_N.sum() // chunk), VOCAB_AXES)
+    hidden = _chunks(hidden_ND.at[order].get(unique_indices=True), chunk)
+    found = _log_probs(vocab_size, hidden, head_VD, _chunks(labels_N[order], chunk), busy_chunks)
+    found_N = jnp.zeros(len(order)).at[order].set(found.reshape(-1)[: len(order)], unique_indices=True)
+    return jnp.where(wanted_N, found_N, 0)
+
+
+def _forward(vocab_size: int, hidden: Array, head_VD: Array, labels: Array, busy_chunks: Array) -> tuple[Array, Any]:
+    head = head_VD.astype(hidden.dtype)
+
+    def one_chunk(i: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        logits_GV = logits(gather(hidden[i], VOCAB_AXES), head, vocab_size)
+        peak_G = lax.pmax(logits_GV.max(-1), VOCAB_AXES)
+        total_C = scatter(jnp.exp(logits_GV - peak_G[:, None]).sum(-1), VOCAB_AXES)
+        log_total_C = own_part(peak_G, VOCAB_AXES) + jnp.log(total_C)
+        label_G1 = _local_ids(labels[i], head)[:, None]
+        picked_G = jnp.take_along_axis(logits_GV, label_G1, axis=1, mode="fill", fill_value=0)[:, 0]
+        return results[0].at[i].set(scatter(picked_G, VOCAB_AXES) - log_total_C), results[1].at[i].set(log_total_C)
+
+    log_probs, log_totals = lax.fori_loop(0, busy_chunks, one_chunk, (jnp.zeros(labels.shape),) * 2)
+    return log_probs, (hidden, head_VD, labels, busy_chunks, log_totals)
+
+
+def _backward(vocab_size: int, saved: tuple[Array, ...], d_log_probs: Array) -> tuple[Array, Array, None, None]:
+    hidden, head_VD, labels, busy_chunks, log_totals = saved
+    head = head_VD.astype(hidden.dtype)
+
+    def one_chunk(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        hidden_GD, log_total_G, d_G = (gather(x[i], VOCAB_AXES) for x in (hidden, log_totals, d_log_probs))
+        shares_GV = jnp.exp(logits(hidden_GD, head, vocab_size) - log_total_G[:, None])
+        is_label_GV = _local_ids(labels[i], head)[:, None] == jnp.arange(len(head))
+        d_logits_GV = ((is_label_GV - shares_GV) * d_G[:, None]).astype(head.dtype)
+        d_hidden_CD = scatter(product("gv,vd->gd", d_logits_GV, head).astype(hidden.dtype), VOCAB_AXES)
+        return sums[0].at[i].set(d_hidden_CD), sums[1] + product("gv,gd->vd", d_logits_GV, hidden_GD)
+
+    d_hidden, d_head = lax.fori_loop(0, busy_chunks, one_chunk, (jnp.zeros_like(hidden), jnp.zeros(head.shape)))
+    return d_hidden, d_head.astype(head_VD.dtype), None, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _log_probs(vocab_size: int, hidden: Array, head_VD: Array, labels: Array, busy_chunks: Array) -> Array:
+    return _forward(vocab_size, hidden, head_VD, labels, busy_chunks)[0]
+
+
+_log_probs.defvjp(_forward, _backward)
