@@ -37,7 +37,7 @@ class Entry:
 
 
 def cached(folder: Path, build: Callable[[Path], None], mirror: epath.Path | None, publish: bool) -> Entry:
-    """Open `folder`, first fetching or building it if need be. It appears whole, by one rename, or not at all."""
+    """Open `folder`, first fetching or building it if need be. It appears whole, by a rename, or never."""
     entry = _open(folder)
     if entry is None:
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -93,6 +93,8 @@ class Encoder:
                     yield draft
                 else:
                     tally.empty += 1
+                if absent := self._reader.absent_columns(record):
+                    tally.note("a column of data.fields missing", place, absent[0])
             except BadExample as fault:
                 tally.faults.append((place, str(fault)))
             except DataError as error:

@@ -2,13 +2,11 @@
 
 import csv
 import glob
-import gzip
 import hashlib
 import io
 import itertools
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,7 +24,7 @@ Records = Iterator[tuple[int, Any]]
 IsHeader = Callable[[Sequence[str]], bool]
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather", ".csv", ".tsv", ".txt")
-COMPRESSIONS = (".gz", ".zst", ".zstd")
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 # What the `datasets` library writes beside the data.
 METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 HEADER_LINES = 20
@@ -44,7 +42,9 @@ class File:
         try:
             with self.system.open(self.path, "rb") as stream:
                 yield stream
-        except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+        except DataError:
+            raise
+        except Exception as error:  # Storage clients, decompressors and Arrow each have errors of their own.
             raise DataError(
                 f"{self.name}: cannot be read as {''.join(suffixes(self.path))} ({error}). "
                 "Check that the file is complete and that its ending matches its content."
@@ -103,7 +103,7 @@ def read_records(file: File, is_header: IsHeader) -> Records:
     with file.open() as stored:
         stream: Any = stored
         if compression:
-            stream = gzip.open(stored) if compression == ".gz" else pa.CompressedInputStream(stored, "zstd")
+            stream = pa.CompressedInputStream(stored, COMPRESSIONS[compression])
         if kind in (".parquet", ".arrow", ".feather"):
             yield from _columnar(io.BytesIO(stream.read()) if compression else stream, kind)
             return
@@ -188,16 +188,9 @@ def _table(text: IO[str], name: str, separators: str, is_header: IsHeader) -> Re
     csv.field_size_limit(2 * MAX_CHARACTERS)
     lines = _lines(text)
     top = list(itertools.islice(lines, HEADER_LINES))
-    candidates = [
-        (number, separator, next(csv.reader([line], delimiter=separator)))
-        for number, line in enumerate(top, 1)
-        if line.strip(separators + " \n")
-        for separator in sorted(separators, key=line.count, reverse=True)
-    ]
-    if not candidates:
+    if not (found := _find_header(top, separators, is_header)):
         return
-    # Without known columns, the first line stands in so that the error can list what it holds.
-    above, separator, header = next((c for c in candidates if is_header(c[2])), candidates[0])
+    above, separator, header = found
     try:
         check_text("".join(header))
     except BadExample as problem:
@@ -218,6 +211,23 @@ def _table(text: IO[str], name: str, separators: str, is_header: IsHeader) -> Re
             ) from None
         if "".join(cells).strip() and cells != header:
             yield number, _table_record(header, cells, separator)
+
+
+def _find_header(lines: list[str], separators: str, is_header: IsHeader) -> tuple[int, str, list[str]] | None:
+    """The line, separator and cells that name known columns, with only narrower titles above them.
+
+    Without known columns the first line stands in, so that the error can list what it holds.
+    """
+    first, width = None, 0
+    for number, line in enumerate(lines, 1):
+        separator = max(separators, key=re.sub(r'"[^"]*"', "", line).count)
+        cells = next(csv.reader([line], delimiter=separator), [])
+        filled = sum(bool(cell.strip()) for cell in cells)
+        if is_header(cells) and (filled > width or width == 1):
+            return number, separator, cells
+        if filled:
+            first, width = first or (number, separator, cells), max(width, filled)
+    return first
 
 
 def _table_record(header: list[str], cells: list[str], separator: str) -> dict[str, str] | BadExample:

@@ -69,7 +69,8 @@ class Corpus:
                 draws = self.train.draws[index]
                 share, repeats = draws / sum(self.train.draws), draws / self.train.sizes[index]
                 facts.append(f"{share:.1%} of the mix, seen {round(repeats, 2):,g} times an epoch")
-            lines.append(f"{each.source.path}: {'; '.join(facts)}")
+            files = f" ({len(each.names)} files)" if len(each.names) > 1 else ""
+            lines.append(f"{each.source.path}{files}: {'; '.join(facts)}")
         for name, examples in (("train", self.train), ("eval", self.eval)):
             if examples:
                 lines.append(
@@ -154,7 +155,12 @@ def _entry(
         if [file.identity() for file in files] != contents:
             raise DataError(f"{source.path} changed while it was being read. Run again once it is complete.")
 
-    return cached(cache / key, build, None if mirror is None else mirror / key, publish)
+    try:
+        return cached(cache / key, build, None if mirror is None else mirror / key, publish)
+    except OSError as error:
+        raise DataError(
+            f"The token cache cannot be kept ({error}). Set `cache` to a folder with room."
+        ) from None
 
 
 def _check_losses(prepared: Prepared, settings: DataSettings) -> None:

@@ -78,24 +78,32 @@ class RecordReader:
         if "input_ids" in values:
             return _tokenized(values)
         if "text" in values:
-            return read_text(values["text"], "the text")
+            return "" if values["text"] is None else read_text(values["text"], "the text")
         return _chat(values)
+
+    def absent_columns(self, record: dict[str, Any]) -> list[str]:
+        """The columns for `system` or `tools` that `data.fields` names and a readable record lacks."""
+        found = self._columns(tuple(record)) or {}
+        return [column for field, column in self._fields.items() if field not in found]
 
     def _find_columns(self, names: tuple[str, ...]) -> dict[str, str] | None:
         """The record's own name for each field that it has."""
         present = {name.strip().lower(): name for name in names}
-        if not set(self._fields.values()) <= present.keys():
-            return None
-        mapped = self._fields.keys() - OPTIONAL_COLUMNS.keys()
+        mapped = {field: column for field, column in self._fields.items() if field not in OPTIONAL_COLUMNS}
         for form in FORMS:
-            columns = form | self._fields
-            if mapped <= form.keys() and set(columns.values()) <= present.keys():
-                for field, usual in OPTIONAL_COLUMNS.items():
-                    free = [name for name in usual if name in present and name not in columns.values()]
-                    if free and field not in columns:
-                        columns[field] = free[0]
-                return {field: present[column] for field, column in columns.items()}
-        return None
+            columns = form | mapped
+            fits = mapped.keys() <= form.keys() or "chosen" in mapped.keys() & form.keys()
+            if fits and set(columns.values()) <= present.keys():
+                break
+        else:
+            return None
+        for field, usual in OPTIONAL_COLUMNS.items():
+            if field == "input" and mapped.get("prompt", "instruction") != "instruction":
+                continue  # The user has said what the prompt is.
+            choices = [self._fields[field]] if field in self._fields else usual
+            if free := [name for name in choices if name in present and name not in columns.values()]:
+                columns[field] = free[0]
+        return {field: present[column] for field, column in columns.items()}
 
     def _unknown_columns(self, record: dict[str, Any]) -> str:
         found = f"its columns are {', '.join(map(brief, list(record)[:20])) or 'none'}"

@@ -25,10 +25,9 @@ class Tally:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Tally":
-        counters = {
-            name: Counter({int(k): n for k, n in stored[name].items()}) for name in ("too_long", "stops")
-        }
-        return cls(**stored | counters)
+        for name in ("too_long", "stops"):
+            stored[name] = Counter({int(key): count for key, count in stored[name].items()})
+        return cls(**stored)
 
     @property
     def lost(self) -> int:

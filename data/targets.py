@@ -14,7 +14,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from data.errors import BadExample, DataError
@@ -28,6 +28,7 @@ MARKS = re.compile(MARK + r"(\d{4})")
 MARK_LENGTH = len(MARK) + 4
 NOBODY = 9999
 TAG = re.compile(r"<[|｜][^<>\s]+[|｜]>|</?\w+>|\[/?[A-Z_]+\]")
+BLOCK = re.compile(r"<(\w+)>")
 
 # Nine letters each, which some templates demand of a call's id.
 ASKED, ANSWERED, ASKED_AGAIN, ANSWERED_AGAIN = "Qzxjaaaaa", "Qzxjbbbbb", "Qzxjccccc", "Qzxjddddd"
@@ -80,9 +81,9 @@ class TurnFinder:
     def find(self, messages: list[Message], tools: list[Any], text: str) -> list[Turn]:
         """The assistant's turns in `text`, which is the rendering of `messages` and `tools`."""
         has_calls = any("tool_calls" in message for message in messages)
-        stops, fakes = self._patterns(has_calls)
-        defuse = functools.partial(fakes.sub, lambda fake: f"{fake[0][0]}{MARK}{NOBODY}{fake[0][1:]}")
-        marked = [self._marked(index, map_strings(defuse, m)) for index, m in enumerate(messages)]
+        stops, edges = self._patterns(has_calls)
+        defuse = functools.partial(_defused, edges)
+        marked = [self._marked(index, message, defuse) for index, message in enumerate(messages)]
         copy = self._template.render(marked, map_strings(defuse, tools))
         if MARKS.sub("", copy) != text:
             raise Unproved("the chat template rewrites the text of a message")
@@ -109,6 +110,9 @@ class TurnFinder:
             if {owner for _, owner in inside} - {NOBODY} != {index} & ends.keys():
                 raise Unproved(f"the chat template does not keep message {index + 1} in a turn of its own")
             cursor = stop.end()
+            names = (call["function"]["name"] for call in message.get("tool_calls", ()))
+            if any(copy.find(name, start, cursor) < 0 for name in names):
+                raise Unproved(f"the chat template does not write a call of message {index + 1} in its turn")
             turns.append(Turn(index, unmarked(start), unmarked(cursor), stop[0]))
         return turns
 
@@ -116,12 +120,15 @@ class TurnFinder:
         words = message["content"].rstrip()
         return bool(words) and not words.endswith(self._inspected)
 
-    def _marked(self, index: int, message: Message) -> Message:
-        """The mark goes before trailing white space, which the template may trim."""
-        if not self._can_mark(message):
-            return message
-        words = message["content"].rstrip()
-        return message | {"content": f"{words}{MARK}{index:04}{message['content'][len(words) :]}"}
+    def _marked(self, index: int, message: Message, defuse: Callable[[str], str]) -> Message:
+        marked = {
+            key: value if key == "role" else map_strings(defuse, value) for key, value in message.items()
+        }
+        if self._can_mark(message):
+            # Before trailing white space, which the template may trim.
+            words = marked["content"].rstrip()
+            marked["content"] = f"{words}{MARK}{index:04}{marked['content'][len(words) :]}"
+        return marked
 
     def _start(self, copy: str, cursor: int, previous: Message | None) -> int:
         header, prefill = self._after_reply if previous and previous["role"] == "tool" else self._after_user
@@ -160,23 +167,30 @@ class TurnFinder:
     def _opening(self, before: list[Message], tools: list[Any]) -> Opening:
         closed = _tail(self._template.render(before, tools))
         prompt = _tail(self._template.render(before, tools, generation_prompt=True))
-        answered = [*before, _assistant(ANSWERED)]
-        leads = [
-            _tail(_until(ANSWERED, self._template.render(messages, tools)))
-            for messages in (answered, [*answered, _user(ASKED_AGAIN), _assistant(ANSWERED_AGAIN)])
-        ]
+        answer = _assistant(ANSWERED)
+        endings = (
+            [answer],
+            [answer, _user(ASKED_AGAIN), _assistant(ANSWERED_AGAIN)],
+            [answer | {"reasoning_content": ANSWERED}],
+        )
+        leads = [_tail(_until(ANSWERED, self._template.render(before + rest, tools))) for rest in endings]
         if prompt == closed:
             # With no generation prompt, a space before the answer is the model's to write.
-            return Opening(os.path.commonprefix(leads).rstrip(" "), "")
+            return Opening(self._shared_start(leads).rstrip(" "), "")
         lead = self._shared_start([prompt, *leads])
-        header = lead[len(self._shared_start([lead, closed])) :]
-        if not header:
+        first = len(self._shared_start([lead, closed]))
+        # A block that every turn opens, such as `<think>`, is part of the answer and not of the header.
+        block = next(
+            (tag for tag in BLOCK.finditer(lead, first + 1) if f"</{tag[1]}>" in self._template.source), None
+        )
+        end = block.start() if block else len(lead)
+        if first == end:
             raise Unproved("the template's generation prompt is not how it opens the assistant's turns")
-        return Opening(header, prompt[len(lead) :])
+        return Opening(lead[first:end], prompt[end:])
 
     def _shared_start(self, texts: list[str]) -> str:
         """The common prefix, not ending inside a token."""
-        length = len(os.path.commonprefix(texts))
+        length = len(os.path.commonprefix(texts))  # noqa: RUF071
         for pattern, text in itertools.product((self._tokens, TAG), texts):
             length = next((m.start() for m in pattern.finditer(text) if m.start() < length < m.end()), length)
         return texts[0][:length]
@@ -231,6 +245,15 @@ class TurnFinder:
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `spellings`, and nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def _defused(edges: re.Pattern[str], text: str) -> str:
+    """Break each spelling of a turn's edge with a mark after its first character."""
+    pieces, position = [], 0
+    while edge := edges.search(text, position):
+        pieces.append(text[position : edge.start() + 1])
+        position = edge.start() + 1
+    return f"{MARK}{NOBODY}".join([*pieces, text[position:]])
 
 
 def _until(word: str, text: str) -> str:

@@ -64,7 +64,7 @@ class Tokenizer:
         if name not in self._templates:
             named = f", to one of its own ({', '.join(self._templates)})" if self._templates else ""
             raise DataError(
-                f"this is a chat, and the tokenizer has no default chat template, as is usual for a base model. "
+                "this is a chat, and the tokenizer has no chat template, as is usual for a base model. "
                 f"{OFFER}{named}, or to raw to join prompt and response with nothing between."
             )
         return self._templates[name]
@@ -145,10 +145,10 @@ def load_tokenizer(
         templates = _choose_templates(chat_template, settings)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise DataError(
-            f"{special_tokens or source}: the tokenizer's settings are malformed ({error!r}). A token is text "
-            "or an object with `content`, and a template is text or a list of objects with `name` and `template`."
+            f"{special_tokens or source}: the tokenizer's settings are malformed ({error!r}). "
+            "A token is text or an object with `content`; a template is text or a list of named ones."
         ) from None
-    # The template's own tokens stay single ids even if the vocabulary lacks them or the override renamed them.
+    # The template's tokens stay single ids even if the vocabulary lacks them or the override renamed them.
     needed = [token for token in before if any(token in text for text in templates.values())]
     needed += BUILTIN_TOKENS.get(chat_template or "", ())
     added = {token.content for token in backend.get_added_tokens_decoder().values()}

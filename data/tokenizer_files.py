@@ -80,20 +80,23 @@ def _read_vocabulary(file: epath.Path, settings: Settings) -> tuple[Tokenizer, S
             read_file(file), vocabulary, _eole_mapped(_optional(file.parent / "config.json"))
         )
     if vocabularies.is_rank_file(content):
-        return vocabularies.from_ranks(content, [spelling(token) for token in listed_tokens(settings)])
+        return vocabularies.from_ranks(content, list(dict.fromkeys(map(spelling, listed_tokens(settings)))))
     return vocabularies.from_sentencepiece(content, settings)
 
 
 def _folder_settings(folder: epath.Path) -> Settings:
     config = _optional(folder / "tokenizer_config.json")
-    settings = _eole_settings(folder) | _optional(folder / "chat_template.json") | config
-    if "added_tokens_decoder" not in config:  # Otherwise the two older files are stale copies.
-        added = _optional(folder / "added_tokens.json")
-        settings["added_tokens_decoder"] = {
-            index: {"content": token, "special": False} for token, index in added.items()
-        }
-        older = _optional(folder / "special_tokens_map.json")
-        settings |= older | {"additional_special_tokens": listed_tokens(settings) + listed_tokens(older)}
+    older = _optional(folder / "special_tokens_map.json")
+    added = {
+        index: {"content": token, "special": False}
+        for token, index in _optional(folder / "added_tokens.json").items()
+    }
+    settings = (
+        _eole_settings(folder) | _optional(folder / "chat_template.json") | {"added_tokens_decoder": added}
+    )
+    # As in transformers, a config that lists the added tokens is the newer of the two files.
+    settings |= older | config if "added_tokens_decoder" in config else config | older
+    settings["additional_special_tokens"] = listed_tokens(config) + listed_tokens(older)
     files = {path.stem: path for path in (folder / TEMPLATE_FOLDER).glob("*.jinja")}
     if (folder / TEMPLATE_FILE).exists():
         files["default"] = folder / TEMPLATE_FILE

@@ -65,7 +65,7 @@ def order_replies(messages: list[Object]) -> list[Object]:
 
 
 def _in_call_order(calls: list[Object], replies: list[Object]) -> list[Object]:
-    """A reply answers the call with its id, else the first open one with its name, else the first open one."""
+    """A reply answers the call with its id, else the first open one of its name, else the first open one."""
     if len(replies) != len(calls):
         cause = "a tool call has no reply" if len(replies) < len(calls) else "a tool reply has no call"
         raise BadExample(f"{cause}: {len(calls)} called and {len(replies)} replied")
