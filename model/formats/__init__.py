@@ -1,0 +1,1 @@
+"""Stored models: Hugging Face, Eole and orbax folders. Start at `source.open_model`."""

@@ -1,0 +1,106 @@
+"""A folder that appears whole or not at all, even if the writer is killed."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from etils import epath
+
+from model.errors import ModelError
+from model.formats import orbax
+from model.formats.files import file_names, is_remote, some_of
+
+UNFINISHED = ".podtune-unfinished"
+# Each writer ends with one of these, and no reader opens a folder without it.
+COMMIT_FILES = ("config.json", orbax.COMMIT_FILE)
+
+
+def resolve(path: str) -> epath.Path:
+    if is_remote(path) and not path.startswith("gs://"):
+        raise ModelError(f"{path} is neither a local folder nor a gs:// folder.")
+    return epath.Path(path if is_remote(path) else os.path.realpath(os.path.expanduser(path)))
+
+
+def check_destination(dest: epath.Path, source: epath.Path, overwrite: bool) -> None:
+    """Refuses a destination whose replacement could lose anything but an earlier copy of a model."""
+    if source.is_relative_to(dest):
+        raise ModelError(f"{dest} holds the source. Name another destination.")
+    if dest.exists() and not dest.is_dir():
+        raise ModelError(f"{dest} is a file. Name a new folder.")
+    if not is_remote(dest) and (os.path.ismount(dest) or os.fspath(dest) == os.getcwd()):
+        raise ModelError(f"{dest} is the working folder or a mount point. Name a new folder inside it.")
+    names = file_names(dest)
+    if not names or (UNFINISHED in names and not any(name in names for name in COMMIT_FILES)):
+        return
+    is_orbax = (dest / orbax.DESCRIPTION).exists()
+    is_model = is_orbax or ("config.json" in names and any(name.endswith(".safetensors") for name in names))
+    own_folders = ("model", "weights") if is_orbax else ("additional_chat_templates",)
+    others = [name for name in names if not is_model or (name not in own_folders and (dest / name).is_dir())]
+    if others:
+        raise ModelError(
+            f"{dest} exists, and is not just a converted model: it holds {some_of(others, 3)}. Even "
+            "--overwrite will not replace it. Name another destination, or remove it yourself."
+        )
+    if not overwrite:
+        raise ModelError(f"{dest} exists. Add --overwrite to replace it.")
+
+
+@contextmanager
+def whole_or_absent(dest: epath.Path, size: int) -> Iterator[epath.Path]:
+    """Yields the folder to write about `size` bytes into. What it replaces must pass `check_destination`."""
+    try:
+        with _in_place(dest) if is_remote(dest) else _renamed(dest, size) as folder:
+            yield folder
+    except OSError as error:
+        raise ModelError(f"{dest} could not be written: {error}") from error
+
+
+@contextmanager
+def _renamed(dest: epath.Path, size: int) -> Iterator[epath.Path]:
+    prefix = f".{dest.name}{UNFINISHED}-"
+    dest.parent.mkdir(parents=True, exist_ok=True)
+    for name in file_names(dest.parent):
+        if name.startswith(prefix):
+            shutil.rmtree(dest.parent / name)
+    if (free := shutil.disk_usage(dest.parent).free) < size:
+        raise ModelError(
+            f"{dest} needs {size / 1e9:.3g} GB of disk space, and {free / 1e9:.3g} GB is free. "
+            "Make room, or name a folder on another disk."
+        )
+    scratch = dest.parent / (prefix + uuid.uuid4().hex[:8])
+    (scratch / "new").mkdir(parents=True)
+    try:
+        yield scratch / "new"
+        # Otherwise a power cut could leave the new name on files that never reached the disk.
+        for parent, _, names in os.walk(scratch):
+            for name in (*names, "."):
+                descriptor = os.open(os.path.join(parent, name), os.O_RDONLY)
+                os.fsync(descriptor)
+                os.close(descriptor)
+        if dest.exists():
+            os.rename(dest, scratch / "old")
+        os.rename(scratch / "new", dest)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _in_place(dest: epath.Path) -> Iterator[epath.Path]:
+    """Buckets cannot rename. There a marker claims the files until the writer's commit file is in place."""
+
+    def clear() -> None:
+        for name in sorted(file_names(dest), key=lambda name: name not in COMMIT_FILES):
+            if name != UNFINISHED:
+                (dest / name).rmtree()
+
+    (dest / UNFINISHED).write_text("podtune convert is writing this folder, or was interrupted.\n")
+    clear()
+    try:
+        yield dest
+    except BaseException:
+        clear()
+        (dest / UNFINISHED).unlink()
+        raise
+    (dest / UNFINISHED).unlink()

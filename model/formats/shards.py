@@ -1,0 +1,154 @@
+"""A model as safetensors shards with a tensor for each layer: what Hugging Face and Eole have in common."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from etils import epath
+
+from model.architecture import Architecture
+from model.errors import ModelError
+from model.formats.files import file_names, some_of
+from model.formats.hub import Snapshot
+from model.formats.stored import DTYPES, Index, StoredModel, Stream, blocks, layers_of
+from model.formats.tensor_files import StoredTensor, Tensor, read_header, write_file
+
+SHARD_BYTES = 5_000_000_000
+PICKLES = (".bin", ".pth", ".pt", ".ckpt")
+
+# Our name for each weight, and the format's. {} stands for the layer.
+NameTable = dict[str, str]
+
+
+class Place(NamedTuple):
+    """Where a stored tensor belongs among our weights."""
+
+    weight: str
+    layer: int | None
+
+
+def places(architecture: Architecture, names: NameTable) -> dict[str, Place]:
+    """Every tensor that the format stores for this model, layer by layer."""
+    every = [Place(name, layer) for name, spec in architecture.weights.items() for layer in layers_of(spec)]
+    every.sort(key=lambda place: -1 if place.layer is None else place.layer)
+    return {names[place.weight].format(place.layer): place for place in every}
+
+
+def refuse_pickles(folder: epath.Path) -> None:
+    found = [name for name in file_names(folder) if name.endswith(PICKLES) and name != "training_args.bin"]
+    if found:
+        raise ModelError(
+            f"{folder} holds pickled weights ({some_of(found, 2)}), which can run code and are never read. "
+            "If you trust them, save them as safetensors with transformers: "
+            "AutoModelForCausalLM.from_pretrained(OLD, dtype='auto').save_pretrained(NEW). "
+            "For Meta's consolidated .pth files, use the same model's Hugging Face release."
+        )
+
+
+class ShardedModel(StoredModel):
+    names: NameTable
+
+    def __init__(self, folder: epath.Path, snapshot: Snapshot | None, declared_dtype: str | None) -> None:
+        self._snapshot = snapshot
+        self.folder = str(folder)
+        self.pinned = snapshot.pinned if snapshot else self.folder
+        self.dtype = declared_dtype if declared_dtype in DTYPES else "float32"  # until fetch sees the tensors
+
+    @abstractmethod
+    def _shard_names(self) -> list[str]:
+        """The files that hold the weights, downloaded if need be."""
+
+    @abstractmethod
+    def _has_no_effect(self, tensor: StoredTensor) -> bool:
+        """Whether this is one of the format's known extras, without which the model is the same."""
+
+    def fetch(self) -> None:
+        tensors = self._read_headers()
+        self._check(tensors)
+        self._tensors = tensors
+        found: dict[str, set[str]] = {}
+        for name, place in places(self.architecture, self.names).items():
+            found.setdefault(place.weight, set()).add(tensors[name].dtype)
+        # Layers are stacked, so those of different types need the one type that holds them all.
+        self.dtypes = {name: kinds.pop() if len(kinds) == 1 else "float32" for name, kinds in found.items()}
+        self.dtype = self.dtypes["down"]
+
+    def _read_headers(self) -> dict[str, StoredTensor]:
+        folder = epath.Path(self.folder)
+        if not (shards := self._shard_names()):
+            refuse_pickles(folder)
+            raise ModelError(f"{self.pinned} has no safetensors weights. Copy or download them too.")
+        tensors: dict[str, StoredTensor] = {}
+        for shard in shards:
+            for tensor in read_header(folder / shard):
+                if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                    raise ModelError(f"{folder}: {tensor.name} is in both {first.path.name} and {shard}.")
+        return tensors
+
+    def _check(self, tensors: dict[str, StoredTensor]) -> None:
+        specs = self.architecture.weights
+        expected = places(self.architecture, self.names)
+        shapes = {
+            name: specs[weight].shape[specs[weight].stacked :] for name, (weight, _) in expected.items()
+        }
+        head, embedding = self.names["head"], self.names["embedding"]
+        head_is_spare = self.architecture.tied_head and head in tensors
+        if head_is_spare:
+            shapes[head] = shapes[embedding]
+        faults = {
+            "Missing": [name for name in shapes if name not in tensors],
+            "Extra": [n for n in tensors if n not in shapes and not self._has_no_effect(tensors[n])],
+            "Misshapen": [
+                f"{name} is {list(tensors[name].shape)} instead of {list(shape)}"
+                for name, shape in shapes.items()
+                if name in tensors and tensors[name].shape != shape
+            ],
+        }
+        if report := [f"{kind}: {some_of(names)}." for kind, names in faults.items() if names]:
+            raise ModelError(
+                "\n".join([f"The tensors of {self.pinned} do not match its config.json.", *report])
+            )
+        if head_is_spare and not all(
+            np.array_equal(tensors[head].read(*block.where), tensors[embedding].read(*block.where))
+            for block in blocks("embedding", specs["embedding"], None)
+        ):
+            raise ModelError(
+                f"{self.pinned}: config.json ties the head to the embedding, but {head} differs from "
+                f"{embedding}. Untie them there to keep both."
+            )
+
+    def _read(self, name: str, index: Index) -> np.ndarray:
+        out = np.empty([part.stop - part.start for part in index], DTYPES[self.dtypes[name]])
+        if not self.architecture.weights[name].stacked:
+            self._tensors[self.names[name]].read_into(out, index)
+            return out
+        for position, layer in enumerate(range(index[0].start, index[0].stop)):
+            tensor = self._tensors[self.names[name].format(layer)]
+            if tensor.dtype == self.dtypes[name]:
+                tensor.read_into(out[position], index[1:])
+            else:
+                out[position] = tensor.read(index[1])[:, *index[2:]]
+        return out
+
+
+def write_shards(
+    folder: epath.Path, stream: Stream, names: NameTable, shard_name: Callable[[int, int], str]
+) -> dict[str, list[Tensor]]:
+    """Returns each file's tensors. `shard_name` takes a number from 0 and the count of shards."""
+    specs = stream.model.architecture.weights
+    place_of = places(stream.model.architecture, names)
+    groups: list[list[Tensor]] = []
+    for name, (weight, _) in place_of.items():
+        tensor = Tensor(name, stream.dtypes[weight], specs[weight].shape[specs[weight].stacked :])
+        if not groups or sum(other.nbytes for other in groups[-1]) + tensor.nbytes > SHARD_BYTES:
+            groups.append([])
+        groups[-1].append(tensor)
+
+    shards = {shard_name(number, len(groups)): group for number, group in enumerate(groups)}
+    for shard, tensors in shards.items():
+        tensors.sort(key=lambda tensor: -DTYPES[tensor.dtype].itemsize)  # keeps every tensor aligned
+        held = [place_of[tensor.name] for tensor in tensors]
+        wanted = [block for weight, layer in held for block in blocks(weight, specs[weight], layer)]
+        write_file(folder / shard, tensors, stream.read(wanted))
+    return shards

@@ -1,0 +1,67 @@
+"""From what a user names as a model to the reader of its format."""
+
+import os
+from dataclasses import replace
+
+from etils import epath
+
+from model.errors import ModelError
+from model.formats import hub, orbax
+from model.formats.eole import EoleModel
+from model.formats.eole_config import is_eole
+from model.formats.files import Settings, is_remote
+from model.formats.hf import HfModel
+from model.formats.shards import refuse_pickles
+from model.formats.stored import StoredModel
+
+
+def open_model(source: str, *, max_positions: int | None = None) -> StoredModel:
+    """Opens a Hub id, a folder of any format, a run or a checkpoint, without touching the weights."""
+    path = _as_path(source)
+    snapshot = None if path.exists() else hub.open_snapshot(source)
+    model = _open_folder(snapshot.folder if snapshot else _latest_step(path), snapshot, max_positions)
+    if max_positions is not None:
+        model.architecture = replace(model.architecture, max_positions=max_positions)
+    return model
+
+
+def tokenizer_folder(source: str) -> str:
+    """The folder or file that holds the tokenizer which `source` names."""
+    path = _as_path(source)
+    if not path.exists():
+        return str(hub.open_snapshot(source).folder)
+    path = _latest_step(path)
+    return str(path / "model") if (path / orbax.DESCRIPTION).exists() else os.path.expanduser(source)
+
+
+def _as_path(source: str) -> epath.Path:
+    if not source or (is_remote(source) and not source.startswith("gs://")):
+        raise ModelError(f"{source!r} is not a folder, a gs:// folder or a Hub id such as owner/name.")
+    return epath.Path(source if is_remote(source) else os.path.abspath(os.path.expanduser(source)))
+
+
+def _latest_step(path: epath.Path) -> epath.Path:
+    """A run's newest complete checkpoint. Any other path stays as it is."""
+    checkpoints = path if path.name == "checkpoints" else path / "checkpoints"
+    if (path / "config.json").exists() or not checkpoints.is_dir():
+        return path
+    if not (steps := orbax.complete_steps(checkpoints)):
+        raise ModelError(f"The run {path} has no complete checkpoint yet.")
+    return checkpoints / str(steps[-1])
+
+
+def _open_folder(folder: epath.Path, snapshot: hub.Snapshot | None, max_positions: int | None) -> StoredModel:
+    if not folder.is_dir():
+        raise ModelError(f"{folder} is a file. Name the folder that holds the model and its config.json.")
+    if (folder / orbax.DESCRIPTION).exists():
+        return orbax.OrbaxModel(folder)
+    if (folder / "config.json").exists():
+        config = Settings.read(folder / "config.json")
+        if is_eole(config):
+            return EoleModel(folder, config, snapshot, max_positions)
+        return HfModel(folder, config, snapshot)
+    name = snapshot.repository if snapshot else folder
+    if (folder / "adapter_config.json").exists():
+        raise ModelError(f"{name} is an adapter, not a whole model. Name its base, or a merged model.")
+    refuse_pickles(folder)
+    raise ModelError(f"{name} is not a model: it has no config.json, {orbax.DESCRIPTION} or checkpoints/.")

@@ -1,0 +1,103 @@
+"""What every stored model offers, and how its weights stream to a writer in blocks."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from model.architecture import Architecture, WeightSpec
+from model.errors import ModelError
+
+DTYPES: dict[str, np.dtype] = {
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float16": np.dtype(np.float16),
+    "float32": np.dtype(np.float32),
+}
+BLOCK_ELEMENTS = 1 << 25  # a conversion holds a few blocks at a time, whatever the model's size
+READ_AHEAD = 2
+
+Index = tuple[slice, ...]
+
+
+class StoredModel(ABC):
+    architecture: Architecture
+    pinned: str  # a source that names exactly this version
+    folder: str  # where the tokenizer's files are
+    generation: dict[str, Any]  # as in generation_config.json; eos_token_id is always a list
+    family: str | None = None  # the Hugging Face model_type that it came as
+    dtype: str  # what a conversion keeps: the matrices' stored type, or a run's export.dtype
+    dtypes: dict[str, str]  # the same for each weight, once fetched
+
+    @abstractmethod
+    def fetch(self) -> None:
+        """Downloads the weights if need be, and checks that they are all there. Call it before `read`."""
+
+    def read(self, name: str, index: Index = ()) -> np.ndarray:
+        """A slice of a weight of `Architecture.weights`, in its stored type. Thread-safe."""
+        shape = self.architecture.weights[name].shape
+        padded = (*index, *[slice(None)] * (len(shape) - len(index)))
+        ranges = [range(size)[part] for size, part in zip(shape, padded, strict=True)]
+        if any(part.step != 1 for part in ranges):
+            raise ValueError(f"Slices of a stored weight cannot have steps: {index}")
+        return self._read(name, tuple(slice(part.start, part.start + len(part)) for part in ranges))
+
+    @abstractmethod
+    def _read(self, name: str, index: Index) -> np.ndarray:
+        """`index` has a slice for each axis, with a start and a stop inside the weight."""
+
+
+class Block(NamedTuple):
+    """Consecutive rows of a weight, within one layer."""
+
+    name: str
+    where: Index
+
+
+def rows_per_block(spec: WeightSpec) -> int:
+    shape = spec.shape[spec.stacked :]
+    return math.ceil(shape[0] / math.ceil(math.prod(shape) / BLOCK_ELEMENTS))
+
+
+def blocks(name: str, spec: WeightSpec, layer: int | None) -> list[Block]:
+    leading = () if layer is None else (slice(layer, layer + 1),)
+    rows, step = spec.shape[spec.stacked], rows_per_block(spec)
+    return [Block(name, (*leading, slice(row, min(row + step, rows)))) for row in range(0, rows, step)]
+
+
+def layers_of(spec: WeightSpec) -> list[int | None]:
+    return list(range(spec.shape[0])) if spec.stacked else [None]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A fetched model on its way to a writer."""
+
+    model: StoredModel
+    dtype: str  # what the matrices become
+    dtypes: dict[str, str]  # what each weight becomes
+    advance: Callable[[int], None]  # is told the bytes of each block that was handed on
+
+    def read(self, wanted: list[Block]) -> Iterator[np.ndarray]:
+        """The blocks in order, read while the writer is busy with the ones before."""
+        with ThreadPoolExecutor(1) as reader:
+            pending: deque[Future[np.ndarray]] = deque()
+            for position in range(len(wanted)):
+                for block in wanted[position + len(pending) : position + READ_AHEAD + 1]:
+                    pending.append(reader.submit(self._read_block, block))
+                values = pending.popleft().result()
+                self.advance(values.nbytes)
+                yield values
+
+    def _read_block(self, block: Block) -> np.ndarray:
+        stored = self.model.read(*block)
+        with np.errstate(over="ignore"):
+            values = stored.astype(DTYPES[self.dtypes[block.name]], order="C", copy=False)
+        if values.dtype == np.float16 and stored.dtype != np.float16 and np.isinf(values).any():
+            raise ModelError(f"The weight {block.name} has values too large for float16. Use bfloat16.")
+        return values

@@ -1,0 +1,124 @@
+"""`podtune convert`, and a run's final export: a model from any source to any format, a block at a time."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from etils import epath
+from rich import progress
+from rich.console import Console
+
+from data.errors import BadExample
+from data.targets import TurnFinder, any_of
+from data.tokenizer import Tokenizer, load_tokenizer
+from data.tokenizer_files import TEMPLATE_FILE, VOCABULARY_FILES
+from model.architecture import Architecture
+from model.errors import ModelError
+from model.formats import destination, eole, eole_config, hf, orbax
+from model.formats.card import model_card
+from model.formats.generation import with_stop_ids
+from model.formats.source import open_model
+from model.formats.stored import DTYPES, StoredModel, Stream
+
+log = logging.getLogger(__name__)
+
+WRITERS = {"orbax": orbax.write, "hf": hf.write, "eole": eole.write}
+
+
+def check_exportable(architecture: Architecture) -> None:
+    """Refuses a model that Hugging Face's format cannot express."""
+    hf.config_for(architecture)
+
+
+def convert(
+    source: str,
+    dest: str,
+    *,
+    to: str,
+    dtype: str | None = None,
+    max_positions: int | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Runs on one host without JAX. It can be killed at any moment and run again."""
+    if to not in WRITERS:
+        raise ModelError(f"--to must be one of {', '.join(WRITERS)}, not {to}.")
+    if dtype is not None and dtype not in DTYPES:
+        raise ModelError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype}.")
+    model = open_model(source, max_positions=max_positions)
+    if to == "hf":
+        check_exportable(model.architecture)
+    if to == "eole":
+        eole_config.write_config(model.architecture)
+    target = destination.resolve(dest)
+    destination.check_destination(target, destination.resolve(model.folder), overwrite)
+    small_files = _carry_tokenizer(model)
+    model.fetch()
+
+    dtypes = dict.fromkeys(model.dtypes, dtype) if dtype else model.dtypes
+    dtype = dtype or model.dtype
+    if to == "hf":
+        template = small_files.get(TEMPLATE_FILE, b"").decode()
+        small_files["README.md"] = model_card(str(target), model.architecture, dtype, template).encode()
+    size = sum(spec.size * DTYPES[dtypes[name]].itemsize for name, spec in model.architecture.weights.items())
+    with destination.whole_or_absent(target, size) as folder, _progress_bar() as bar:
+        task = bar.add_task(f"Writing {target.name}", total=size)
+        beside = folder / "model" if to == "orbax" else folder
+        for name, content in small_files.items():
+            (beside / name).parent.mkdir(parents=True, exist_ok=True)
+            (beside / name).write_bytes(content)
+        WRITERS[to](folder, Stream(model, dtype, dtypes, lambda count: bar.advance(task, count)))
+        open_model(str(folder)).fetch()  # nothing is published that we could not read back
+
+
+def tokenizer_of(folder: str) -> Tokenizer | None:
+    present = any((epath.Path(folder) / name).exists() for name in VOCABULARY_FILES)
+    return load_tokenizer(folder) if present else None
+
+
+def _carry_tokenizer(model: StoredModel) -> dict[str, bytes]:
+    """The tokenizer's files as transformers loads them. The model's stop ids gain its end-of-turn token."""
+    if not (tokenizer := tokenizer_of(model.folder)):
+        log.warning("%s has no tokenizer, so the converted model has none.", model.pinned)
+        return {}
+    for warning in tokenizer.warnings:
+        log.warning("%s", warning)
+    if tokenizer.size > (rows := model.architecture.vocab_size):
+        raise ModelError(
+            f"The tokenizer of {model.pinned} has ids up to {tokenizer.size - 1} "
+            f"({tokenizer.token(tokenizer.size - 1)}), but the model has only {rows} rows. "
+            "Use the tokenizer that it was trained with."
+        )
+    stops = [_end_of_turn(tokenizer), None if model.generation["eos_token_id"] else tokenizer.eos_id]
+    model.generation = with_stop_ids(model.generation, [stop for stop in stops if stop is not None])
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save(scratch)
+        saved = [path for path in Path(scratch).rglob("*") if path.is_file()]
+        return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in saved}
+
+
+def _end_of_turn(tokenizer: Tokenizer) -> int | None:
+    if tokenizer.chat_template is None:
+        return None
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+    template = tokenizer.template(has_tools=False)
+    added = any_of(token.content for token in tokenizer.added.values())
+    finder = TurnFinder(template, added, tokenizer.roles.get("eos_token"))
+    try:
+        stop = finder.find(chat, [], template.render(chat, []))[-1].stop
+    except BadExample:
+        log.warning("The chat template shows no end-of-turn token, so the stop ids stay as they are.")
+        return None
+    return tokenizer.backend.token_to_id(stop)
+
+
+def _progress_bar() -> progress.Progress:
+    console = Console(stderr=True)
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        disable=not console.is_terminal,
+    )
