@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, nodes, parser, runtime, sandbox
 
 from data.errors import BadExample, DataError
 
@@ -36,7 +36,7 @@ def builtin_template(name: str, *, adds_bos: bool) -> str:
 
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any], date: datetime.date) -> None:
-        environment = sandbox.ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
         )
         environment.filters["tojson"] = _to_json
@@ -58,6 +58,14 @@ class Template:
             return self._compiled.render(self._variables | given)
         except Exception as error:  # A template is a program, and can fail in any way that Python can.
             raise BadExample(f"the chat template refuses it: {str(error)[:300]!r}") from None
+
+
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # The general check takes a third of a typical rendering, nearly all of it on `loop.first` and its like.
+        if type(obj) is runtime.LoopContext and attr in ("first", "last", "index", "index0"):
+            return True
+        return super().is_safe_attribute(obj, attr, value)
 
 
 class _GenerationTag(ext.Extension):

@@ -1,5 +1,6 @@
 """What a model is: its sizes and switches, and the weights that follow from them."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -80,7 +81,7 @@ class Architecture:
         if self.shared_norm and not self.parallel_residual:
             raise ModelError("shared_norm needs parallel_residual.")
 
-    @property
+    @functools.cached_property
     def weights(self) -> dict[str, WeightSpec]:
         """Every weight by name. Those of the layers are stacked on a leading axis."""
         sizes = {

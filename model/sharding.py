@@ -52,7 +52,8 @@ def slow_link_groups(devices: Sequence[Any]) -> list[list[Any]]:
     """Devices grouped so that links are fast within a group: TPU slices, or else hosts."""
     groups: dict[int, list[Any]] = {}
     for device in devices:
-        key = getattr(device, "slice_index", 0) if device.platform == "tpu" else device.process_index
+        # A GPU's slice is its host, or its NVLink domain, however many processes share that.
+        key = device.process_index if device.platform == "cpu" else getattr(device, "slice_index", 0)
         groups.setdefault(key, []).append(device)
     return [groups[key] for key in sorted(groups)]
 
@@ -97,6 +98,12 @@ def weight_axes(spec: WeightSpec) -> list[tuple[str, ...]]:
 
 def weight_partition(spec: WeightSpec) -> P:
     return P(*(axes or None for axes in weight_axes(spec)))
+
+
+def shard_size(spec: WeightSpec, shape: MeshShape) -> int:
+    """The elements of a weight that one device holds."""
+    parts = math.prod(getattr(shape, axis) for axes in weight_axes(spec) for axis in axes)
+    return math.prod(padded_shape(spec)) // parts
 
 
 def abstract_weight(spec: WeightSpec, mesh: Mesh, dtype: Any) -> jax.ShapeDtypeStruct:

@@ -1,0 +1,124 @@
+"""Time and peak memory of every conversion at Llama 3 8B's size, beside a plain copy of the same files.
+
+    python benchmarks/convert_speed.py FOLDER [--layers 32]
+
+Linux only. FOLDER needs room for two copies of the model, 33 GB, and is left as it was found.
+"""
+
+import argparse
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from pathlib import Path
+
+import numpy as np
+from etils import epath
+
+from model.architecture import Architecture
+from model.formats import hf
+from model.formats.source import open_model
+from model.formats.stored import DTYPES, Index, StoredModel, Stream
+
+ROUTE = ("hf", "orbax", "eole", "hf", "eole", "orbax", "hf")  # all six directions, two copies at a time
+DEVICES = 8
+
+
+class RandomModel(StoredModel):
+    def __init__(self, layers: int) -> None:
+        self.architecture = Architecture(layers, 4096, 32, 8, 14336, 128256, rope_theta=5e5, max_positions=8192)
+        self.generation = {"eos_token_id": [128001]}
+        self.dtypes = dict.fromkeys(self.architecture.weights, "bfloat16")
+        self._random = np.random.default_rng(0)
+
+    def fetch(self) -> None:
+        """There is nothing to download."""
+
+    def _read(self, name: str, index: Index) -> np.ndarray:
+        bits = self._random.integers(1 << 16, size=[part.stop - part.start for part in index], dtype=np.uint16)
+        return (bits & 0xBFFF).view(DTYPES["bfloat16"])  # without the exponent's top bit, all are finite
+
+
+def read_as_shards(source: str) -> None:
+    """What a host asks of the reader when it loads a model for training on eight devices."""
+    model = open_model(source)
+    model.fetch()
+    for (name, spec), device in itertools.product(model.architecture.weights.items(), range(DEVICES)):
+        model.read(
+            name,
+            tuple(
+                slice(device * size // DEVICES, (device + 1) * size // DEVICES)
+                if axis in ("hidden", "vocab")
+                else slice(None)
+                for axis, size in zip(spec.axes, spec.shape, strict=True)
+            ),
+        )
+
+
+def measure(command: list[str | Path], source: Path) -> tuple[float, float]:
+    """Seconds, from a cold cache to the end of a final sync, and the peak resident GiB."""
+    os.sync()
+    for path in source.rglob("*"):
+        descriptor = os.open(path, os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    messages = process.stderr.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(messages)
+    os.sync()
+    return time.perf_counter() - start, usage.ru_maxrss / 2**20
+
+
+def checksum(folder: Path) -> int:
+    total = 0
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            while piece := file.read(1 << 24):
+                total = zlib.crc32(piece, total)
+    return total
+
+
+def run(scratch: Path, layers: int) -> None:
+    model, source = RandomModel(layers), scratch / "start"
+    source.mkdir()
+    hf.write(epath.Path(source), Stream(model, "bfloat16", model.dtypes, lambda _: None))
+    original = checksum(source)
+    print(f"{model.architecture.parameters:,} parameters, {model.architecture.parameters * 2 / 1e9:.1f} GB\n")
+    print("| Direction | Seconds | `cp` and `sync` | Ratio | Peak GiB |\n|---|---|---|---|---|", flush=True)
+    loads = {}
+    for before, after in itertools.pairwise(ROUTE):
+        copy, dest = scratch / "copy", scratch / after
+        baseline, _ = measure(["cp", "-r", "--reflink=never", source, copy], source)
+        shutil.rmtree(copy)
+        seconds, peak = measure([sys.executable, "-m", "train", "convert", source, dest, "--to", after], source)
+        row = f"| {before} to {after} | {seconds:.1f} | {baseline:.1f} | {seconds / baseline:.2f} | {peak:.2f} |"
+        print(row, flush=True)
+        shutil.rmtree(source)
+        source = dest
+        if after != "eole" and after not in loads:
+            loads[after] = measure([sys.executable, __file__, source, "--load"], source)
+    for name, (seconds, peak) in loads.items():
+        print(f"\nReading {name} as {DEVICES} shards: {seconds:.1f} s, peak {peak:.2f} GiB")
+    if checksum(source) != original:
+        sys.exit("The tensors changed on the way.")
+    print("\nThe last folder's shards equal the first's.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--load", action="store_true", help="only read the model in FOLDER as shards")
+    arguments = parser.parse_args()
+    if arguments.load:
+        read_as_shards(arguments.folder)
+    else:
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+            run(Path(scratch), arguments.layers)

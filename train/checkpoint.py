@@ -1,0 +1,184 @@
+"""A run's checkpoints: saved in the background, verified when restored, and never lost to a mistake.
+
+    checkpoints/STEP/weights     float32 master weights
+                     optimizer   Adam's moments
+                     model       the description and tokenizer that make the checkpoint a model source
+                     progress    a few numbers; the position in the data is one of them
+"""
+
+import itertools
+import json
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from etils import epath
+from jax import Array
+from pydantic import BaseModel
+
+from model.formats.orbax import complete_steps
+from train.cluster import Cluster
+from train.console import warn
+from train.errors import ConfigError, TrainingError
+from train.step import Trained
+from train.storage import names
+
+VERSION = 1
+CHUNK_BYTES = 64 << 20
+SAVE_TIMEOUT_SECONDS = 3600
+
+
+class Progress(BaseModel):
+    version: int = VERSION
+    step: int = 0
+    rows: int = 0  # consumed so far, through all epochs
+    applied: int = 0  # updates that were not skipped
+    metrics_bytes: int = 0  # how much of metrics.jsonl belongs to this step and those before
+    checksums: dict[str, int] = {}
+
+
+class _FolderHandler(ocp.AsyncCheckpointHandler):
+    """Copies plain files into a checkpoint, under the same commit as the arrays."""
+
+    async def async_save(self, directory: epath.Path, args: "_Folder") -> list[Any]:
+        async def copy() -> None:
+            for file in args.path.rglob("*") if jax.process_index() == 0 else ():
+                if file.is_file():
+                    target = directory / file.relative_to(args.path)
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    target.write_bytes(file.read_bytes())
+
+        return [ocp.future.CommitFutureAwaitingContractedSignals(copy())]
+
+    def save(self, directory: epath.Path, args: "_Folder") -> None:
+        raise TypeError("Checkpoints are saved asynchronously.")
+
+    def restore(self, directory: epath.Path, args: Any = None) -> Path:
+        return Path(directory)
+
+
+@ocp.args.register_with_handler(_FolderHandler, for_save=True, for_restore=True)
+@dataclass
+class _Folder(ocp.args.CheckpointArgs):
+    path: Path
+
+
+def _items(trained: dict[str, Trained]) -> dict[str, Any]:
+    weight, mu, nu = ({name: state[part] for name, state in trained.items()} for part in range(3))
+    return {"weights": weight, "optimizer": {"mu": mu, "nu": nu}}
+
+
+@jax.jit
+def _checksum(state: Trained) -> Array:
+    """The same on every mesh. Storage checks its own indexes, but not the bytes of an uncompressed chunk."""
+    on_chip = jax.device_put(state, jax.memory.Space.Device)
+    return sum((jax.lax.bitcast_convert_type(part, jnp.uint32).sum(dtype=jnp.uint32) for part in on_chip), jnp.uint32(0))
+
+
+def _checksums(trained: dict[str, Trained]) -> dict[str, int]:
+    return {name: int(_checksum(state)) for name, state in trained.items()}
+
+
+def _chunking(array: Array) -> ocp.SaveArgs:
+    """A chunk holds at most one layer, so that a conversion can stream."""
+    if array.ndim < 3:
+        return ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES)
+    layer_bytes = 4 * math.prod(array.sharding.shard_shape(array.shape)[1:])
+    return ocp.SaveArgs(chunk_byte_size=layer_bytes, shard_axes=(0,))
+
+
+class Checkpoints:
+    def __init__(self, output: epath.Path, keep: int, cluster: Cluster) -> None:
+        self.folder, self.keep, self.cluster = output / "checkpoints", keep, cluster
+        self._arrays = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False)
+        handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        for item in ("weights", "optimizer"):
+            handlers.add(item, ocp.args.PyTreeSave, self._arrays)
+        handlers.add("model", _Folder, _FolderHandler())
+        handlers.add("progress", ocp.args.JsonSave, ocp.JsonCheckpointHandler("progress.json"))
+        composite = ocp.CompositeCheckpointHandler(handler_registry=handlers)
+        self._writer = ocp.AsyncCheckpointer(composite, timeout_secs=SAVE_TIMEOUT_SECONDS)
+        self._background = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+
+    def save(self, trained: dict[str, Trained], progress: Progress, model_files: Path) -> None:
+        """Returns once the arrays are in host memory."""
+        self.wait()
+        items = {name: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree)) for name, tree in _items(trained).items()}
+        summary = ocp.args.JsonSave(progress.model_dump() | {"checksums": _checksums(trained)})
+        arguments = ocp.args.Composite(**items, model=_Folder(model_files), progress=summary)
+        self._writer.save(self.folder / str(progress.step), args=arguments)
+        self._saving = self._background.submit(self._finish, progress.step)
+
+    def _finish(self, step: int) -> None:
+        try:
+            self._writer.wait_until_finished()
+        except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
+            raise TrainingError(
+                f"Checkpoint {step} could not be written to {self.folder}: {_reason(error)}\n"
+                "The earlier checkpoints are intact. Free some space or restore access, then run the same command again."
+            ) from error
+        for old in complete_steps(self.folder)[: -self.keep] if self.cluster.is_first else ():
+            (self.folder / str(old)).rmtree()
+
+    def wait(self, *, block: bool = True) -> None:
+        """Raises if the last save failed."""
+        if self._saving and (block or self._saving.done()):
+            saving, self._saving = self._saving, None
+            saving.result()
+
+    def close(self) -> None:
+        self._background.shutdown()
+
+    def restore(self, abstract: dict[str, Trained], steps: list[int]) -> tuple[dict[str, Trained], Progress]:
+        """The last of `steps` that every host can read whole."""
+        for step in reversed(steps):
+            trained, progress, problem = {}, Progress(), None
+            try:
+                trained, progress = self._read(abstract, self.folder / str(step))
+            except Exception as error:  # damage surfaces as many types, bare Exception among them
+                problem = _reason(error)
+            problem = next(filter(None, self.cluster.share(problem)), None)
+            if not problem and _checksums(trained) == progress.checksums:
+                return trained, progress
+            warn(f"Checkpoint {step} is damaged: {problem or 'its arrays are not the ones that were saved'}")
+        raise ConfigError(
+            f"No checkpoint of {', '.join(map(str, steps))} in {self.folder} can be read. "
+            "Restore one from a copy, or name another output to start again."
+        )
+
+    def _read(self, abstract: dict[str, Trained], path: epath.Path) -> tuple[dict[str, Trained], Progress]:
+        progress = Progress.model_validate(json.loads((path / "progress" / "progress.json").read_bytes()))
+        if progress.version > VERSION:
+            raise ValueError("a newer podtune wrote it")
+        # The handler alone has no barriers, so a host that fails here leaves no other waiting.
+        weights, moments = (
+            self._arrays.restore(path / name, args=ocp.args.PyTreeRestore(tree, ocp.checkpoint_utils.construct_restore_args(tree)))
+            for name, tree in _items(abstract).items()
+        )
+        return {name: Trained(weights[name], moments["mu"][name], moments["nu"][name]) for name in abstract}, progress
+
+    def clear_after(self, step: int, reason: str) -> None:
+        """Make way for the saves after `step`. Whatever might be of use is renamed, not deleted."""
+        present, complete = names(self.folder), complete_steps(self.folder)
+        for name in reversed(present):
+            if ".orbax-checkpoint-tmp" in name:
+                (self.folder / name).rmtree()
+            elif name.isdecimal() and (int(name) > step or int(name) not in complete):
+                label = reason if int(name) in complete else "incomplete"
+                aside = next(
+                    free for n in itertools.count(1) if (free := f"{name}.{label}{f'.{n}' * (n > 1)}") not in present
+                )
+                (self.folder / name).rename(self.folder / aside)
+                warn(f"Checkpoint {name} is {label.replace('_', ' ')}. It is kept as {self.folder / aside} until you delete it.")
+
+
+def _reason(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).partition(" [")[0].partition("\n")[0][:300]  # tensorstore appends its whole specification

@@ -1,0 +1,157 @@
+"""The command line. Each command imports what it needs, so that `--help` answers at once."""
+
+import signal
+import sys
+import traceback
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn
+
+import typer
+
+from train import console
+from train.errors import BAD_INPUT, INPUT_ERRORS, RUN_AGAIN, ConfigError, Interrupted, TrainingError
+
+if TYPE_CHECKING:
+    from train.config import Config
+
+app = typer.Typer(
+    help="Train and fine-tune Llama-class models. Without a command, it trains: podtune --config FILE",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ConfigFile = Annotated[str, typer.Option("--config", metavar="FILE", help="A path, or a shipped recipe's name.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as run.steps=100.")]
+Source = Annotated[str, typer.Argument(help="A Hub id, a model folder, a run's folder or one of its checkpoints.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+
+
+def _load(file: str, overrides: list[str] | None) -> "Config":
+    from train.config_file import load_config
+
+    return load_config(file, overrides or ())
+
+
+@app.command()
+def train(
+    file: ConfigFile,
+    overrides: Overrides = None,
+    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")] = None,
+    processes: Annotated[int | None, typer.Option(help="How many processes take part.")] = None,
+    process_id: Annotated[int | None, typer.Option(help="Which of them this is, from 0.")] = None,
+) -> None:
+    """Train, or resume the run in the output folder."""
+    config = _load(file, overrides)
+    from train import cluster, devices, run
+
+    devices.configure_process()
+    cluster.join(coordinator, processes, process_id)
+    run.train(config)
+
+
+@app.command()
+def init(source: Annotated[str, typer.Argument(help="A model, or an Eole config.json.")]) -> None:
+    """Print a starter configuration."""
+    from train.starter import starter_config
+
+    sys.stdout.write(starter_config(source))
+
+
+@app.command()
+def preview(
+    file: ConfigFile,
+    overrides: Overrides = None,
+    examples: Annotated[str | None, typer.Option(metavar="N|all", help="Default: 3, or all with --json.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what is trained on, and fill the token cache."""
+    config = _load(file, overrides)
+    examples = examples or ("all" if as_json else "3")
+    if examples != "all" and not examples.isdecimal():
+        raise ConfigError(f"--examples takes a number or `all`, not {examples!r}.")
+    import datetime
+
+    from train.job import open_source, prepare_job
+    from train.preview import preview
+
+    stored, architecture = open_source(config, only_if_needed=config.tokenizer.source is not None)
+    job = prepare_job(config, stored, architecture, datetime.date.today(), publish=True)
+    preview(job.corpus, job.tokenizer, job.rows, examples=None if examples == "all" else int(examples), as_json=as_json)
+    for warning in job.warnings:
+        console.warn(warning)
+
+
+@app.command()
+def plan(
+    file: ConfigFile,
+    overrides: Overrides = None,
+    target: Annotated[str | None, typer.Option(help="Such as v6e-8, v5p-64 or h100-8. Default: this machine.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether the run fits a machine, and how it would run there."""
+    config = _load(file, overrides)
+    from train.devices import configure_process
+    from train.plan.command import show_plan
+
+    configure_process()
+    show_plan(config, target, as_json)
+
+
+@app.command()
+def convert(
+    source: Source,
+    dest: Annotated[str, typer.Argument(help="The folder to create.")],
+    to: Annotated[Literal["orbax", "hf", "eole"], typer.Option(help="The format to write.")],
+    dtype: Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. Default: as stored.")] = None,
+    max_positions: Annotated[int | None, typer.Option(min=1, help="The context length to record.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is at DEST.")] = False,
+) -> None:
+    """Convert a model to another format, in little memory."""
+    from train.convert import convert
+
+    convert(source, dest, to=to, dtype=dtype, max_positions=max_positions, overwrite=overwrite)
+
+
+def _interrupt(_number: int, _frame: Any) -> NoReturn:
+    raise Interrupted("Interrupted. Run the same command again.")
+
+
+def _has_peers() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
+def run_command(arguments: list[str]) -> int:
+    """Run a command line, and return its exit status."""
+    if arguments and (arguments[0].startswith("-") or "=" in arguments[0]) and arguments[0] not in ("-h", "--help"):
+        arguments = ["train", *arguments]
+    try:
+        app(arguments or ["--help"], prog_name="podtune")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except INPUT_ERRORS as error:
+        status, message = BAD_INPUT, f"Error: {error}"
+    except Interrupted as error:
+        status, message = RUN_AGAIN, str(error)
+    except (TrainingError, OSError) as error:
+        status, message = 1, f"Error: {error}"
+    except Exception as error:
+        status, message = 1, traceback.format_exc()
+        if _has_peers():
+            from train.cluster import RESUME, is_lost_host
+
+            if is_lost_host(error):
+                status, message = RUN_AGAIN, f"Contact with another host was lost. {RESUME}"
+    console.say(message, on_every_host=True)
+    return status
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, _interrupt)
+    status = run_command(sys.argv[1:])
+    if status and _has_peers():
+        from train.cluster import part
+
+        part(status)
+    sys.exit(status)

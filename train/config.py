@@ -1,0 +1,184 @@
+"""The configuration's schema. Its descriptions are the reference manual."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1, lt=2**31, strict=True)]
+Whole = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+Positive = Annotated[float, Field(gt=0, strict=True)]
+Share = Annotated[float, Field(ge=0, lt=1, strict=True)]
+Text = Annotated[str, Field(min_length=1)]
+Dtype = Literal["bfloat16", "float32"]
+Columns = dict[Literal["messages", "tools", "system", "prompt", "response", "text", "chosen", "rejected"], Text]
+
+
+def seconds(duration: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh])", duration)
+    if not match or not float(match[1]):
+        raise ValueError("a duration such as 30s, 10m or 2h")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
+
+
+def _checked_duration(duration: str) -> str:
+    seconds(duration)
+    return duration
+
+
+def _checked_schedule(schedule: dict[int, int]) -> dict[int, int]:
+    if 0 not in schedule:
+        raise ValueError("a schedule that starts at update 0, such as {0: 8, 1000: 32}")
+    return dict(sorted(schedule.items()))
+
+
+Duration = Annotated[str, AfterValidator(_checked_duration)]
+Interval = Count | Literal["epoch", "never"] | Duration
+Schedule = Annotated[dict[Annotated[int, Field(ge=0)], Count], AfterValidator(_checked_schedule)]
+
+
+def key(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_default(cls, given: Any) -> Any:
+        return {} if given is None else given
+
+
+class ModelConfig(Section):
+    source: Text | None = key(None, "A Hub id, a model folder, a run or a checkpoint. Null is random weights.")
+    architecture: dict[str, Any] | None = key(None, "The model's shape. Beside a source, it is checked against it.")
+    compute_dtype: Auto | Dtype = key("auto", "Auto is bfloat16 on accelerators, and the faster one on a CPU.")
+
+
+class TokenizerConfig(Section):
+    source: Text | None = key(None, "A folder, Hub id or tokenizer file, or `bytes`. Null is the model's.")
+    chat_template: Text | None = key(None, "A `.jinja` file, or `llama3`, `chatml` or `raw`. Null is the tokenizer's.")
+    template_vars: dict[str, Any] = key({}, "Extra variables for the template, such as `enable_thinking`.")
+    special_tokens: Text | None = key(None, "A `special_tokens_map.json` or `tokenizer_config.json` to apply.")
+
+
+class SourceConfig(Section):
+    path: Text = key(..., "A file, folder, glob or URL.")
+    weight: Positive | None = key(None, "This source's share of the examples.")
+    fields: Columns = key({}, "As `data.fields`, for this source.")
+
+
+Sources = Text | Annotated[list[Text | SourceConfig], Field(min_length=1)]
+
+
+class DataConfig(Section):
+    train: Sources = key(..., "A file, folder, glob or URL, or a list of `{path, weight, fields}`.")
+    eval: Annotated[Share, Field(gt=0)] | Sources | None = key(None, "The same, or a fraction of `train` to hold out.")
+    fields: Columns = key({}, "Your column for messages, tools, system, prompt, response, text, chosen or rejected.")
+    max_length: Count | None = key(None, "Tokens in one example. Null is `batch.length`.")
+    too_long: Literal["auto", "drop", "truncate", "split"] = key("auto", "Auto splits text and drops conversations.")
+    loss_on: Literal["assistant", "last", "all"] = key("assistant", "Every answer, the final one, or every token.")
+    on_error: Literal["fail", "skip"] = key("fail", "Skip leaves bad examples out and lists them in `skipped.txt`.")
+    check_tools: Literal["warn", "strict"] = key("warn", "Strict makes an invalid schema or unknown tool a bad example.")
+    max_dropped: Annotated[float, Field(ge=0, le=1)] = key(0.2, "Refuse to train when a larger share is left out.")
+    shuffle: bool = key(True, "Take the rows in a new order in each epoch.")
+
+
+class BatchConfig(Section):
+    length: Annotated[Count, Field(ge=2, le=2**20)] = key(2048, "Tokens in a row.")
+    global_rows: Count | Schedule | None = key(None, "Rows in an update, or a schedule. Wins over the next two.")
+    rows_per_device: Count | None = key(None, "An update has `rows_per_device` x `accumulation` x devices rows.")
+    accumulation: Count | Schedule | None = key(None, "A count, or a schedule such as `{0: 8, 1000: 32}`.")
+    packing: bool = key(True, "Put several examples in a row. They never attend to each other.")
+
+
+class OptimizerConfig(Section):
+    learning_rate: Auto | Positive = key("auto", "The peak rate. Auto is 2e-5.")
+    schedule: Literal["cosine", "linear", "constant"] = key("cosine", "The decay after the warm-up, toward 0.")
+    warmup_steps: Auto | Whole = key("auto", "Auto is 3% of the run.")
+    weight_decay: Annotated[float, Field(ge=0)] = key(0.0, "On matrices; not on norms or biases.")
+    b1: Share = key(0.9, "AdamW's decay of the first moment.")
+    b2: Share = key(0.999, "AdamW's decay of the second moment.")
+    eps: Positive = key(1e-8, "AdamW's epsilon.")
+    clip_norm: Positive | None = key(1.0, "The largest norm of an update's gradient. Null does not clip.")
+
+
+class RunConfig(Section):
+    epochs: Count | Positive = key(1, "Passes over the data.")
+    steps: Annotated[Count, Field(le=10**7)] | None = key(None, "Updates. Replaces `epochs`.")
+    save_every: Interval = key("10m", "Updates, a duration, `epoch` or `never`. The last update is always saved.")
+    eval_every: Auto | Interval = key("auto", "The same. Unless `never`, also before the first update and after the last.")
+    keep: Count = key(3, "Checkpoints to keep.")
+    resume: Auto | Count = key("auto", "Auto is the latest checkpoint; a step rolls back to it.")
+    stall_timeout: Duration = key("10m", "With several hosts, exit when an update or a save takes longer.")
+    profile: bool = key(False, "Write a profiler trace of three updates to `profile/`.")
+
+
+class MeshConfig(Section):
+    data: Auto | Count = key("auto", "Copies of the model.")
+    fsdp: Auto | Count = key("auto", "Devices that share the weights of a copy.")
+    tensor: Auto | Count = key("auto", "Devices that share the work on a row.")
+
+
+class ParallelConfig(Section):
+    mesh: Auto | MeshConfig = key("auto", "`{data, fsdp, tensor}`. The planner fills in what is left out.")
+    micro_rows: Auto | Count = key("auto", "Rows that each data-parallel shard works on at once.")
+    remat: Literal["auto", "none", "keep_gate", "keep_attention", "keep_context", "full"] = key(
+        "auto", "How much the backward pass computes again, from least to most."
+    )
+    offload: Literal["auto", "none", "optimizer", "activations", "all"] = key("auto", "What lives in host memory.")
+    attention: Literal["auto", "splash", "cudnn", "blockwise", "reference"] = key(
+        "auto", "Auto is splash on a TPU, cudnn on a GPU and blockwise on a CPU."
+    )
+
+
+class ExportConfig(Section):
+    dtype: Literal["bfloat16", "float16", "float32"] = key("bfloat16", "Of the exported weights.")
+    formats: Auto | list[Literal["hf"]] = key("auto", "Auto is `[hf]`.")
+
+
+class Config(Section):
+    output: Text = key(..., "The run's folder, on a disk or on `gs://`.")
+    cache: Text = key("auto", "A local folder for tokens and compiled programs. Auto is `~/.cache/podtune`.")
+    seed: Whole = key(0, "For shuffling and for random weights.")
+    objective: Literal["sft"] = key("sft", "What is minimised.")
+    model: ModelConfig = ModelConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    data: DataConfig
+    batch: BatchConfig = BatchConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    run: RunConfig = RunConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    export: ExportConfig = ExportConfig()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.model.source is None and not (self.model.architecture and self.tokenizer.source):
+            raise ValueError("model.source, or else both model.architecture and tokenizer.source")
+        if (self.data.max_length or 0) > self.batch.length:
+            raise ValueError(
+                f"data.max_length ({self.data.max_length}) of at most batch.length ({self.batch.length}), "
+                "since an example must fit in a row"
+            )
+        if "://" in self.cache:
+            raise ValueError("a local folder as cache. With a gs:// output, its contents are also kept there")
+        if "://" in self.output and not self.output.startswith("gs://"):
+            raise ValueError("a local folder or a gs:// address as output")
+        return self
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted key, in JSON's types."""
+        settings = {}
+        for name, value in self.model_dump(mode="json").items():
+            inner = value.items() if isinstance(value, dict) else [("", value)]
+            settings.update({f"{name}.{part}".rstrip("."): item for part, item in inner})
+        return settings
+
+    def replace(self, changes: dict[str, Any]) -> "Config":
+        tree = self.model_dump()
+        for dotted, value in changes.items():
+            section, _, name = dotted.rpartition(".")
+            (tree[section] if section else tree)[name] = value
+        return Config.model_validate(tree)

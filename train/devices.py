@@ -1,0 +1,91 @@
+"""Starting this machine's devices, and planning and loading a model on them."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from model.attention import kernel_problem
+from model.weights import FreshTokens, load_weight, random_weight
+from train.cluster import Cluster
+from train.config import Config, ParallelConfig
+from train.console import warn
+from train.errors import ConfigError
+from train.job import Job
+from train.plan.hardware import GPU_MEMORY_SHARE, Hardware, present_hardware
+from train.plan.planner import Plan, make_plan, refusal
+from train.plan.search import kernel_for
+from train.step import Recipe, Step
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def configure_process() -> None:
+    """Settings for the whole process, which must precede its first use of a device."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
+    # One arena, so that `keep_freed_memory` also reaches XLA's threads.
+    if platform.libc_ver()[0] == "glibc" and (os.cpu_count() or 1) <= 32:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def keep_freed_memory() -> None:
+    """On a CPU each program frees its working space. Faulting it in again takes a sixth of the time."""
+    if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def start_devices() -> Hardware:
+    try:
+        devices = jax.devices()
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(
+            f"JAX cannot start the devices that were asked for: {str(error).partition(chr(10))[0]}\n"
+            "Install podtune's tpu or cuda extra, or set JAX_PLATFORMS=cpu."
+        ) from None
+    return present_hardware(devices)
+
+
+def cache_programs(folder: Path) -> None:
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def checked_attention(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware, cluster: Cluster) -> str:
+    """The kernel that was asked for if it is right on this hardware, else one that is."""
+    architecture = recipe.architecture
+    wanted = kernel_for(recipe, hardware) if parallel.attention == "auto" else parallel.attention
+    sizes = (architecture.heads, architecture.kv_heads, architecture.head_dim, bool(architecture.sliding_window))
+    for kernel in dict.fromkeys([wanted, "blockwise"] if wanted != "reference" else []):
+        if not (problem := next(filter(None, cluster.share(kernel_problem(kernel, *sizes, recipe.dtype))), None)):
+            return kernel
+        warn(f"The {kernel} attention kernel {problem}, so a slower one is used.")
+    return "reference"
+
+
+def plan_here(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware, rows: int, cluster: Cluster) -> Plan:
+    if hardware.chip.platform == "cpu" and parallel.offload not in ("auto", "none"):
+        warn("parallel.offload saves nothing on a CPU, whose memory is the host's.")
+    checked = parallel.model_copy(update={"attention": checked_attention(recipe, parallel, hardware, cluster)})
+    plan = make_plan(recipe, checked, hardware, rows, jax.devices())
+    if not plan.fits:
+        raise ConfigError(refusal(recipe, parallel, plan))
+    return plan
+
+
+def starting_weights(config: Config, job: Job, step: Step) -> Callable[[str], Array]:
+    """Makes each weight of the model that the run starts from, in float32."""
+    if job.stored is None:
+        return lambda name: random_weight(name, step.specs[name], step.mesh, jnp.float32, config.seed)
+    fresh = FreshTokens(job.stored.read, job.stored.architecture, job.corpus.special_ids, config.seed)
+    if fresh.untrained_ids:
+        tokens = " ".join(map(job.tokenizer.token, fresh.untrained_ids))
+        warn(f"The data uses tokens that this model was never trained on: {tokens}. They start from the mean token.")
+    return lambda name: load_weight(fresh.read, name, step.specs[name], step.mesh, jnp.float32)

@@ -1,0 +1,58 @@
+"""Progress: a bar on a terminal, plain lines elsewhere."""
+
+import datetime
+import resource
+import sys
+import time
+from collections import deque
+from typing import Any
+
+import jax
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from train import console
+from train.plan.hardware import GIB, Hardware
+
+LINE_SECONDS = 5
+RECENT_UPDATES = 20
+
+
+def peak_memory_gib() -> float:
+    if stats := jax.local_devices()[0].memory_stats():
+        return (stats["peak_bytes_in_use"] + stats.get("peak_bytes_reserved", 0)) / GIB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GIB
+
+
+class Display:
+    def __init__(self, done: int, steps: int, hardware: Hardware, flops_per_token: float) -> None:
+        self._steps, self._hardware, self._flops_per_token = steps, hardware, flops_per_token
+        self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_UPDATES)
+        self._said_at = -float(LINE_SECONDS)
+        self._on_terminal = sys.stderr.isatty() and not console.is_silent()
+        columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+        self._bar = Progress(*columns, console=Console(stderr=True), disable=not self._on_terminal, refresh_per_second=2)
+        self._task = self._bar.add_task("", total=steps, completed=done)
+        if self._on_terminal:
+            self._bar.start()
+
+    def _tokens_per_second(self) -> float:
+        return sum(line["tokens"] for line in self._recent) / sum(line["seconds"] for line in self._recent)
+
+    def update(self, line: dict[str, Any]) -> None:
+        self._recent.append(line)
+        step, loss = line["step"], "skipped" if "skipped" in line else f"loss {line['loss']:.4f}"
+        left = (self._steps - step) * sum(line["seconds"] for line in self._recent) / len(self._recent)
+        text = f"{loss}  {self._tokens_per_second():,.0f} tokens/s  {datetime.timedelta(seconds=round(left))} left"
+        self._bar.update(self._task, completed=step, description=text)
+        if not self._on_terminal and (time.monotonic() > self._said_at + LINE_SECONDS or step == self._steps):
+            self._said_at = time.monotonic()
+            console.say(f"step {step}/{self._steps}  {text}")
+
+    def close(self) -> None:
+        if self._on_terminal:
+            self._bar.stop()
+        if self._recent:
+            speed, hardware = self._tokens_per_second(), self._hardware
+            utilisation = f", {speed * self._flops_per_token / hardware.flops:.1%} MFU" if hardware.rated else ""
+            console.say(f"Speed: {speed / hardware.chips:,.0f} tokens/s a chip{utilisation}; peak memory {peak_memory_gib():.2f} GiB")

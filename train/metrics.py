@@ -1,0 +1,71 @@
+"""`metrics.jsonl` and TensorBoard. A bucket cannot be appended to, so it gets copies of local files."""
+
+import json
+import math
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import RecordWriter
+
+from train.storage import is_remote
+
+FILE = "metrics.jsonl"
+UPLOAD_SECONDS = 60
+
+
+class Metrics:
+    def __init__(self, output: epath.Path, step: int, kept_bytes: int) -> None:
+        """Keeps the first `kept_bytes`, which the checkpoint of `step` vouches for. Later lines will come again."""
+        self._output = output
+        self._spool = tempfile.TemporaryDirectory() if is_remote(output) else None
+        self._folder = Path(self._spool.name if self._spool else output)
+        if self._spool and kept_bytes and (output / FILE).exists():
+            (self._folder / FILE).write_bytes((output / FILE).read_bytes())
+        self._lines = (self._folder / FILE).open("ab", buffering=0)
+        self.size = self._lines.truncate(min(kept_bytes, self._lines.tell()))
+
+        self._events_name = f"tensorboard/events.out.tfevents.{time.time():.6f}.podtune"
+        (self._folder / "tensorboard").mkdir(exist_ok=True)
+        self._events = RecordWriter(str(self._folder / self._events_name))
+        self._event(file_version="brain.Event:2")
+        self._event(step=step + bool(step), session_log=SessionLog(status=SessionLog.START))  # hides later steps
+        self._uploader = ThreadPoolExecutor(1)
+        self._uploaded_at = time.monotonic()
+
+    def _event(self, **fields: Any) -> None:
+        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._events.flush()
+
+    def write(self, line: dict[str, Any]) -> None:
+        # JSON has no NaN.
+        line = {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in line.items()}
+        self.size += self._lines.write(f"{json.dumps(line)}\n".encode())
+        numbers = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
+        self._event(step=line["step"], summary=Summary(value=values))
+        if self._spool and time.monotonic() > self._uploaded_at + UPLOAD_SECONDS:
+            self._uploaded_at = time.monotonic()
+            self._uploader.submit(self._copy_out)
+
+    def _copy_out(self) -> None:
+        for name in (FILE, self._events_name):
+            (self._output / name).write_bytes((self._folder / name).read_bytes())
+
+    def flush(self) -> None:
+        """Call before a checkpoint vouches for what has been written."""
+        if self._spool:
+            self._uploader.submit(self._copy_out).result()
+
+    def close(self) -> None:
+        self.flush()
+        self._uploader.shutdown()
+        self._lines.close()
+        self._events.close()
+        if self._spool:
+            self._spool.cleanup()

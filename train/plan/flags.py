@@ -1,0 +1,53 @@
+"""Compiler options for each kind of chip, after MaxText's published settings for Llama models.
+
+They are passed with each compilation, not through the environment, so `plan` uses them for chips that it
+does not have, and one that this version of XLA lacks is left out instead of ending the process.
+"""
+
+import functools
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from train.plan.hardware import Chip
+
+_TPU_OVERLAP = {
+    "xla_enable_async_all_gather": "true",
+    "xla_tpu_enable_async_collective_fusion": "true",
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
+    "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
+    "xla_tpu_overlap_compute_collective_tc": "true",
+}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "v4": {"xla_enable_async_all_gather": "true"},
+    "v5e": _TPU_OVERLAP,
+    "v5p": _TPU_OVERLAP,
+    "v6e": _TPU_OVERLAP | {"xla_tpu_scoped_vmem_limit_kib": 98304},
+    "gpu": {
+        "xla_gpu_enable_latency_hiding_scheduler": True,
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_gpu_all_gather_combine_threshold_bytes": 2**27,
+        "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**26,
+    },
+}
+
+
+def compiler_options(chip: Chip, mesh: Mesh) -> dict[str, Any]:
+    """Our options for the chip, less those that the user has set and those that the compiler does not know."""
+    flags = f"{os.environ.get('XLA_FLAGS', '')} {os.environ.get('LIBTPU_INIT_ARGS', '')}".split()
+    users = {flag.lstrip("-").partition("=")[0].removeprefix("no") for flag in flags}
+    ours = OPTIONS.get(chip.name) or OPTIONS.get(chip.platform, {})
+    return {name: value for name, value in ours.items() if name not in users and _is_known(name, value, mesh)}
+
+
+@functools.cache
+def _is_known(name: str, value: Any, mesh: Mesh) -> bool:
+    number = jax.ShapeDtypeStruct((), jnp.float32, sharding=NamedSharding(mesh, PartitionSpec()))
+    try:
+        jax.jit(jnp.negative).lower(number).compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+from typing import Any
+
+from model.sharding import MeshShape
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an update is spread over the hardware. It changes speed and memory, never the result."""
+
+    mesh: MeshShape
+    micro_rows: int
+    remat: str
+    offload: str
+    attention: str
+    head_chunk: int
+
+    def offloads(self, what: str) -> bool:
+        return self.offload in (what, "all")
+
+    def settings(self) -> dict[str, Any]:
+        """As the `parallel` section of a configuration."""
+        return {"mesh": self.mesh._asdict()} | {
+            name: getattr(self, name) for name in ("micro_rows", "remat", "offload", "attention")
+        }
+
+    def __str__(self) -> str:
+        return (
+            f"{self.mesh}, micro_rows {self.micro_rows}, remat {self.remat}, offload {self.offload}, "
+            f"attention {self.attention}"
+        )

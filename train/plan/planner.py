@@ -1,0 +1,108 @@
+"""Takes the cost model's best layout, and has the compiler confirm that it fits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from model.sharding import make_mesh
+from train.config import ParallelConfig
+from train.console import say
+from train.errors import ConfigError
+from train.plan.flags import compiler_options
+from train.plan.hardware import GIB, Hardware
+from train.plan.search import Candidate, candidates, fastest, host_holds, smallest, usable_bytes, what_would_fit
+from train.step import Recipe, Step
+
+ESTIMATE_ERROR = 1.15  # an estimate this far over the limit is still worth a compilation
+MOST_COMPILATIONS = 4
+
+
+@dataclass
+class Plan:
+    hardware: Hardware
+    chosen: Candidate
+    memory_bytes: float  # on a chip, at the worst moment
+    step: Step | None = None  # None for an estimate
+    compiled: dict[str, Any] = field(default_factory=dict)
+    programs: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    @property
+    def fits(self) -> bool:
+        return self.memory_bytes <= usable_bytes(self.hardware) and host_holds(self.chosen, self.hardware)
+
+
+def _chip_bytes(abstract: Any) -> int:
+    arrays = (array for array in jax.tree.leaves(abstract) if array.sharding.memory_kind != "pinned_host")
+    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+
+
+def _compile(recipe: Recipe, chosen: Candidate, hardware: Hardware, devices: Sequence[Any]) -> Plan:
+    step = Step(recipe, chosen.layout, make_mesh(chosen.layout.mesh, devices))
+    options = compiler_options(hardware.chip, step.mesh)
+    plan = Plan(hardware, chosen, 0, step)
+    resident = _chip_bytes(step.resident())
+    for name, program in step.programs().items():
+        try:
+            plan.compiled[name] = program.jitted.lower(*program.arguments).compile(options)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            return Plan(hardware, chosen, max(chosen.estimate.memory_bytes, hardware.chip.memory_gib * GIB))
+        memory = plan.compiled[name].memory_analysis()
+        counts = {
+            "arguments": memory.argument_size_in_bytes,
+            "temporaries": memory.temp_size_in_bytes,
+            "unaliased_outputs": memory.output_size_in_bytes - memory.alias_size_in_bytes,
+            "code": memory.generated_code_size_in_bytes,
+            "other_resident": max(0, resident - _chip_bytes(program.arguments)),
+        }
+        plan.programs[name] = counts
+    all_code = sum(counts["code"] for counts in plan.programs.values())
+    plan.memory_bytes = all_code + max(sum(counts.values()) - counts["code"] for counts in plan.programs.values())
+    return plan
+
+
+def make_plan(
+    recipe: Recipe, parallel: ParallelConfig, hardware: Hardware, rows: int, devices: Sequence[Any] | None
+) -> Plan:
+    """The fastest layout that fits, or else the smallest. Without `devices` to compile for, an estimate."""
+    options = candidates(recipe, parallel, hardware, rows)
+    budget = usable_bytes(hardware)
+    for attempt in range(1, MOST_COMPILATIONS + 1):
+        chosen = (attempt < MOST_COMPILATIONS and fastest(options, hardware, budget)) or smallest(options)
+        estimated = chosen.estimate.memory_bytes
+        if devices is None or estimated > usable_bytes(hardware) * ESTIMATE_ERROR:
+            return Plan(hardware, chosen, estimated)
+        say(f"Compiling for {hardware.name}: {chosen.layout}")
+        plan = _compile(recipe, chosen, hardware, devices)
+        if plan.fits or chosen == smallest(options):
+            break
+        # The state's size is exact, so the whole error lies in the rest.
+        budget = min(budget, estimated) - max(plan.memory_bytes - usable_bytes(hardware), 0.03 * budget)
+    return plan
+
+
+def refusal(recipe: Recipe, parallel: ParallelConfig, plan: Plan) -> str:
+    hardware = plan.hardware
+    if host_holds(plan.chosen, hardware):
+        lack = (
+            f"at least {plan.memory_bytes / GIB:.1f} GiB of memory on each device; "
+            f"{hardware.name} has {hardware.chip.memory_gib:.1f} GiB, less a margin"
+        )
+    else:
+        lack = (
+            f"{plan.memory_bytes / GIB:.1f} GiB on each device and {plan.chosen.estimate.host_bytes / GIB:.0f} GiB of "
+            f"host memory for each; {hardware.name} has {hardware.chip.memory_gib:.1f} and {hardware.chip.host_gib:.0f} GiB"
+        )
+    size = f"{recipe.architecture.parameters:,} parameters"
+    return f"Training {size} needs {lack}.\n{what_would_fit(recipe, parallel, hardware)}"
+
+
+def check_might_fit(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware) -> None:
+    """Refuse a hopeless run at once, before anything is downloaded."""
+    plan = make_plan(recipe, parallel, hardware, 1, None)
+    if plan.memory_bytes > usable_bytes(hardware) * ESTIMATE_ERROR or not host_holds(plan.chosen, hardware):
+        raise ConfigError(refusal(recipe, parallel, plan))

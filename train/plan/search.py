@@ -1,0 +1,118 @@
+"""Lists the layouts that the user's settings allow, and ranks those that should fit by estimated speed."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from model.decoder import REMAT_POLICIES
+from model.sharding import MeshShape, mesh_problem
+from train.config import MeshConfig, ParallelConfig
+from train.errors import ConfigError
+from train.plan.cost import Estimate, estimate
+from train.plan.hardware import CHIPS, GIB, Hardware, sizes
+from train.plan.layout import Layout
+from train.step import Recipe
+
+MARGIN = 0.04  # of a chip's memory is left free, for the runtime, the next batch and fragmentation
+SAME_SPEED = 1.02  # layouts this close are told apart by their memory, since the model is no finer
+HEAD_CHUNK = {"tpu": 512, "gpu": 2048, "cpu": 128}
+MOST_MICRO_TOKENS = 65536  # on a chip; beyond it nothing is left to gain
+
+
+class Candidate(NamedTuple):
+    layout: Layout
+    estimate: Estimate
+
+
+def usable_bytes(hardware: Hardware) -> float:
+    return hardware.chip.memory_gib * GIB * (1 - MARGIN)
+
+
+def kernel_for(recipe: Recipe, hardware: Hardware) -> str:
+    if hardware.chip.platform == "tpu":
+        return "splash"
+    return "cudnn" if hardware.chip.platform == "gpu" and recipe.dtype == "bfloat16" else "blockwise"
+
+
+def _meshes(recipe: Recipe, wanted: MeshConfig, hardware: Hardware) -> list[MeshShape]:
+    chips = hardware.chips
+    divisors = [size for size in range(1, chips + 1) if chips % size == 0]
+    stated = {axis: size for axis, size in wanted if size != "auto"}
+    shapes = [
+        MeshShape(chips // (fsdp * tensor), fsdp, tensor)
+        for fsdp, tensor in itertools.product(divisors, divisors)
+        if chips % (fsdp * tensor) == 0 and ("tensor" in stated or hardware.group_chips % tensor == 0)
+    ]
+    shapes = [shape for shape in shapes if stated.items() <= shape._asdict().items()]
+    if not shapes:
+        raise ConfigError(f"parallel.mesh {stated} does not multiply to the {chips} devices. Mend it, or set it to auto.")
+    problems = [mesh_problem(recipe.architecture, shape, recipe.length) for shape in shapes]
+    if all(problems):
+        raise ConfigError(f"parallel.mesh cannot split this model: {problems[0]}. Mend it, or set it to auto.")
+    return [shape for shape, problem in zip(shapes, problems, strict=True) if not problem]
+
+
+def _micro_rows(shard_rows: int, most: int) -> list[int]:
+    """For each number of micro-batches, the fewest rows that need no more of them."""
+    return sorted({math.ceil(shard_rows / math.ceil(shard_rows / rows)) for rows in range(1, min(shard_rows, most) + 1)})
+
+
+def _layouts(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware, rows: int) -> Iterator[Layout]:
+    def choices(setting: Any, options: Any) -> Any:
+        return options if setting == "auto" else [setting]
+
+    platform = hardware.chip.platform
+    offloads = ["none"] if platform == "cpu" else ["none", "optimizer", "activations", "all"]
+    for mesh in _meshes(recipe, MeshConfig() if parallel.mesh == "auto" else parallel.mesh, hardware):
+        most = max(1, MOST_MICRO_TOKENS * mesh.tensor // recipe.length)
+        for micro_rows, remat, offload, attention in itertools.product(
+            choices(parallel.micro_rows, _micro_rows(math.ceil(rows / mesh.row_shards), most)),
+            choices(parallel.remat, REMAT_POLICIES),
+            choices(parallel.offload, offloads),
+            choices(parallel.attention, [kernel_for(recipe, hardware)]),
+        ):
+            tokens = micro_rows * recipe.length // mesh.tensor
+            head_chunk = math.ceil(tokens / max(2, math.ceil(tokens / HEAD_CHUNK[platform])))
+            yield Layout(mesh, micro_rows, remat, offload, attention, head_chunk)
+
+
+def candidates(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware, rows: int) -> list[Candidate]:
+    return [Candidate(layout, estimate(recipe, layout, hardware, rows)) for layout in _layouts(recipe, parallel, hardware, rows)]
+
+
+def smallest(options: list[Candidate]) -> Candidate:
+    return min(options, key=lambda option: (option.estimate.memory_bytes, option.estimate.seconds))
+
+
+def host_holds(option: Candidate, hardware: Hardware) -> bool:
+    return hardware.chip.platform == "cpu" or option.estimate.host_bytes <= 0.8 * hardware.chip.host_gib * GIB
+
+
+def fastest(options: list[Candidate], hardware: Hardware, budget: float) -> Candidate | None:
+    """The fastest whose estimate is within `budget` bytes. fsdp crosses slow links only if it must."""
+    fitting = [option for option in options if option.estimate.memory_bytes <= budget and host_holds(option, hardware)]
+    fitting = [option for option in fitting if option.layout.mesh.data % hardware.groups == 0] or fitting
+    if not fitting:
+        return None
+    best = min(option.estimate.seconds for option in fitting)
+    near = [option for option in fitting if option.estimate.seconds <= best * SAME_SPEED]
+    return min(near, key=lambda option: (option.estimate.host_bytes, option.estimate.memory_bytes))
+
+
+def what_would_fit(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware) -> str:
+    """Advice for a recipe that does not fit, from estimates."""
+
+    def fits(machine: Hardware) -> bool:
+        return fastest(candidates(recipe, ParallelConfig(), machine, 1), machine, usable_bytes(machine)) is not None
+
+    if parallel != ParallelConfig() and fits(hardware):
+        return "It should fit with the settings under `parallel` left on auto."
+    chips = [CHIPS[name] for name in ([hardware.chip.name] if hardware.chip.name in CHIPS else ["v6e", "h100"])]
+    larger = (
+        (machine for machine in sizes(chip) if chip.name != hardware.chip.name or machine.chips > hardware.chips)
+        for chip in chips
+    )
+    found = [machine.name for machines in larger if (machine := next(filter(fits, machines), None))]
+    rent = f"By estimate, the smallest machine that fits is {' or '.join(found)}. " if found else ""
+    return f"{rent}To stay on this one, try a smaller model or a shorter batch.length."

@@ -1,0 +1,33 @@
+"""The few file operations that differ between a disk and a bucket."""
+
+import os
+from pathlib import Path
+
+from etils import epath
+
+
+def is_remote(path: epath.Path) -> bool:
+    return "://" in str(path)
+
+
+def write_whole(path: epath.Path, content: str | bytes) -> None:
+    """A reader sees the old content or the new. An object in a bucket is always replaced at once."""
+    staged = path if is_remote(path) else path.with_name(f".{path.name}.{os.getpid()}")
+    staged.write_bytes(content.encode() if isinstance(content, str) else content)
+    if staged != path:
+        os.replace(staged, path)
+
+
+def names(folder: epath.Path) -> list[str]:
+    try:
+        return sorted(path.name for path in folder.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+def copy_missing(source: epath.Path | Path, destination: epath.Path | Path, wanted: list[str] | None = None) -> None:
+    """Copy a folder's files, which never change once written."""
+    source, destination = epath.Path(source), epath.Path(destination)
+    for name in set(names(source) if wanted is None else wanted) - set(names(destination)):
+        destination.mkdir(parents=True, exist_ok=True)
+        write_whole(destination / name, (source / name).read_bytes())
