@@ -50,17 +50,13 @@ def cached(folder: Path, build: Callable[[Path], None], mirror: epath.Path | Non
     return entry
 
 
-def write_entry(
-    folder: Path, records: Iterable[list[np.ndarray]], tally: Tally, special_ids: list[int]
-) -> None:
+def write_entry(folder: Path, records: Iterable[list[np.ndarray]], tally: Tally, special_ids: list[int]) -> None:
     """`tally` is complete once `records` is exhausted."""
     with (folder / TOKENS).open("wb") as tokens, (folder / SEQUENCES).open("wb") as sequences:
         for number, record in enumerate(records):
             for sequence in record:
                 tokens.write(sequence.astype("<u4", copy=False).tobytes())
-                sequences.write(
-                    struct.pack("<3q", len(sequence), np.count_nonzero(sequence >= TARGET), number)
-                )
+                sequences.write(struct.pack("<3q", len(sequence), np.count_nonzero(sequence >= TARGET), number))
     seen: set[int] = set()
     with (folder / TOKENS).open("rb") as stored:
         while block := stored.read(1 << 24):
@@ -122,9 +118,7 @@ def _fetch(mirror: epath.Path, folder: Path) -> bool:
     try:
         for name in (SUMMARY, TOKENS, SEQUENCES):
             _copy(mirror / name, epath.Path(folder / name))
-        return _open(folder) is not None and json.loads((folder / SUMMARY).read_bytes())[
-            "files"
-        ] == _describe(folder)
+        return _open(folder) is not None and json.loads((folder / SUMMARY).read_bytes())["files"] == _describe(folder)
     except FileNotFoundError:
         return False
 

@@ -104,18 +104,14 @@ class Encoder:
                 break
         if since_fault:
             lines = tally.describe_faults([file.name for file in files], REPORTED_FAULTS)
-            raise DataError(
-                "\n".join([*lines, "Mend the data, or leave bad examples out with data.on_error: skip."])
-            )
+            raise DataError("\n".join([*lines, "Mend the data, or leave bad examples out with data.on_error: skip."]))
 
     def _draft(self, example: Chat | Tokenized | str, place: Place) -> Draft | None:
         if isinstance(example, Chat):
             return self._draft_chat(example, place)
         if isinstance(example, Tokenized):
             if example.ids and not 0 <= min(example.ids) <= max(example.ids) < self._tokenizer.size:
-                raise BadExample(
-                    f"input_ids must be from 0 to {self._tokenizer.size - 1}, the tokenizer's ids"
-                )
+                raise BadExample(f"input_ids must be from 0 to {self._tokenizer.size - 1}, the tokenizer's ids")
             return Draft(given=example) if example.ids else None
         if self._tokenizer.eos_id is None:
             raise DataError("the tokenizer has no EOS to end a text. Name one in tokenizer.special_tokens.")
@@ -154,9 +150,7 @@ class Encoder:
         trained = [turn for turn in answers if turn.message not in chat.muted]
         return Draft(text, None, True, trained, [turn for turn in turns if turn.message in chat.muted])
 
-    def _oddities(
-        self, messages: list[Any], tools: list[Any], text: str, turns: list[Turn]
-    ) -> dict[str, str]:
+    def _oddities(self, messages: list[Any], tools: list[Any], text: str, turns: list[Turn]) -> dict[str, str]:
         found = {}
         inputs = [message["content"] for message in messages if message["role"] != "assistant"]
         if token := self._special.search("\n".join([*inputs, str(tools)])):
@@ -164,17 +158,10 @@ class Encoder:
         for turn in turns:
             message = messages[turn.message]
             beside_call = message["content"].rpartition(">")[2] if "tool_calls" in message else ""
-            if any(
-                text.find(part.strip(), turn.start, turn.end) < 0
-                for part in (reasoning(message), beside_call)
-            ):
-                found["reasoning, or text beside a call, that the template leaves out"] = (
-                    f"message {turn.message + 1}"
-                )
+            if any(text.find(part.strip(), turn.start, turn.end) < 0 for part in (reasoning(message), beside_call)):
+                found["reasoning, or text beside a call, that the template leaves out"] = f"message {turn.message + 1}"
             if self._tokenizer.backend.token_to_id(turn.stop) is None:
-                found["turns that end in several tokens; add the ending in tokenizer.special_tokens"] = (
-                    turn.stop
-                )
+                found["turns that end in several tokens; add the ending in tokenizer.special_tokens"] = turn.stop
         return found
 
     def _finish(self, drafts: list[Draft], encodings: list[Encoding]) -> Iterator[list[np.ndarray]]:

@@ -62,9 +62,7 @@ class Corpus:
             facts = [f"kept {tally.records - tally.lost:,} of {counted(tally.records, 'example')}"]
             facts += [f"dropped {', '.join(tally.describe_losses(self._limit))}"] if tally.lost else []
             facts += [f"{tally.truncated:,} truncated"] if tally.truncated else []
-            facts += (
-                [f"{tally.split:,} split, making {len(each.entry.lengths):,} in all"] if tally.split else []
-            )
+            facts += [f"{tally.split:,} split, making {len(each.entry.lengths):,} in all"] if tally.split else []
             if self.train.draws != self.train.sizes and index < len(self.train.draws):
                 draws = self.train.draws[index]
                 share, repeats = draws / sum(self.train.draws), draws / self.train.sizes[index]
@@ -85,9 +83,7 @@ class Corpus:
             tally = each.entry.tally
             if tally.too_long:
                 dropped = counted(tally.too_long.total(), "example")
-                warnings.append(
-                    f"{each.source.path}: the length limit drops {dropped}. {_length_advice(each)}"
-                )
+                warnings.append(f"{each.source.path}: the length limit drops {dropped}. {_length_advice(each)}")
             if tally.faults:
                 first = tally.describe_faults(each.names, 1)[0]
                 warnings.append(f"Skipped {counted(len(tally.faults), 'bad example')}, first {first}")
@@ -158,9 +154,7 @@ def _entry(
     try:
         return cached(cache / key, build, None if mirror is None else mirror / key, publish)
     except OSError as error:
-        raise DataError(
-            f"The token cache cannot be kept ({error}). Set `cache` to a folder with room."
-        ) from None
+        raise DataError(f"The token cache cannot be kept ({error}). Set `cache` to a folder with room.") from None
 
 
 def _check_losses(prepared: Prepared, settings: DataSettings) -> None:
@@ -175,9 +169,7 @@ def _check_losses(prepared: Prepared, settings: DataSettings) -> None:
     lines += tally.describe_faults(prepared.names, REPORTED_FAULTS)
     lines += [_length_advice(prepared)] if tally.too_long else []
     if share < 1:
-        lines.append(
-            f"That is {share:.1%}; raise data.max_dropped from {settings.max_dropped:g} to accept it."
-        )
+        lines.append(f"That is {share:.1%}; raise data.max_dropped from {settings.max_dropped:g} to accept it.")
     raise DataError("\n".join(lines))
 
 
@@ -185,9 +177,7 @@ def _length_advice(prepared: Prepared) -> str:
     tally = prepared.entry.tally
     if limit := tally.limit_for_99_percent():
         return f"A data.max_length (and batch.length) of {limit} would keep 99%; or set data.too_long."
-    return (
-        f"It keeps 99% already; a data.max_length (and batch.length) of {max(tally.too_long)} would keep all."
-    )
+    return f"It keeps 99% already; a data.max_length (and batch.length) of {max(tally.too_long)} would keep all."
 
 
 def _held_out(entry: Entry, fraction: float, seed: int) -> np.ndarray:

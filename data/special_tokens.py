@@ -66,9 +66,7 @@ def _added_token(token: str | dict[str, Any]) -> AddedToken:
 def _rename_specials(backend: Tokenizer, fixed: dict[int, Any]) -> Tokenizer:
     """A special token's name comes from the model's files: Llama 3.1 renames Llama 3's reserved ones."""
     added = backend.get_added_tokens_decoder()
-    names = {
-        i: spelling(token) for i, token in fixed.items() if i in added and added[i].content != spelling(token)
-    }
+    names = {i: spelling(token) for i, token in fixed.items() if i in added and added[i].content != spelling(token)}
     if not names:
         return backend
     document = json.loads(backend.to_str())
@@ -81,7 +79,5 @@ def _rename_specials(backend: Tokenizer, fixed: dict[int, Any]) -> Tokenizer:
     if isinstance(vocabulary, dict):
         document["model"]["vocab"] = {names.get(index, token): index for token, index in vocabulary.items()}
     else:
-        document["model"]["vocab"] = [
-            [names.get(i, token), score] for i, (token, score) in enumerate(vocabulary)
-        ]
+        document["model"]["vocab"] = [[names.get(i, token), score] for i, (token, score) in enumerate(vocabulary)]
     return Tokenizer.from_str(json.dumps(document))

@@ -74,9 +74,7 @@ class TurnFinder:
         if lost := [part for part, present in used.items() if present and part in self._ignored]:
             raise DataError(f"the chat template does not render this example's {' or '.join(lost)}. {OFFER}.")
         if calls > 1 and "second call" in self._ignored:
-            raise BadExample(
-                f"a turn has {calls} tool calls, and the chat template renders only one. {OFFER}"
-            )
+            raise BadExample(f"a turn has {calls} tool calls, and the chat template renders only one. {OFFER}")
 
     def find(self, messages: list[Message], tools: list[Any], text: str) -> list[Turn]:
         """The assistant's turns in `text`, which is the rendering of `messages` and `tools`."""
@@ -100,9 +98,7 @@ class TurnFinder:
                 raise Unproved(f"the chat template leaves out message {index + 1} ({message['role']})")
             if message["role"] != "assistant":
                 continue
-            start = self._start(
-                copy, max(cursor, ends.get(index - 1, 0)), messages[index - 1] if index else None
-            )
+            start = self._start(copy, max(cursor, ends.get(index - 1, 0)), messages[index - 1] if index else None)
             stop = stops.search(copy, start) if start >= 0 else None
             if stop is None:
                 raise Unproved(f"message {index + 1} has no header or no end-of-turn token")
@@ -121,9 +117,7 @@ class TurnFinder:
         return bool(words) and not words.endswith(self._inspected)
 
     def _marked(self, index: int, message: Message, defuse: Callable[[str], str]) -> Message:
-        marked = {
-            key: value if key == "role" else map_strings(defuse, value) for key, value in message.items()
-        }
+        marked = {key: value if key == "role" else map_strings(defuse, value) for key, value in message.items()}
         if self._can_mark(message):
             # Before trailing white space, which the template may trim.
             words = marked["content"].rstrip()
@@ -136,9 +130,7 @@ class TurnFinder:
         space = content[len(content.rstrip()) :]
         if len(header.strip()) < 2 and previous and content.strip() and not self._can_mark(previous):
             return -1
-        position = (
-            cursor + len(space) if copy.startswith(space + header, cursor) else copy.find(header, cursor)
-        )
+        position = cursor + len(space) if copy.startswith(space + header, cursor) else copy.find(header, cursor)
         if position < 0:
             return -1
         position += len(header)
@@ -180,9 +172,7 @@ class TurnFinder:
         lead = self._shared_start([prompt, *leads])
         first = len(self._shared_start([lead, closed]))
         # A block that every turn opens, such as `<think>`, is part of the answer and not of the header.
-        block = next(
-            (tag for tag in BLOCK.finditer(lead, first + 1) if f"</{tag[1]}>" in self._template.source), None
-        )
+        block = next((tag for tag in BLOCK.finditer(lead, first + 1) if f"</{tag[1]}>" in self._template.source), None)
         end = block.start() if block else len(lead)
         if first == end:
             raise Unproved("the template's generation prompt is not how it opens the assistant's turns")
@@ -278,9 +268,7 @@ def _assistant(content: str) -> Message:
 
 def _calls(*values: str) -> Message:
     functions = [{"name": TOOL, "arguments": {"value": value}} for value in values]
-    return _assistant("") | {
-        "tool_calls": [{"id": CALL_ID, "type": "function", "function": f} for f in functions]
-    }
+    return _assistant("") | {"tool_calls": [{"id": CALL_ID, "type": "function", "function": f} for f in functions]}
 
 
 def _reply() -> Message:
@@ -290,6 +278,4 @@ def _reply() -> Message:
 def _tools() -> list[Any]:
     properties = {"value": {"type": "string", "description": "A value."}}
     parameters = {"type": "object", "properties": properties, "required": ["value"]}
-    return [
-        {"type": "function", "function": {"name": TOOL, "description": DESCRIPTION, "parameters": parameters}}
-    ]
+    return [{"type": "function", "function": {"name": TOOL, "description": DESCRIPTION, "parameters": parameters}}]

@@ -36,9 +36,7 @@ def builtin_template(name: str, *, adds_bos: bool) -> str:
 
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any], date: datetime.date) -> None:
-        environment = _Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise_exception, strftime_now=date.strftime)
         try:

@@ -106,9 +106,7 @@ class Tokenizer:
             "tokenizer_config.json": json.dumps({k: v for k, v in config.items() if v is not None}, indent=2),
         }
         for name, text in templates.items():
-            contents[
-                files.TEMPLATE_FILE if name == "default" else f"{files.TEMPLATE_FOLDER}/{name}.jinja"
-            ] = text
+            contents[files.TEMPLATE_FILE if name == "default" else f"{files.TEMPLATE_FOLDER}/{name}.jinja"] = text
         for name, text in contents.items():
             path = epath.Path(folder) / name
             path.parent.mkdir(parents=True, exist_ok=True)

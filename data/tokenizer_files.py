@@ -76,9 +76,7 @@ def _read_vocabulary(file: epath.Path, settings: Settings) -> tuple[Tokenizer, S
     content = file.read_bytes()
     if content.startswith(b"v3;"):
         vocabulary = read_settings(file.parent / "vocab.json")["src"]
-        return vocabularies.from_eole(
-            read_file(file), vocabulary, _eole_mapped(_optional(file.parent / "config.json"))
-        )
+        return vocabularies.from_eole(read_file(file), vocabulary, _eole_mapped(_optional(file.parent / "config.json")))
     if vocabularies.is_rank_file(content):
         return vocabularies.from_ranks(content, list(dict.fromkeys(map(spelling, listed_tokens(settings)))))
     return vocabularies.from_sentencepiece(content, settings)
@@ -88,12 +86,9 @@ def _folder_settings(folder: epath.Path) -> Settings:
     config = _optional(folder / "tokenizer_config.json")
     older = _optional(folder / "special_tokens_map.json")
     added = {
-        index: {"content": token, "special": False}
-        for token, index in _optional(folder / "added_tokens.json").items()
+        index: {"content": token, "special": False} for token, index in _optional(folder / "added_tokens.json").items()
     }
-    settings = (
-        _eole_settings(folder) | _optional(folder / "chat_template.json") | {"added_tokens_decoder": added}
-    )
+    settings = _eole_settings(folder) | _optional(folder / "chat_template.json") | {"added_tokens_decoder": added}
     # As in transformers, a config that lists the added tokens is the newer of the two files.
     settings |= older | config if "added_tokens_decoder" in config else config | older
     settings["additional_special_tokens"] = listed_tokens(config) + listed_tokens(older)

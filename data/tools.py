@@ -27,9 +27,7 @@ def read_call(value: Any) -> Object:
     call = structure(value, dict, "a tool call")
     function = _function(call, "a tool call")
     given = function.get("arguments", function.get("parameters"))
-    arguments = structure(
-        {} if given in (None, "") else given, dict, f"arguments of {brief(function['name'])}"
-    )
+    arguments = structure({} if given in (None, "") else given, dict, f"arguments of {brief(function['name'])}")
     identity = {} if call.get("id") in (None, "") else {"id": call["id"]}
     return identity | _wrapped({"name": function["name"], "arguments": arguments})
 
@@ -91,9 +89,7 @@ def doubts(messages: list[Object], tools: list[Object]) -> dict[str, str]:
     found = {}
     for tool in tools:
         function = tool["function"]
-        if function.get("parameters") is not None and (
-            fault := _schema_fault(json.dumps(function["parameters"]))
-        ):
+        if function.get("parameters") is not None and (fault := _schema_fault(json.dumps(function["parameters"]))):
             found["a tool with an invalid JSON Schema"] = f"{brief(function['name'])}: {fault}"
     offered = {tool["function"]["name"] for tool in tools}
     for message in messages if tools else ():

@@ -79,7 +79,9 @@ class FreshTokens:
         for name in sorted({"embedding", "head"} & self.stored.weights.keys()):
             stride = max(SAMPLED_LINES, self.stored.vocab_size) // 16
             run = SAMPLED_LINES // 16
-            sample = np.concatenate([self._lines(name, start, run) for start in range(0, self.stored.vocab_size, stride)])
+            sample = np.concatenate(
+                [self._lines(name, start, run) for start in range(0, self.stored.vocab_size, stride)]
+            )
             norms = np.linalg.norm(sample, axis=1)
             floor = UNTRAINED_SHARE * np.median(norms)
             self.untrained[name] = [token for token in known if np.linalg.norm(self._lines(name, token, 1)) < floor]

@@ -1,9 +1,9 @@
 """A run's checkpoints: saved in the background, verified when restored, and never lost to a mistake.
 
-    checkpoints/STEP/weights     float32 master weights
-                     optimizer   Adam's moments
-                     model       the description and tokenizer that make the checkpoint a model source
-                     progress    a few numbers; the position in the data is one of them
+checkpoints/STEP/weights     float32 master weights
+                 optimizer   Adam's moments
+                 model       the description and tokenizer that make the checkpoint a model source
+                 progress    a few numbers; the position in the data is one of them
 """
 
 import itertools
@@ -77,7 +77,9 @@ def _items(trained: dict[str, Trained]) -> dict[str, Any]:
 def _checksum(state: Trained) -> Array:
     """The same on every mesh. Storage checks its own indexes, but not the bytes of an uncompressed chunk."""
     on_chip = jax.device_put(state, jax.memory.Space.Device)
-    return sum((jax.lax.bitcast_convert_type(part, jnp.uint32).sum(dtype=jnp.uint32) for part in on_chip), jnp.uint32(0))
+    return sum(
+        (jax.lax.bitcast_convert_type(part, jnp.uint32).sum(dtype=jnp.uint32) for part in on_chip), jnp.uint32(0)
+    )
 
 
 def _checksums(trained: dict[str, Trained]) -> dict[str, int]:
@@ -109,7 +111,9 @@ class Checkpoints:
     def save(self, trained: dict[str, Trained], progress: Progress, model_files: Path) -> None:
         """Returns once the arrays are in host memory."""
         self.wait()
-        items = {name: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree)) for name, tree in _items(trained).items()}
+        items = {
+            name: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree)) for name, tree in _items(trained).items()
+        }
         summary = ocp.args.JsonSave(progress.model_dump() | {"checksums": _checksums(trained)})
         arguments = ocp.args.Composite(**items, model=_Folder(model_files), progress=summary)
         self._writer.save(self.folder / str(progress.step), args=arguments)
@@ -158,7 +162,9 @@ class Checkpoints:
             raise ValueError("a newer podtune wrote it")
         # The handler alone has no barriers, so a host that fails here leaves no other waiting.
         weights, moments = (
-            self._arrays.restore(path / name, args=ocp.args.PyTreeRestore(tree, ocp.checkpoint_utils.construct_restore_args(tree)))
+            self._arrays.restore(
+                path / name, args=ocp.args.PyTreeRestore(tree, ocp.checkpoint_utils.construct_restore_args(tree))
+            )
             for name, tree in _items(abstract).items()
         )
         return {name: Trained(weights[name], moments["mu"][name], moments["nu"][name]) for name in abstract}, progress
@@ -175,7 +181,9 @@ class Checkpoints:
                     free for n in itertools.count(1) if (free := f"{name}.{label}{f'.{n}' * (n > 1)}") not in present
                 )
                 (self.folder / name).rename(self.folder / aside)
-                warn(f"Checkpoint {name} is {label.replace('_', ' ')}. It is kept as {self.folder / aside} until you delete it.")
+                warn(
+                    f"Checkpoint {name} is {label.replace('_', ' ')}. It is kept as {self.folder / aside} until you delete it."
+                )
 
 
 def _reason(error: BaseException) -> str:

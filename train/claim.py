@@ -60,7 +60,9 @@ def claimed(output: epath.Path) -> Iterator[str]:
             time.sleep(1 if is_remote(output) else 0.05)  # of two that start together, the later writer wins
             found = read_claim(output)
     except OSError as error:
-        raise ConfigError(f"output: {output} cannot be written ({error.strerror or error}). Name another folder.") from None
+        raise ConfigError(
+            f"output: {output} cannot be written ({error.strerror or error}). Name another folder."
+        ) from None
     if found.get("owner") != owner:
         holder = f"process {found.get('pid')} on {found.get('machine', '').partition(' ')[0]}"
         raise ConfigError(f"Another run ({holder}) is using {output}. Stop it, or name another output.")

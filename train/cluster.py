@@ -43,7 +43,9 @@ def launch_settings(
             if not coordinator and "OMPI_MCA_orte_hnp_uri" in environment:
                 return {"cluster_detection_method": "ompi"}
             if not coordinator:
-                raise ConfigError("This MPI does not name its first host. Add --coordinator HOST:PORT, naming rank 0's.")
+                raise ConfigError(
+                    "This MPI does not name its first host. Add --coordinator HOST:PORT, naming rank 0's."
+                )
             local_rank = environment.get("OMPI_COMM_WORLD_LOCAL_RANK") or environment.get("MPI_LOCALRANKID")
             explicit = _explicit(coordinator, number(f"{prefix}_SIZE"), number(f"{prefix}_RANK"))
             return explicit | {"local_device_ids": local_rank and [int(local_rank)]}
@@ -203,4 +205,6 @@ class Watchdog:
     def watch(self) -> None:
         while not self.done.wait(max(0, self._deadline - time.monotonic())):
             if time.monotonic() >= self._deadline:
-                leave(RUN_AGAIN, f"No progress for {self.timeout:g} s (run.stall_timeout): a host has stalled. {RESUME}")
+                leave(
+                    RUN_AGAIN, f"No progress for {self.timeout:g} s (run.stall_timeout): a host has stalled. {RESUME}"
+                )

@@ -81,7 +81,9 @@ class DataConfig(Section):
     too_long: Literal["auto", "drop", "truncate", "split"] = key("auto", "Auto splits text and drops conversations.")
     loss_on: Literal["assistant", "last", "all"] = key("assistant", "Every answer, the final one, or every token.")
     on_error: Literal["fail", "skip"] = key("fail", "Skip leaves bad examples out and lists them in `skipped.txt`.")
-    check_tools: Literal["warn", "strict"] = key("warn", "Strict makes an invalid schema or unknown tool a bad example.")
+    check_tools: Literal["warn", "strict"] = key(
+        "warn", "Strict makes an invalid schema or unknown tool a bad example."
+    )
     max_dropped: Annotated[float, Field(ge=0, le=1)] = key(0.2, "Refuse to train when a larger share is left out.")
     shuffle: bool = key(True, "Take the rows in a new order in each epoch.")
 
@@ -109,7 +111,9 @@ class RunConfig(Section):
     epochs: Count | Positive = key(1, "Passes over the data.")
     steps: Annotated[Count, Field(le=10**7)] | None = key(None, "Updates. Replaces `epochs`.")
     save_every: Interval = key("10m", "Updates, a duration, `epoch` or `never`. The last update is always saved.")
-    eval_every: Auto | Interval = key("auto", "The same. Unless `never`, also before the first update and after the last.")
+    eval_every: Auto | Interval = key(
+        "auto", "The same. Unless `never`, also before the first update and after the last."
+    )
     keep: Count = key(3, "Checkpoints to keep.")
     resume: Auto | Count = key("auto", "Auto is the latest checkpoint; a step rolls back to it.")
     stall_timeout: Duration = key("10m", "With several hosts, exit when an update or a save takes longer.")

@@ -31,7 +31,9 @@ class Display:
         self._said_at = -float(LINE_SECONDS)
         self._on_terminal = sys.stderr.isatty() and not console.is_silent()
         columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
-        self._bar = Progress(*columns, console=Console(stderr=True), disable=not self._on_terminal, refresh_per_second=2)
+        self._bar = Progress(
+            *columns, console=Console(stderr=True), disable=not self._on_terminal, refresh_per_second=2
+        )
         self._task = self._bar.add_task("", total=steps, completed=done)
         if self._on_terminal:
             self._bar.start()
@@ -55,4 +57,6 @@ class Display:
         if self._recent:
             speed, hardware = self._tokens_per_second(), self._hardware
             utilisation = f", {speed * self._flops_per_token / hardware.flops:.1%} MFU" if hardware.rated else ""
-            console.say(f"Speed: {speed / hardware.chips:,.0f} tokens/s a chip{utilisation}; peak memory {peak_memory_gib():.2f} GiB")
+            console.say(
+                f"Speed: {speed / hardware.chips:,.0f} tokens/s a chip{utilisation}; peak memory {peak_memory_gib():.2f} GiB"
+            )

@@ -103,7 +103,10 @@ def _sources(given: str | list[str | SourceConfig], fields: dict[Any, str]) -> t
         is_sample = name.startswith(SAMPLE_PREFIX)
         return str(SHIPPED / "samples" / name.removeprefix(SAMPLE_PREFIX)) if is_sample else name
 
-    listed = [SourceConfig(path=each) if isinstance(each, str) else each for each in ([given] if isinstance(given, str) else given)]
+    listed = [
+        SourceConfig(path=each) if isinstance(each, str) else each
+        for each in ([given] if isinstance(given, str) else given)
+    ]
     return tuple(Source(path(each.path), each.weight, fields | each.fields) for each in listed)
 
 
@@ -144,7 +147,9 @@ def prepare_job(
         **data.model_dump(include={"too_long", "loss_on", "on_error", "check_tools", "max_dropped"}),
     )
     remote = remote_cache(config)
-    corpus = prepare(settings, tokenizer, cache_folder(config) / "tokens", remote and remote / "tokens", publish=publish)
+    corpus = prepare(
+        settings, tokenizer, cache_folder(config) / "tokens", remote and remote / "tokens", publish=publish
+    )
     rows = Rows(corpus.train, length=batch.length, packing=batch.packing, shuffle=data.shuffle, seed=config.seed)
     eval_rows = corpus.eval and Rows(corpus.eval, length=batch.length, packing=True, shuffle=False, seed=0)
 
@@ -157,6 +162,8 @@ def prepare_job(
             "Lower data.max_length, unless you mean to extend the context."
         )
     if (lacking := tokenizer.size - architecture.vocab_size) > 0:
-        warnings.append(f"The tokenizer has {lacking:,} more tokens than the model, whose vocabulary grows to hold them.")
+        warnings.append(
+            f"The tokenizer has {lacking:,} more tokens than the model, whose vocabulary grows to hold them."
+        )
         architecture = dataclasses.replace(architecture, vocab_size=tokenizer.size)
     return Job(stored, architecture, tokenizer, corpus, rows, eval_rows or None, warnings)

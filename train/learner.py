@@ -63,10 +63,14 @@ class Learner:
         """Dispatch a whole update, and only then wait for it. Returns its sums, norm and whether it was applied."""
         for batch in self._micro_batches(loaded):
             self.sums, self.totals = self.compiled["accumulate"](self.weights, batch, self.sums, self.totals)
-        self.sums, self.totals, found, verdict, self.applied = self.compiled["reduce"](self.sums, self.totals, self.applied)
+        self.sums, self.totals, found, verdict, self.applied = self.compiled["reduce"](
+            self.sums, self.totals, self.applied
+        )
         placed_rate = self._replicated(rate)
         for piece, names in self.step.pieces.items():
-            weights, trained, sums = ({name: tree[name] for name in names} for tree in (self.weights, self.trained, self.sums))
+            weights, trained, sums = (
+                {name: tree[name] for name in names} for tree in (self.weights, self.trained, self.sums)
+            )
             if self.step.offloaded:
                 weights, trained, sums = self.compiled[piece](weights, trained, sums, verdict, placed_rate)
             else:

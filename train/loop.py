@@ -111,7 +111,9 @@ class Loop:
                     )
                 self.checkpoints.wait(block=False)
                 last = step == updates.steps
-                stop, save, measure = self.cluster.any(self.cluster.signalled, saving.is_due(step), evaluating.is_due(step))
+                stop, save, measure = self.cluster.any(
+                    self.cluster.signalled, saving.is_due(step), evaluating.is_due(step)
+                )
                 if measure or last:
                     self._evaluate(step, watchdog)
                     evaluating.restart()
@@ -128,7 +130,10 @@ class Loop:
     def _log(self, step: int, results: dict[str, Any], rate: float, seconds: float) -> dict[str, Any]:
         good, grad_norm = results.pop("good"), results.pop("grad_norm")
         line = {"step": step, **_means(results), "grad_norm": grad_norm, "learning_rate": rate}
-        line |= {name: results[name] for name in COUNTS} | {"seconds": seconds, "peak_memory_gib": round(peak_memory_gib(), 3)}
+        line |= {name: results[name] for name in COUNTS} | {
+            "seconds": seconds,
+            "peak_memory_gib": round(peak_memory_gib(), 3),
+        }
         if not good:
             line["skipped"] = "non-finite" if results["count"] else "no targets"
             warn(f"Update {step} is skipped ({line['skipped']}); the weights are unchanged.")

@@ -44,7 +44,10 @@ class Metrics:
 
     def write(self, line: dict[str, Any]) -> None:
         # JSON has no NaN.
-        line = {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in line.items()}
+        line = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in line.items()
+        }
         self.size += self._lines.write(f"{json.dumps(line)}\n".encode())
         numbers = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
         values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]

@@ -23,9 +23,7 @@ def preview(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, *, examples: int |
     console = Console(stderr=as_json, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if as_json:
         for ids, targets in shown:
-            sys.stdout.write(
-                json.dumps({"ids": ids.tolist(), "targets": targets.astype(int).tolist()}) + "\n"
-            )
+            sys.stdout.write(json.dumps({"ids": ids.tolist(), "targets": targets.astype(int).tolist()}) + "\n")
     else:
         coloured = console.color_system is not None and not console.no_color
         console.print(f"Trained tokens are {'green' if coloured else 'between ⟦ and ⟧'}.")

@@ -50,7 +50,9 @@ def read_record(output: epath.Path) -> Record | None:
     present = names(output)
     if FILE not in present:
         if clashes := sorted(WRITTEN_BY_A_RUN.intersection(present)):
-            raise ConfigError(f"output: {output} is not a podtune run, yet holds {', '.join(clashes)}. Name another folder.")
+            raise ConfigError(
+                f"output: {output} is not a podtune run, yet holds {', '.join(clashes)}. Name another folder."
+            )
         return None
     try:
         stored = json.loads((output / FILE).read_bytes())
@@ -58,7 +60,9 @@ def read_record(output: epath.Path) -> Record | None:
             raise ConfigError(f"{output} was written by a newer podtune. Upgrade to resume it.")
         return Record.model_validate(stored)
     except (ValueError, ValidationError, KeyError, TypeError):
-        raise ConfigError(f"{output / FILE} is damaged. Restore it, or start a new output with model.source={output}.") from None
+        raise ConfigError(
+            f"{output / FILE} is damaged. Restore it, or start a new output with model.source={output}."
+        ) from None
 
 
 def refuse_changes(output: epath.Path, changes: list[str]) -> None:

@@ -123,12 +123,17 @@ class Run:
             "model.compute_dtype": dtype_for(config, self.hardware.chip.platform),
             "optimizer.learning_rate": 2e-5,
             "optimizer.warmup_steps": math.ceil(0.03 * self.updates.steps),
-            "run.eval_every": max(50, math.ceil(self.updates.steps / EVALUATIONS_IN_A_RUN)) if job.eval_rows else "never",
+            "run.eval_every": max(50, math.ceil(self.updates.steps / EVALUATIONS_IN_A_RUN))
+            if job.eval_rows
+            else "never",
             "export.formats": ["hf"],
         }
         settings = config.flat()
         self.became = {name: value for name, value in automatic.items() if settings[name] == "auto"}
-        pinned = {"model.source": job.stored and job.stored.pinned, "data.max_length": config.data.max_length or config.batch.length}
+        pinned = {
+            "model.source": job.stored and job.stored.pinned,
+            "data.max_length": config.data.max_length or config.batch.length,
+        }
         self.config = config.replace(self.became | pinned | {"batch.global_rows": rows})
         record.resolved, record.contents = fixed_settings(self.config), contents
 
@@ -164,7 +169,9 @@ class Run:
         owner = cluster.share(owner)[0]
         with cluster.together():
             if read_claim(self.output).get("owner") != owner:
-                raise ConfigError(f"{self.output} is not the folder that host 0 sees. Put output on shared storage or gs://.")
+                raise ConfigError(
+                    f"{self.output} is not the folder that host 0 sees. Put output on shared storage or gs://."
+                )
             self.saved = complete_steps(self.output / "checkpoints")  # the last holder may have added one
 
     def _plan(self) -> Plan:
@@ -179,7 +186,9 @@ class Run:
         rows = int(np.median(np.diff(self.updates.ends)[: self.updates.steps - (self.updates.steps > 1)]))
         plan = devices.plan_here(recipe, parallel, self.hardware, rows, self.cluster)
         if remote and self.cluster.is_first:
-            copy_missing(programs, remote / "programs", [name for name in names(epath.Path(programs)) if name[0] != "."])
+            copy_missing(
+                programs, remote / "programs", [name for name in names(epath.Path(programs)) if name[0] != "."]
+            )
         self.record.plans[self.hardware.name] = {"asked": asked, "chosen": plan.chosen.layout.settings()}
         self.config = config.replace({"parallel": plan.chosen.layout.settings()})
         return plan
@@ -209,7 +218,9 @@ class Run:
                 job.stored.fetch()
         plan = self._plan()
         assert plan.step, "a plan that fits these devices was compiled for them"
-        say(f"Plan: {plan.chosen.layout}; {plan.memory_bytes / GIB:.2f} of {self.hardware.chip.memory_gib:.1f} GiB a chip")
+        say(
+            f"Plan: {plan.chosen.layout}; {plan.memory_bytes / GIB:.2f} of {self.hardware.chip.memory_gib:.1f} GiB a chip"
+        )
         cluster.stop_if_signalled()
 
         checkpoints = Checkpoints(self.output, self.config.run.keep, cluster)
@@ -218,7 +229,10 @@ class Run:
             trained, progress = checkpoints.restore(plan.step.trained, [done] if rolls_back else self.saved)
             say(f"Resuming after update {progress.step}.")
         else:
-            trained, progress = fresh_state(plan.step, devices.starting_weights(self.config, job, plan.step)), Progress()
+            trained, progress = (
+                fresh_state(plan.step, devices.starting_weights(self.config, job, plan.step)),
+                Progress(),
+            )
         learner = Learner(plan.step, plan.compiled, trained, progress.applied)
         with cluster.together():
             if cluster.is_first:
@@ -234,10 +248,14 @@ class Run:
         with contextlib.ExitStack() as opened:
             metrics = None
             if cluster.is_first:
-                metrics = opened.enter_context(contextlib.closing(Metrics(self.output, progress.step, progress.metrics_bytes)))
+                metrics = opened.enter_context(
+                    contextlib.closing(Metrics(self.output, progress.step, progress.metrics_bytes))
+                )
             display = Display(progress.step, self.updates.steps, self.hardware, model_flops(plan.step.recipe))
             opened.callback(display.close)
-            Loop(self.config, job, self.updates, learner, cluster, checkpoints, model_files, metrics, display).run(progress.step)
+            Loop(self.config, job, self.updates, learner, cluster, checkpoints, model_files, metrics, display).run(
+                progress.step
+            )
 
     def _write_record(self) -> None:
         resume = self.config.run.resume

@@ -67,9 +67,7 @@ def _eole_model_entries(model: eole.EoleModel) -> Entries:
     entries: Entries = {f"model.architecture.{name}": (value, "") for name, value in stated.items()}
     entries["model.architecture.max_positions"] = (stated["max_positions"], "the context length; check it")
     if not any(epath.Path(model.folder).glob(eole.SHARDS)):
-        log.warning(
-            "%s holds no weights. Set model.source, or the run starts from random ones.", model.folder
-        )
+        log.warning("%s holds no weights. Set model.source, or the run starts from random ones.", model.folder)
         entries["model.source"] = (None, "RANDOM WEIGHTS: name the model's folder or Hub id to fine-tune it")
         entries["tokenizer.source"] = (model.folder, "with a model.source, remove this line")
     return entries

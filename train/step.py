@@ -93,7 +93,9 @@ class Step:
         self.count, self.rate = array((), jnp.int32), array((), jnp.float32)
         self.verdict = {"divisor": self.rate, "grad_norm": self.rate, "good": array((), jnp.bool_), "count": self.count}
         # From host memory, weights are updated one at a time, so that the chip never holds more.
-        self.pieces = {f"apply_{name}": [name] for name in self.trained} if self.offloaded else {"apply": [*self.trained]}
+        self.pieces = (
+            {f"apply_{name}": [name] for name in self.trained} if self.offloaded else {"apply": [*self.trained]}
+        )
 
     def resident(self) -> tuple[Any, ...]:
         """All that stays in memory between programs."""
@@ -161,7 +163,9 @@ class Step:
         return Program(jax.jit(sharded, out_shardings=shardings(results), donate_argnums=donated), arguments)
 
     def _apply_program(self, names: list[str]) -> Program:
-        trained, sums, weights = ({name: tree[name] for name in names} for tree in (self.trained, self.sums, self.weights))
+        trained, sums, weights = (
+            {name: tree[name] for name in names} for tree in (self.trained, self.sums, self.weights)
+        )
         arguments, results = (trained, sums, self.verdict, self.rate), (trained, sums)
         if not self.offloaded:
             return self._program(self._apply, arguments, results, donated=(0, 1))

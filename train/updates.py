@@ -29,7 +29,9 @@ def stated_rows(batch: BatchConfig, devices: int) -> int | dict[int, int] | None
 
 
 def rows_from_data(rows_per_epoch: int, tokens_per_row: float, devices: int) -> int:
-    rows = np.clip(rows_per_epoch / AIMED_UPDATES_PER_EPOCH, FEWEST_TOKENS / tokens_per_row, MOST_TOKENS / tokens_per_row)
+    rows = np.clip(
+        rows_per_epoch / AIMED_UPDATES_PER_EPOCH, FEWEST_TOKENS / tokens_per_row, MOST_TOKENS / tokens_per_row
+    )
     return max(1, round(rows / devices)) * devices
 
 
@@ -44,7 +46,9 @@ class Updates:
             size = schedule.get(len(ends) - 1, size)
             ends.append(ends[-1] + min(size, rows_per_epoch - ends[-1] % rows_per_epoch))
             if len(ends) > MOST_UPDATES + 1:
-                raise ConfigError(f"The run has over {MOST_UPDATES:,} updates. Lower run.epochs or raise batch.global_rows.")
+                raise ConfigError(
+                    f"The run has over {MOST_UPDATES:,} updates. Lower run.epochs or raise batch.global_rows."
+                )
         self.rows_per_epoch = rows_per_epoch
         self.ends = np.array(ends)
         self.steps = len(ends) - 1

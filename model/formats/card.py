@@ -14,9 +14,7 @@ TOOL_PARSERS = (
 
 
 def model_card(location: str, architecture: Architecture, dtype: str, chat_template: str) -> str:
-    parser = next(
-        (name for marks, name in TOOL_PARSERS if all(mark in chat_template for mark in marks)), None
-    )
+    parser = next((name for marks, name in TOOL_PARSERS if all(mark in chat_template for mark in marks)), None)
     in_bucket = location.startswith("gs://")
     name = location.rpartition("/")[2]
     command = ["vllm", "serve", location]

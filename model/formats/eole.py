@@ -82,9 +82,7 @@ class EoleModel(ShardedModel):
         )
 
 
-def _read_generation(
-    folder: epath.Path, config: Settings, vocabulary: Settings, tokens: list[str]
-) -> dict[str, Any]:
+def _read_generation(folder: epath.Path, config: Settings, vocabulary: Settings, tokens: list[str]) -> dict[str, Any]:
     """Eole's settings, over those of a generation_config.json, which can say more."""
     inference = config.section("inference")
     specials = Settings(config.values | vocabulary.section("specials").values, config.origin)
@@ -134,9 +132,7 @@ def _write_tokenizer(folder: epath.Path, config: dict[str, Any], settings: dict[
     by_id = {number: token for token, number in (ids | added).items()}
     tokens = [by_id.get(number, f"{FILLER}{number}") for number in range(config["tgt_vocab_size"])]
 
-    specials = {
-        key: roles[key] for key in ("bos_token", "eos_token", "unk_token", "pad_token") if roles.get(key)
-    }
+    specials = {key: roles[key] for key in ("bos_token", "eos_token", "unk_token", "pad_token") if roles.get(key)}
     stops = [tokens[number] for number in settings["eos_token_id"] if number < len(tokens)]
     start = specials["bos_token"] if tokenizer["post_processor"] else ""  # it only ever adds BOS
     write_json(

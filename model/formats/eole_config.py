@@ -119,9 +119,7 @@ def _refuse_unsupported(config: Settings, model: Settings, values: dict[str, Any
         if (value := model.get(key, Any, default)) != needed:
             faults.append(f"{key} is {value!r}, and this model needs {needed!r}.")
     if model.get("rotary_dim", int, 0) not in (0, head_dim):
-        faults.append(
-            f"rotary_dim is {stated['rotary_dim']}, and the whole head ({head_dim}) must be rotated."
-        )
+        faults.append(f"rotary_dim is {stated['rotary_dim']}, and the whole head ({head_dim}) must be rotated.")
     if faults:
         raise config.error("\n  ".join(["this model is not supported.", *faults]))
 

@@ -42,9 +42,7 @@ FAMILIES = {
         {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     ),
     "qwen2": Family("Qwen2ForCausalLM", QWEN_DEFAULTS, always=("qkv_bias",)),
-    "qwen3": Family(
-        "Qwen3ForCausalLM", {**QWEN_DEFAULTS, "head_dim": 128}, always=("qk_norm",), flags=ATTENTION_BIAS
-    ),
+    "qwen3": Family("Qwen3ForCausalLM", {**QWEN_DEFAULTS, "head_dim": 128}, always=("qk_norm",), flags=ATTENTION_BIAS),
 }
 
 # Our field: its key, its type, and its value when the key is absent (... if it is required).
@@ -95,9 +93,7 @@ def _refuse_unsupported(config: Settings) -> None:
     model_type = config.get("model_type", str)
     for key in ("num_local_experts", "num_experts", "n_routed_experts"):
         if config.values.get(key):
-            raise config.error(
-                f"{model_type} is a mixture of experts ({key}). Only dense models are supported."
-            )
+            raise config.error(f"{model_type} is a mixture of experts ({key}). Only dense models are supported.")
     if model_type not in FAMILIES:
         classes = ", ".join(config.get("architectures", list[str], [])) or "no class"
         raise config.error(
@@ -106,9 +102,7 @@ def _refuse_unsupported(config: Settings) -> None:
     for key in ("quantization_config", "quantization"):
         if config.values.get(key):
             method = config.section(key).get("quant_method", str, "an unnamed method")
-            raise config.error(
-                f"the weights are pre-quantised with {method} ({key}). Use the original model."
-            )
+            raise config.error(f"the weights are pre-quantised with {method} ({key}). Use the original model.")
     wanted = FAMILIES[model_type].model_class
     for name in config.get("architectures", list[str], []):
         if name.lower() != wanted.lower():  # the first Llama folders spell it LLaMA
@@ -130,9 +124,7 @@ def _read_window(config: Settings, family: Family, layers: int) -> int | None:
     implied = ["sliding_attention" if layer >= first else "full_attention" for layer in range(layers)]
     kinds = set(config.get("layer_types", list[str], implied))
     if kinds not in ({"sliding_attention"}, {"full_attention"}):
-        raise config.error(
-            "only some layers have a sliding window (layer_types, max_window_layers). All or none must."
-        )
+        raise config.error("only some layers have a sliding window (layer_types, max_window_layers). All or none must.")
     return window if "sliding_attention" in kinds else None
 
 

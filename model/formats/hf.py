@@ -116,9 +116,7 @@ def write(folder: epath.Path, stream: Stream) -> None:
     model = stream.model
     if model.architecture.rope_interleaved:
         stream = replace(stream, model=_HalvesRotated(model))
-    shards = write_shards(
-        folder, stream, NAMES, lambda n, count: f"model-{n + 1:05}-of-{count:05}.safetensors"
-    )
+    shards = write_shards(folder, stream, NAMES, lambda n, count: f"model-{n + 1:05}-of-{count:05}.safetensors")
     total_size = sum(tensor.nbytes for tensors in shards.values() for tensor in tensors)
     weight_map = {tensor.name: shard for shard, tensors in shards.items() for tensor in tensors}
     write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})

@@ -66,8 +66,7 @@ def _download(repository: str, revision: str | None, patterns: list[str], *, qui
             return epath.Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except errors.GatedRepoError as error:
         raise ModelError(
-            f"{repository} is gated. Ask for access at https://huggingface.co/{repository}, "
-            f"then {log_in}. {instead}"
+            f"{repository} is gated. Ask for access at https://huggingface.co/{repository}, then {log_in}. {instead}"
         ) from error
     except errors.RevisionNotFoundError as error:
         raise ModelError(f"{repository} has no branch, tag or commit {revision}.") from error

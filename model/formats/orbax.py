@@ -61,9 +61,7 @@ class OrbaxModel(StoredModel):
             raise ModelError(f"{path} was not completely written: it has no {COMMIT_FILE}.")
         description = Settings.read(path / DESCRIPTION)
         if (version := description.get("version", int)) != VERSION:
-            raise description.error(
-                f"this podtune reads format version {VERSION}, not {version}. Upgrade it."
-            )
+            raise description.error(f"this podtune reads format version {VERSION}, not {version}. Upgrade it.")
         self.pinned = str(path)
         self.folder = str(path / "model")
         self.architecture = description.get("architecture", Architecture)
@@ -76,9 +74,7 @@ class OrbaxModel(StoredModel):
         specs = self.architecture.weights
         tree = Settings.read(weights / "_METADATA").get("tree_metadata", dict)
         if extra := tree.keys() - {str((name,)) for name in specs}:
-            raise ModelError(
-                f"{weights} has weights that model.json does not describe: {some_of(sorted(extra))}."
-            )
+            raise ModelError(f"{weights} has weights that model.json does not describe: {some_of(sorted(extra))}.")
         self._arrays = {}
         context = ts.Context()
         for name, spec in specs.items():
@@ -147,9 +143,7 @@ def write(folder: epath.Path, stream: Stream) -> None:
 
 def _write_arrays(weights: epath.Path, stream: Stream, specs: dict[str, WeightSpec]) -> None:
     """Each block is exactly one chunk, so nothing is read back or written twice."""
-    wanted = [
-        b for name, spec in specs.items() for layer in layers_of(spec) for b in blocks(name, spec, layer)
-    ]
+    wanted = [b for name, spec in specs.items() for layer in layers_of(spec) for b in blocks(name, spec, layer)]
     context = ts.Context()
     pending: deque[ts.WriteFutures] = deque()
     try:

@@ -89,9 +89,7 @@ class ShardedModel(StoredModel):
     def _check(self, tensors: dict[str, StoredTensor]) -> None:
         specs = self.architecture.weights
         expected = places(self.architecture, self.names)
-        shapes = {
-            name: specs[weight].shape[specs[weight].stacked :] for name, (weight, _) in expected.items()
-        }
+        shapes = {name: specs[weight].shape[specs[weight].stacked :] for name, (weight, _) in expected.items()}
         head, embedding = self.names["head"], self.names["embedding"]
         head_is_spare = self.architecture.tied_head and head in tensors
         if head_is_spare:
@@ -106,9 +104,7 @@ class ShardedModel(StoredModel):
             ],
         }
         if report := [f"{kind}: {some_of(names)}." for kind, names in faults.items() if names]:
-            raise ModelError(
-                "\n".join([f"The tensors of {self.pinned} do not match its config.json.", *report])
-            )
+            raise ModelError("\n".join([f"The tensors of {self.pinned} do not match its config.json.", *report]))
         if head_is_spare and not all(
             np.array_equal(tensors[head].read(*block.where), tensors[embedding].read(*block.where))
             for block in blocks("embedding", specs["embedding"], None)

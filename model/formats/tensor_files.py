@@ -85,8 +85,7 @@ def read_header(path: epath.Path) -> list[StoredTensor]:
             entries = pydantic.TypeAdapter(dict[str, _Entry]).validate_python(header)
         except ValueError as error:
             raise ModelError(
-                f"{path} has no readable safetensors header. Download it again; "
-                "in a git clone, run `git lfs pull`."
+                f"{path} has no readable safetensors header. Download it again; in a git clone, run `git lfs pull`."
             ) from error
 
     dtypes = {code: dtype for dtype, code in CODES.items()}
@@ -99,9 +98,7 @@ def read_header(path: epath.Path) -> list[StoredTensor]:
             )
         tensor = StoredTensor(name, dtypes[entry.dtype], entry.shape, path, 8 + header_size + position)
         if entry.data_offsets != (position, position + tensor.nbytes):
-            raise ModelError(
-                f"{path} is damaged: the offsets of {name} do not fit its shape or its neighbours."
-            )
+            raise ModelError(f"{path} is damaged: the offsets of {name} do not fit its shape or its neighbours.")
         position += tensor.nbytes
         tensors.append(tensor)
     if cut := [tensor.name for tensor in tensors if tensor.offset + tensor.nbytes > file_size]:

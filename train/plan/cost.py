@@ -54,7 +54,14 @@ def model_flops(recipe: Recipe) -> float:
 def _activation_widths(architecture: Architecture) -> dict[str, int]:
     queries, keys = (heads * architecture.head_dim for heads in (architecture.heads, architecture.kv_heads))
     hidden, mlp = architecture.hidden_size, architecture.mlp_size
-    return {"layer_input": hidden, "qkv": queries + 2 * keys, "context": queries, "attended": hidden, "gate": mlp, "up": mlp}
+    return {
+        "layer_input": hidden,
+        "qkv": queries + 2 * keys,
+        "context": queries,
+        "attended": hidden,
+        "gate": mlp,
+        "up": mlp,
+    }
 
 
 def _saved_bytes(recipe: Recipe, layout: Layout) -> tuple[float, float]:

@@ -46,7 +46,9 @@ def _meshes(recipe: Recipe, wanted: MeshConfig, hardware: Hardware) -> list[Mesh
     ]
     shapes = [shape for shape in shapes if stated.items() <= shape._asdict().items()]
     if not shapes:
-        raise ConfigError(f"parallel.mesh {stated} does not multiply to the {chips} devices. Mend it, or set it to auto.")
+        raise ConfigError(
+            f"parallel.mesh {stated} does not multiply to the {chips} devices. Mend it, or set it to auto."
+        )
     problems = [mesh_problem(recipe.architecture, shape, recipe.length) for shape in shapes]
     if all(problems):
         raise ConfigError(f"parallel.mesh cannot split this model: {problems[0]}. Mend it, or set it to auto.")
@@ -55,7 +57,9 @@ def _meshes(recipe: Recipe, wanted: MeshConfig, hardware: Hardware) -> list[Mesh
 
 def _micro_rows(shard_rows: int, most: int) -> list[int]:
     """For each number of micro-batches, the fewest rows that need no more of them."""
-    return sorted({math.ceil(shard_rows / math.ceil(shard_rows / rows)) for rows in range(1, min(shard_rows, most) + 1)})
+    return sorted(
+        {math.ceil(shard_rows / math.ceil(shard_rows / rows)) for rows in range(1, min(shard_rows, most) + 1)}
+    )
 
 
 def _layouts(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware, rows: int) -> Iterator[Layout]:
@@ -78,7 +82,10 @@ def _layouts(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware, rows:
 
 
 def candidates(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware, rows: int) -> list[Candidate]:
-    return [Candidate(layout, estimate(recipe, layout, hardware, rows)) for layout in _layouts(recipe, parallel, hardware, rows)]
+    return [
+        Candidate(layout, estimate(recipe, layout, hardware, rows))
+        for layout in _layouts(recipe, parallel, hardware, rows)
+    ]
 
 
 def smallest(options: list[Candidate]) -> Candidate:
