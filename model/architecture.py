@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 
 from model.errors import ModelError
 
+# The same for every mesh, so that a checkpoint's shapes do not depend on the one that wrote it.
+VOCAB_MULTIPLE = 1024
+
 
 @dataclass(frozen=True)
 class RopeScaling:
@@ -28,6 +31,14 @@ class WeightSpec(NamedTuple):
 
     shape: tuple[int, ...]
     axes: tuple[str, ...]
+    # Split over fsdp too. For a matrix it is the outputs, so that a shard is a run of whole stored lines.
+    stored_axis: int | None = None
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        """The shape on devices and in checkpoints."""
+        sizes = zip(self.shape, self.axes, strict=True)
+        return tuple(size + -size % VOCAB_MULTIPLE if axis == "vocab" else size for size, axis in sizes)
 
     @property
     def stacked(self) -> bool:
@@ -117,11 +128,12 @@ class Architecture:
             ("final_norm", "hidden", True),
             ("head", "vocab hidden", not self.tied_head),
         ]
-        return {
+        specs = {
             name: WeightSpec(tuple(sizes[axis] for axis in axes.split()), tuple(axes.split()))
             for name, axes, present in table
             if present
         }
+        return {name: spec._replace(stored_axis=-2) if spec.is_matrix else spec for name, spec in specs.items()}
 
     @property
     def parameters(self) -> int:

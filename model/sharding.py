@@ -5,7 +5,7 @@ written here. Differentiation turns each gather into a scatter and back.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,12 +27,10 @@ RULES: dict[str, tuple[str, ...]] = {
     "heads": ("tensor",),
     "kv_heads": ("tensor",),
     "mlp": ("tensor",),
-    # Added to the output axis of each matrix, so that a shard is a run of whole lines of the stored tensor.
+    # Added to each weight's `stored_axis`. The layer that needs the weight gathers it.
     "stored": ("fsdp",),
 }
 VOCAB_AXES = RULES["vocab"] + RULES["stored"]
-# The same for every mesh, so that a checkpoint's shapes do not depend on the one that wrote it.
-VOCAB_MULTIPLE = 1024
 
 
 class MeshShape(NamedTuple):
@@ -71,28 +69,25 @@ def make_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
     return Mesh(np.block(grid), MeshShape._fields)
 
 
-def mesh_problem(architecture: Architecture, shape: MeshShape, length: int) -> str | None:
+def mesh_problem(
+    architecture: Architecture, weights: Mapping[str, WeightSpec], shape: MeshShape, length: int
+) -> str | None:
     """Why the model cannot be split over this mesh, or None if it can."""
     for name, size in [("kv_heads", architecture.kv_heads), ("batch.length", length)]:
         if size % shape.tensor:
             return f"tensor {shape.tensor} does not divide {name} ({size})"
-    for name, spec in architecture.weights.items():
-        for size, axes in zip(padded_shape(spec), weight_axes(spec), strict=True):
+    for name, spec in weights.items():
+        for size, axes in zip(spec.padded_shape, weight_axes(spec), strict=True):
             if size % (parts := math.prod(getattr(shape, axis) for axis in axes)):
                 return f"{' x '.join(axes)} = {parts} does not divide the {size} lines of the {name} weight"
     return None
 
 
-def padded_shape(spec: WeightSpec) -> tuple[int, ...]:
-    sizes = zip(spec.shape, spec.axes, strict=True)
-    return tuple(size + -size % VOCAB_MULTIPLE if axis == "vocab" else size for size, axis in sizes)
-
-
 def weight_axes(spec: WeightSpec) -> list[tuple[str, ...]]:
     """The mesh axes that split each axis of a weight."""
     axes = [RULES.get(axis, ()) for axis in spec.axes]
-    if spec.is_matrix:
-        axes[-2] += RULES["stored"]
+    if spec.stored_axis is not None:
+        axes[spec.stored_axis] += RULES["stored"]
     return axes
 
 
@@ -103,18 +98,18 @@ def weight_partition(spec: WeightSpec) -> P:
 def shard_size(spec: WeightSpec, shape: MeshShape) -> int:
     """The elements of a weight that one device holds."""
     parts = math.prod(getattr(shape, axis) for axes in weight_axes(spec) for axis in axes)
-    return math.prod(padded_shape(spec)) // parts
+    return math.prod(spec.padded_shape) // parts
 
 
 def abstract_weight(spec: WeightSpec, mesh: Mesh, dtype: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(padded_shape(spec), dtype, sharding=NamedSharding(mesh, weight_partition(spec)))
+    return jax.ShapeDtypeStruct(spec.padded_shape, dtype, sharding=NamedSharding(mesh, weight_partition(spec)))
 
 
 def abstract_sum(spec: WeightSpec, mesh: Mesh) -> jax.ShapeDtypeStruct:
     """A gradient sum has a leading axis over the weight's copies, which are added once, at the update."""
     used = {axis for axes in weight_axes(spec) for axis in axes}
     copies = tuple(axis for axis in mesh.axis_names if axis not in used)
-    shape = (math.prod(mesh.shape[axis] for axis in copies), *padded_shape(spec))
+    shape = (math.prod(mesh.shape[axis] for axis in copies), *spec.padded_shape)
     return jax.ShapeDtypeStruct(shape, np.float32, sharding=NamedSharding(mesh, P(copies, *weight_partition(spec))))
 
 

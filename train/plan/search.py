@@ -49,7 +49,7 @@ def _meshes(recipe: Recipe, wanted: MeshConfig, hardware: Hardware) -> list[Mesh
         raise ConfigError(
             f"parallel.mesh {stated} does not multiply to the {chips} devices. Mend it, or set it to auto."
         )
-    problems = [mesh_problem(recipe.architecture, shape, recipe.length) for shape in shapes]
+    problems = [mesh_problem(recipe.architecture, recipe.architecture.weights, shape, recipe.length) for shape in shapes]
     if all(problems):
         raise ConfigError(f"parallel.mesh cannot split this model: {problems[0]}. Mend it, or set it to auto.")
     return [shape for shape, problem in zip(shapes, problems, strict=True) if not problem]

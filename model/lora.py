@@ -1,0 +1,55 @@
+"""Low-rank adapters: which arrays are trained, and which are frozen."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from model.architecture import Architecture, WeightSpec
+from model.quantize import Kind, stored_arrays
+
+PROJECTIONS = ("query", "key", "value", "output", "gate", "up", "down")
+TABLES = ("embedding", "head")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    rank: int
+    alpha: float
+    targets: tuple[str, ...] = PROJECTIONS
+    dropout: float = 0.0
+    also_train: tuple[str, ...] = ()  # of TABLES, trained whole. A tied head is the embedding.
+    token_ids: tuple[int, ...] = ()  # their lines of the other tables are trained, and replace the frozen ones
+    quantize: Kind | None = None  # all the frozen projections
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def weights(self, architecture: Architecture) -> dict[str, WeightSpec]:
+        """The trained arrays. The low-rank ones are too small to be worth splitting over fsdp."""
+        base, trained = architecture.weights, {}
+        for name in self.targets:
+            (layers, outputs, inputs), (_, output_axis, input_axis) = base[name].shape, base[name].axes
+            trained[f"{name}_lora_a"] = WeightSpec((layers, self.rank, inputs), ("layers", "rank", input_axis))
+            trained[f"{name}_lora_b"] = WeightSpec((layers, outputs, self.rank), ("layers", output_axis, "rank"))
+        for name in filter(base.__contains__, TABLES):
+            if name in self.also_train:
+                trained[name] = base[name]
+            elif self.token_ids:
+                shape = (len(self.token_ids), architecture.hidden_size)
+                trained[f"{name}_rows"] = WeightSpec(shape, ("token_ids", "hidden"))
+        return trained
+
+    def frozen(self, architecture: Architecture, stored_dtype: Any) -> dict[str, tuple[WeightSpec, Any]]:
+        """The spec and dtype of every other array that the decoder reads."""
+        frozen = {}
+        for name, spec in architecture.weights.items():
+            if self.quantize and name in PROJECTIONS:
+                frozen |= stored_arrays(name, spec, self.quantize)
+            elif name not in self.also_train:
+                frozen[name] = (spec, stored_dtype if spec.is_matrix else np.float32)
+        return frozen
+
+
+NOTHING_TRAINED = Adapter(rank=1, alpha=1, targets=())
