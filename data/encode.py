@@ -15,13 +15,15 @@ from data.cache import TARGET
 from data.errors import BadExample, DataError
 from data.files import File, read_records
 from data.messages import reasoning
-from data.records import Chat, RecordReader, Tokenized
+from data.records import Chat, Pair, RecordReader, Tokenized
 from data.settings import DataSettings
-from data.tally import Place, Tally
+from data.tally import Tally
 from data.targets import Turn, TurnFinder, Unproved, any_of
 from data.tokenizer import Tokenizer
 from data.tools import doubts
 from data.values import check_text, map_strings
+
+Notes = dict[str, str]  # what is worth a warning in one example: {kind: detail}
 
 BATCH_CHARACTERS = 500_000
 # After the first bad example we read on for a while, to report several at once.
@@ -44,7 +46,7 @@ class Encoder:
     def __init__(self, settings: DataSettings, fields: Mapping[str, str], tokenizer: Tokenizer) -> None:
         self.tally = Tally()
         self._settings, self._tokenizer = settings, tokenizer
-        self._reader = RecordReader(fields)
+        self._reader = RecordReader(fields, pairs=settings.pairs)
         self._special = any_of(token.content for token in tokenizer.added.values() if token.special)
         added = any_of(token.content for token in tokenizer.added.values())
         eos = tokenizer.roles.get("eos_token")
@@ -72,7 +74,7 @@ class Encoder:
         for draft in self._drafts(files):
             batch.append(draft)
             size += 100 + len(draft.given.ids if draft.given else draft.text)
-            if size >= BATCH_CHARACTERS:
+            if size >= BATCH_CHARACTERS and len(batch) % 2 == 0:  # The sides of a pair stay together.
                 yield batch
                 batch, size = [], 0
         yield batch
@@ -86,15 +88,21 @@ class Encoder:
         )
         for place, record in records:
             tally.records += 1
+            notes: Notes = {}
             try:
                 if isinstance(record, BadExample):
                     raise record
-                if draft := self._draft(self._reader.read(record), place):
+                example = self._reader.read(record)
+                if isinstance(example, Pair):
+                    yield from self._draft_pair(example, notes)
+                elif draft := self._draft(example, notes):
                     yield draft
                 else:
                     tally.empty += 1
                 if absent := self._reader.absent_columns(record):
-                    tally.note("a column of data.fields missing", place, absent[0])
+                    notes["a column of data.fields missing"] = absent[0]
+                for kind, detail in notes.items():
+                    tally.note(kind, place, detail)
             except BadExample as fault:
                 tally.faults.append((place, str(fault)))
             except DataError as error:
@@ -106,34 +114,52 @@ class Encoder:
             lines = tally.describe_faults([file.name for file in files], REPORTED_FAULTS)
             raise DataError("\n".join([*lines, "Mend the data, or leave bad examples out with data.on_error: skip."]))
 
-    def _draft(self, example: Chat | Tokenized | str, place: Place) -> Draft | None:
+    def _draft(self, example: Chat | Tokenized | str, notes: Notes) -> Draft | None:
         if isinstance(example, Chat):
-            return self._draft_chat(example, place)
+            trains_all = self._settings.loss_on == "all"
+            has_answer = any(
+                m["content"].strip() or "tool_calls" in m or reasoning(m)
+                for m in example.messages
+                if trains_all or m["role"] == "assistant"
+            )
+            return self._draft_chat(example, notes) if has_answer else None
         if isinstance(example, Tokenized):
             if example.ids and not 0 <= min(example.ids) <= max(example.ids) < self._tokenizer.size:
                 raise BadExample(f"input_ids must be from 0 to {self._tokenizer.size - 1}, the tokenizer's ids")
             return Draft(given=example) if example.ids else None
+        return self._draft_text(example) if example.strip() else None
+
+    def _draft_pair(self, pair: Pair, notes: Notes) -> list[Draft]:
+        """An empty answer is kept: ending at once is a choice to prefer or reject."""
+        chosen, rejected = (
+            self._draft_chat(side, notes) if isinstance(side, Chat) else self._draft_text(side) for side in pair
+        )
+        if chosen.is_chat:
+            start = min(chosen.trained[0].start, rejected.trained[0].start)
+            if chosen.text[:start] != rejected.text[:start]:
+                raise BadExample("the chat template writes the prompt differently for the two answers")
+        else:
+            notes["no prompt but the text that both sides start with"] = "trained without the chat template"
+        if chosen.text == rejected.text:
+            notes["two equal answers, which teach nothing"] = "kept"
+        return [chosen, rejected]
+
+    def _draft_text(self, text: str) -> Draft:
         if self._tokenizer.eos_id is None:
             raise DataError("the tokenizer has no EOS to end a text. Name one in tokenizer.special_tokens.")
-        check_text(example)
-        return Draft(self._respell(example)) if example.strip() else None
+        check_text(text)
+        return Draft(self._respell(text))
 
-    def _draft_chat(self, chat: Chat, place: Place) -> Draft | None:
+    def _draft_chat(self, chat: Chat, notes: Notes) -> Draft:
         messages, tools, trains_all = chat.messages, chat.tools, self._settings.loss_on == "all"
         if self._tokenizer.corpus_spellings:
             messages, tools = map_strings(self._respell, [messages, tools])
-        if not any(
-            m["content"].strip() or "tool_calls" in m or reasoning(m)
-            for m in messages
-            if trains_all or m["role"] == "assistant"
-        ):
-            return None
         template = self._tokenizer.template(has_tools=bool(tools))
         finder = self._finder(template)
         finder.check_tool_support(messages, tools)
-        notes = doubts(messages, tools)
-        if notes and self._settings.check_tools == "strict":
-            raise BadExample("; ".join(f"it has {kind} ({detail})" for kind, detail in notes.items()))
+        faults = doubts(messages, tools)
+        if faults and self._settings.check_tools == "strict":
+            raise BadExample("; ".join(f"it has {kind} ({detail})" for kind, detail in faults.items()))
         text = template.render(messages, tools)
         check_text(text)
         try:
@@ -142,15 +168,14 @@ class Encoder:
             if chat.muted or not trains_all:
                 raise
             turns = []
-        for kind, detail in (notes | self._oddities(messages, tools, text, turns)).items():
-            self.tally.note(kind, place, detail)
+        notes.update(faults | self._oddities(messages, tools, text, turns))
         answers = [turn for turn in turns if trains_all or turn.message >= chat.prompt_turns]
         if self._settings.loss_on == "last":
             answers = answers[-1:]
         trained = [turn for turn in answers if turn.message not in chat.muted]
         return Draft(text, None, True, trained, [turn for turn in turns if turn.message in chat.muted])
 
-    def _oddities(self, messages: list[Any], tools: list[Any], text: str, turns: list[Turn]) -> dict[str, str]:
+    def _oddities(self, messages: list[Any], tools: list[Any], text: str, turns: list[Turn]) -> Notes:
         found = {}
         inputs = [message["content"] for message in messages if message["role"] != "assistant"]
         if token := self._special.search("\n".join([*inputs, str(tools)])):
@@ -165,18 +190,25 @@ class Encoder:
         return found
 
     def _finish(self, drafts: list[Draft], encodings: list[Encoding]) -> Iterator[list[np.ndarray]]:
-        for draft, encoding in zip(drafts, encodings, strict=True):
-            if draft.is_chat:
-                tokens, stops = self._chat_tokens(draft, encoding)
+        results = ((draft, *self._tokens(draft, encoding)) for draft, encoding in zip(drafts, encodings, strict=True))
+        for draft, tokens, stops in results:
+            if self._settings.pairs:
+                sequences = self._fit_pair(tokens, next(results)[1], draft.is_chat)
             else:
-                tokens = self._given_tokens(draft.given) if draft.given else self._text_tokens(encoding.ids)
-                last = int(tokens[-1] & ~TARGET)
-                stops = [last] if tokens[-1] >= TARGET and last in self._tokenizer.added else []
-            is_text = not draft.is_chat and (draft.given is None or draft.given.targets is None)
-            if sequences := self._fit(tokens, is_text):
+                is_text = not draft.is_chat and (draft.given is None or draft.given.targets is None)
+                sequences = self._fit(tokens, is_text)
+            if sequences:
                 for stop in stops:
                     self.tally.stops[stop] += 1
                 yield sequences
+
+    def _tokens(self, draft: Draft, encoding: Encoding) -> tuple[np.ndarray, list[int]]:
+        """The ids with their target bits, and the tokens that end the trained turns."""
+        if draft.is_chat:
+            return self._chat_tokens(draft, encoding)
+        tokens = self._given_tokens(draft.given) if draft.given else self._text_tokens(encoding.ids)
+        last = int(tokens[-1] & ~TARGET)
+        return tokens, [last] if tokens[-1] >= TARGET and last in self._tokenizer.added else []
 
     def _text_tokens(self, ids: list[int]) -> np.ndarray:
         bos, eos = self._tokenizer.bos_id, self._tokenizer.eos_id
@@ -225,3 +257,21 @@ class Encoder:
         self.tally.split += too_long and rule == "split"
         self.tally.truncated += too_long and rule == "truncate"
         return kept
+
+    def _fit_pair(self, chosen: np.ndarray, rejected: np.ndarray, is_chat: bool) -> list[np.ndarray]:
+        """Start both answers at one token, since a token can join the end of a prompt to an answer."""
+        sides, shorter = (chosen, rejected), min(len(chosen), len(rejected))
+        differences = np.flatnonzero((chosen[:shorter] ^ rejected[:shorter]) & ~TARGET)
+        shared = int(differences[0]) if len(differences) else shorter - 1
+        firsts = [int((side >= TARGET).argmax()) for side in sides]
+        start = max(1, min(shared, *firsts) if is_chat else shared)
+        for side, first in zip(sides, firsts, strict=True):
+            side[:start] &= ~TARGET
+            side[start:first] |= TARGET
+        limit, longer = self._settings.max_length, max(map(len, sides))
+        if longer > limit:
+            if self._settings.too_long != "truncate" or max(shared, start) >= limit:
+                self.tally.too_long[longer] += 1
+                return []
+            self.tally.truncated += 1
+        return [side[:limit] for side in sides]

@@ -30,28 +30,36 @@ class Part:
 
 
 class Examples:
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self._parts = parts
+    """An example is one sequence, or with `pairs` two: the chosen, then the rejected."""
+
+    def __init__(self, parts: Sequence[Part], *, pairs: bool = False) -> None:
+        self._parts, self.pairs = parts, pairs
+        self._width = 2 if pairs else 1
         self._part_of = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part.chosen) for part in parts])
         self._ends = np.concatenate([np.cumsum(part.entry.lengths)[part.chosen] for part in parts])
-        self.lengths = np.concatenate([part.entry.lengths[part.chosen] for part in parts])
+        self._lengths = np.concatenate([part.entry.lengths[part.chosen] for part in parts])
+        self.lengths = self._lengths.reshape(-1, self._width).sum(axis=1)
         self.tokens = int(self.lengths.sum())
         self.target_tokens = sum(int(part.entry.target_counts[part.chosen].sum()) for part in parts)
-        self.longest = int(self.lengths.max(initial=0))
-        self.sizes = [len(part.chosen) for part in parts]
+        self.longest = int(self._lengths.max(initial=0))  # of one sequence
+        self.sizes = [len(part.chosen) // self._width for part in parts]
         self.draws = _draws(self.sizes, [part.weight for part in parts])
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """An example's ids, and which of them are trained."""
-        end = self._ends[index]
-        stored = self._parts[self._part_of[index]].entry.tokens[end - self.lengths[index] : end]
-        return (stored & ~TARGET).view(np.int32), stored >= TARGET
-
     def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return map(self.__getitem__, range(len(self)))
+        """Every sequence, in file order."""
+        return map(self._sequence, range(len(self._lengths)))
+
+    def sequences(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each sequence of an example: its ids, and which of them are trained."""
+        return [self._sequence(index * self._width + side) for side in range(self._width)]
+
+    def _sequence(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        end = self._ends[index]
+        stored = self._parts[self._part_of[index]].entry.tokens[end - self._lengths[index] : end]
+        return (stored & ~TARGET).view(np.int32), stored >= TARGET
 
     @functools.cached_property
     def fingerprint(self) -> str:

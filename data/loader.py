@@ -13,12 +13,15 @@ PREFETCH = 4
 
 
 class Batch(NamedTuple):
-    """Each array has the request's shape, and then the length of a row."""
+    """Each array has the request's shape, and then the length of a row.
+
+    In a row of pairs, segment 2k-1 is the chosen side of the k-th pair and segment 2k its rejected side.
+    """
 
     tokens: np.ndarray  # int32
-    segments: np.ndarray  # int32: 1, 2, ... for a row's examples, and 0 for the padding at its end
-    positions: np.ndarray  # int32: from 0 in each example, and 0 on padding
-    targets: np.ndarray  # bool: whether that token is trained, which an example's first never is
+    segments: np.ndarray  # int32: 1, 2, ... for a row's sequences, and 0 for the padding at its end
+    positions: np.ndarray  # int32: from 0 in each sequence, and 0 on padding
+    targets: np.ndarray  # bool: whether that token is trained, which a sequence's first never is
 
 
 def load(rows: Rows, requests: Sequence[np.ndarray], *, threads: int = 1) -> Generator[Batch, None, None]:
@@ -40,8 +43,9 @@ def assemble(rows: Rows, request: np.ndarray) -> Batch:
     counting = np.arange(rows.length, dtype=np.int32)
     for place, row in np.ndenumerate(request):
         start = 0
-        for segment, member in enumerate(rows.members(int(row)) if row >= 0 else (), 1):
-            ids, targets = rows.examples[member]
+        members = rows.members(int(row)) if row >= 0 else ()
+        sequences = (sequence for member in members for sequence in rows.examples.sequences(member))
+        for segment, (ids, targets) in enumerate(sequences, 1):
             span = (*place, slice(start, start + len(ids)))
             batch.tokens[span] = ids
             batch.segments[span] = segment

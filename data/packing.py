@@ -22,9 +22,9 @@ class Rows:
     version = VERSION
 
     def __init__(self, examples: Examples, *, length: int, packing: bool, shuffle: bool, seed: int) -> None:
-        if examples.longest > length:
+        if (longest := examples.lengths.max(initial=0)) > length:
             raise DataError(
-                f"An example of {examples.longest} tokens does not fit a row of {length}. "
+                f"An example of {longest} tokens does not fit a row of {length}. "
                 "Keep data.max_length within batch.length."
             )
         self.examples, self.length = examples, length

@@ -1,5 +1,6 @@
 """From settings to a corpus: find the files, tokenise what is not cached, hold out, and report."""
 
+import dataclasses
 import hashlib
 import json
 import math
@@ -42,8 +43,8 @@ class Corpus:
             held += [Part(each.entry, np.flatnonzero(is_held))] if is_held.any() else []
         if fraction and not held:
             raise DataError("data.eval: one example is too few to hold any out. Add data, or set it to null.")
-        self.train = Examples(kept)
-        self.eval = Examples(held) if held else None
+        self.train = Examples(kept, pairs=settings.pairs)
+        self.eval = Examples(held, pairs=settings.pairs) if held else None
         both = self.train.fingerprint + (self.eval.fingerprint if self.eval else "")
         self.fingerprint = hashlib.sha256(both.encode()).hexdigest()
         self.special_ids = sorted({token for each in train for token in each.entry.tally.special_ids})
@@ -72,7 +73,7 @@ class Corpus:
         for name, examples in (("train", self.train), ("eval", self.eval)):
             if examples:
                 lines.append(
-                    f"{name}: {counted(len(examples), 'example')}, {examples.tokens:,} tokens, "
+                    f"{name}: {counted(len(examples), 'pair' if examples.pairs else 'example')}, {examples.tokens:,} tokens, "
                     f"{examples.target_tokens:,} of them targets"
                 )
         return lines
@@ -120,6 +121,8 @@ def _check_settings(settings: DataSettings) -> None:
         raise DataError("data.max_length must be at least 2.")
     if isinstance(settings.eval, float) and not 0 <= settings.eval < 1:
         raise DataError("data.eval must be a fraction below 1, or name a file.")
+    if settings.pairs and (settings.too_long == "split" or settings.loss_on == "all"):
+        raise DataError("objective: dpo compares final answers, so remove data.too_long: split and data.loss_on: all.")
     for source in settings.train:
         if source.weight is not None and not 0 < source.weight < math.inf:
             raise DataError(f"{source.path}: its weight must be above 0. To leave a source out, remove it.")
@@ -135,13 +138,9 @@ def _entry(
     publish: bool,
 ) -> Entry:
     contents = [file.identity() for file in files]
-    rules = [
-        settings.max_length,
-        settings.too_long,
-        settings.loss_on,
-        settings.on_error,
-        settings.check_tools,
-    ]
+    rules = dataclasses.asdict(settings)
+    for later in ("train", "eval", "max_dropped", "seed"):  # These act on what is cached.
+        del rules[later]
     inputs = [VERSION, contents, sorted(source.fields.items()), rules, tokenizer.fingerprint]
     key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
 

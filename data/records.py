@@ -1,10 +1,12 @@
-"""Recognise a record's form by its columns, and turn it into a chat, a text or ready-made ids."""
+"""Recognise a record's form by its columns, and turn it into a chat, a text, ready-made ids or a pair."""
 
+import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from data.errors import BadExample, DataError
 from data.messages import Message, read_message, read_text
@@ -13,10 +15,12 @@ from data.values import MAX_MESSAGES, brief, structure
 
 FIELDS = ("messages", "tools", "system", "prompt", "response", "text", "chosen", "rejected")
 IGNORED_LABEL = -100
+NO_PROMPT = "the pair has no prompt. Name its column, as in data.fields: {prompt: ...}"
 
 # Each form as {field: its usual column}. The first whose columns are all present wins.
+SIDES = {"chosen": "chosen", "rejected": "rejected"}
 FORMS: tuple[dict[str, str], ...] = (
-    {"chosen": "chosen", "rejected": "rejected"},
+    SIDES,
     {"input_ids": "input_ids"},
     {"messages": "messages"},
     {"messages": "conversations"},
@@ -28,6 +32,12 @@ FORMS: tuple[dict[str, str], ...] = (
     {"prompt": "question", "response": "answer"},
     {"prompt": "input", "response": "output"},
     {"text": "text"},
+)
+PAIR_FORMS = (
+    *(SIDES | {"prompt": column} for column in ("prompt", "instruction", "question")),
+    *(SIDES | {"messages": column} for column in ("messages", "conversations", "conversation")),
+    SIDES | {"prompt": "input"},
+    SIDES,
 )
 OPTIONAL_COLUMNS = {
     "system": ("system", "system_prompt"),
@@ -53,27 +63,37 @@ class Tokenized:
     targets: list[bool] | None
 
 
+class Pair(NamedTuple):
+    """Two chats that differ only in the final answer, or two texts that start alike."""
+
+    chosen: Chat | str
+    rejected: Chat | str
+
+
 class RecordReader:
-    def __init__(self, fields: Mapping[str, str]) -> None:
+    def __init__(self, fields: Mapping[str, str], *, pairs: bool = False) -> None:
         if unknown := set(fields) - set(FIELDS):
             raise DataError(f"data.fields has no key {min(unknown)!r}. Its keys are {', '.join(FIELDS)}.")
         self._fields = {field: column.strip().lower() for field, column in fields.items()}
+        self._pairs = pairs
         self._columns = functools.lru_cache(maxsize=256)(self._find_columns)
 
     def is_header(self, names: Sequence[str]) -> bool:
         return self._columns(tuple(names)) is not None
 
-    def read(self, record: Any) -> Chat | Tokenized | str:
+    def read(self, record: Any) -> Chat | Tokenized | Pair | str:
         if not isinstance(record, dict):
             raise BadExample(f"an example must be an object with named columns, not {brief(record)}")
         columns = self._columns(tuple(record))
         if columns is None:
             raise BadExample(self._unknown_columns(record))
         values = {field: record[column] for field, column in columns.items()}
+        if self._pairs:
+            return _pair(values)
         if "chosen" in values:
             raise DataError(
-                "this is preference data, which supervised training cannot use as it is. To train on "
-                "the chosen answers, name their columns: data.fields: {prompt: ..., response: chosen}"
+                "this is preference data, so set objective: dpo. To train on the chosen answers alone, "
+                "name their columns: data.fields: {prompt: ..., response: chosen}"
             )
         if "input_ids" in values:
             return _tokenized(values)
@@ -90,9 +110,9 @@ class RecordReader:
         """The record's own name for each field that it has."""
         present = {name.strip().lower(): name for name in names}
         mapped = {field: column for field, column in self._fields.items() if field not in OPTIONAL_COLUMNS}
-        for form in FORMS:
+        for form in PAIR_FORMS if self._pairs else FORMS:
             columns = form | mapped
-            fits = mapped.keys() <= form.keys() or "chosen" in mapped.keys() & form.keys()
+            fits = mapped.keys() <= form.keys() or (not self._pairs and "chosen" in mapped.keys() & form.keys())
             if fits and set(columns.values()) <= present.keys():
                 break
         else:
@@ -107,6 +127,11 @@ class RecordReader:
 
     def _unknown_columns(self, record: dict[str, Any]) -> str:
         found = f"its columns are {', '.join(map(brief, list(record)[:20])) or 'none'}"
+        if self._pairs:
+            return (
+                f"objective: dpo needs a chosen and a rejected answer; {found}. Set objective: sft, or say "
+                "which is which, as in data.fields: {prompt: ..., chosen: ..., rejected: ...}"
+            )
         if self._fields:
             mapping = ", ".join(f"{field}: {column}" for field, column in self._fields.items())
             return (
@@ -124,11 +149,44 @@ class RecordReader:
 
 
 def _chat(values: dict[str, Any]) -> Chat:
-    prompt: list[Any]
     if "messages" in values:
-        prompt, turns = [], structure(values["messages"] or [], list, "the conversation")
-    else:
-        prompt, turns = _exchange(values)
+        return _joined([], _prompt(values), values)
+    prompt, response = _prompt(values), _turns(values["response"], "assistant", "the response")
+    if isinstance(values["prompt"], str):  # Then the answers in `history` are trained too.
+        return _joined([], prompt + response, values)
+    return _joined(prompt, response, values)
+
+
+def _pair(values: dict[str, Any]) -> Pair:
+    has_prompt = values.get("prompt", values.get("messages")) is not None
+    if not has_prompt and all(isinstance(values[side], str) for side in SIDES):
+        if not os.path.commonprefix([values[side] for side in SIDES]).strip():  # noqa: RUF071
+            raise BadExample(NO_PROMPT)
+        return Pair(values["chosen"], values["rejected"])
+    chosen, rejected = (_side(values, side, _prompt(values) if has_prompt else []) for side in SIDES)
+    if len(chosen.messages) < 2:
+        raise BadExample(NO_PROMPT)
+    if chosen.messages[:-1] != rejected.messages[:-1]:
+        raise BadExample("chosen and rejected differ before their final answer, which alone is compared")
+    return Pair(chosen, rejected)
+
+
+def _side(values: dict[str, Any], side: str, prompt: list[Any]) -> Chat:
+    turns = _turns(values[side], "assistant", side)
+    if turns and read_message(turns[0])["role"] in ("system", "user"):
+        # The side is a whole conversation. Many data sets repeat its prompt in a column.
+        said = "\n".join(read_message(turn)["content"] for turn in turns)
+        prompt = [m for m in map(read_message, prompt) if m["role"] != "assistant" and m["content"].strip() not in said]
+        if any(message["role"] != "system" for message in prompt):
+            raise BadExample(f"{side} is a whole conversation, but with another prompt than the prompt column's")
+    chat = _joined(prompt, turns, values)
+    if not turns or chat.messages[-1]["role"] != "assistant" or len(chat.messages) - 1 in chat.muted:
+        raise BadExample(f"{side} must end with an assistant's answer of weight 1")
+    return dataclasses.replace(chat, prompt_turns=len(chat.messages) - 1)
+
+
+def _joined(prompt: list[Any], turns: list[Any], values: dict[str, Any]) -> Chat:
+    """`prompt` is only context, and `turns` may be trained."""
     if len(prompt) + len(turns) > MAX_MESSAGES:
         raise BadExample(f"the conversation has more than {MAX_MESSAGES:,} messages")
     before, rest = [read_message(turn) for turn in prompt], [read_message(turn) for turn in turns]
@@ -143,15 +201,15 @@ def _chat(values: dict[str, Any]) -> Chat:
     return Chat(messages, read_tools(values.get("tools")), muted, len(before))
 
 
-def _exchange(values: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-    """The turns that are only context, and those that may be trained."""
+def _prompt(values: dict[str, Any]) -> list[Any]:
+    if "messages" in values:
+        return structure(values["messages"] or [], list, "the conversation")
     prompt = _turns(values["prompt"], "user", "the prompt")
-    response = _turns(values["response"], "assistant", "the response")
     if not isinstance(values["prompt"], str):
-        return prompt, response
+        return prompt
     if extra := read_text(values.get("input") or "", "the input"):
         prompt[0]["content"] = "\n\n".join(filter(None, [values["prompt"], extra]))
-    return [], _history(values.get("history")) + prompt + response
+    return _history(values.get("history")) + prompt
 
 
 def _turns(value: Any, role: str, what: str) -> list[Any]:

@@ -25,3 +25,4 @@ class DataSettings:
     check_tools: Literal["warn", "strict"] = "warn"
     max_dropped: float = 0.2
     seed: int = 0
+    pairs: bool = False  # each example is a chosen and a rejected answer to one prompt

@@ -3,7 +3,6 @@
 import itertools
 import json
 import sys
-import unicodedata
 
 import numpy as np
 from rich.console import Console
@@ -12,6 +11,7 @@ from rich.text import Text
 from data.packing import Rows
 from data.prepare import Corpus
 from data.tokenizer import Tokenizer
+from train.console import inert, warn
 
 BINS = 10
 BAR_WIDTH = 40
@@ -19,30 +19,35 @@ BAR_WIDTH = 40
 
 def preview(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, *, examples: int | None, as_json: bool) -> None:
     """Print the first `examples` training examples, or all for None, and then figures on the whole."""
-    shown = itertools.islice(corpus.train, examples)
+    shown = map(corpus.train.sequences, range(len(corpus.train))[:examples])
     console = Console(stderr=as_json, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if as_json:
-        for ids, targets in shown:
-            sys.stdout.write(json.dumps({"ids": ids.tolist(), "targets": targets.astype(int).tolist()}) + "\n")
+        for sequences in shown:
+            line = {}
+            for side, (ids, targets) in zip(("", "rejected_"), sequences, strict=False):
+                line |= {f"{side}ids": ids.tolist(), f"{side}targets": targets.astype(int).tolist()}
+            sys.stdout.write(json.dumps(line) + "\n")
     else:
         coloured = console.color_system is not None and not console.no_color
         console.print(f"Trained tokens are {'green' if coloured else 'between ⟦ and ⟧'}.")
-        for number, (ids, targets) in enumerate(shown, 1):
-            console.print(f"\nExample {number}: {len(ids):,} tokens, {targets.sum():,} trained", style="bold")
-            console.print(_example(tokenizer, ids, targets, coloured))
+        titles = ("Pair {}, chosen", "Pair {}, rejected") if corpus.train.pairs else ("Example {}",)
+        for number, sequences in enumerate(shown, 1):
+            for title, (ids, targets) in zip(titles, sequences, strict=True):
+                console.print(f"\n{title.format(number)}: {len(ids):,} tokens, {targets.sum():,} trained", style="bold")
+                console.print(_example(tokenizer, ids, targets, coloured))
         console.print()
     for line in [*corpus.summary(), *_histogram(corpus.train.lengths)]:
-        console.print(_visible(line))
+        console.print(inert(line))
     console.print(f"Packing: {rows.per_epoch:,} rows of {rows.length:,} tokens, {rows.efficiency:.1%} full")
     for warning in corpus.warnings():
-        print(f"Warning: {_visible(warning)}", file=sys.stderr)
+        warn(warning)
 
 
 def _example(tokenizer: Tokenizer, ids: np.ndarray, targets: np.ndarray, coloured: bool) -> Text:
     text = Text()
     edges = [0, *(np.flatnonzero(np.diff(targets)) + 1), len(ids)]
     for start, end in itertools.pairwise(edges):
-        words = _visible(_decode_run(tokenizer, ids, start, end))
+        words = inert(_decode_run(tokenizer, ids, start, end))
         if not targets[start]:
             text.append(words, "dim")
         else:
@@ -54,16 +59,6 @@ def _decode_run(tokenizer: Tokenizer, ids: np.ndarray, start: int, end: int) -> 
     """Decoded after the token before it, since SentencePiece drops a space that opens a text."""
     before = max(start - 1, 0)
     return tokenizer.decode(ids[before:end])[len(tokenizer.decode(ids[before:start])) :]
-
-
-def _visible(text: str) -> str:
-    """Control characters are spelled out, so that data cannot drive the terminal."""
-    return "".join(
-        letter.encode("unicode_escape").decode()
-        if unicodedata.category(letter) == "Cc" and letter not in "\n\t"
-        else letter
-        for letter in text
-    )
 
 
 def _histogram(lengths: np.ndarray) -> list[str]:
