@@ -1,7 +1,6 @@
 """Turn one source's records into sequences of ids and targets, and count all that happens to them."""
 
 import bisect
-import functools
 import operator
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +17,10 @@ from data.messages import reasoning
 from data.records import Chat, Pair, RecordReader, Tokenized
 from data.settings import DataSettings
 from data.tally import Tally
-from data.targets import Turn, TurnFinder, Unproved, any_of
+from data.targets import Turn, Unproved, any_of
 from data.tokenizer import Tokenizer
 from data.tools import doubts
-from data.values import check_text, map_strings
+from data.values import check_text
 
 Notes = dict[str, str]  # what is worth a warning in one example: {kind: detail}
 
@@ -46,13 +45,8 @@ class Encoder:
     def __init__(self, settings: DataSettings, fields: Mapping[str, str], tokenizer: Tokenizer) -> None:
         self.tally = Tally()
         self._settings, self._tokenizer = settings, tokenizer
-        self._reader = RecordReader(fields, pairs=settings.pairs)
+        self._reader = RecordReader(fields, "pairs" if settings.pairs else "answers")
         self._special = any_of(token.content for token in tokenizer.added.values() if token.special)
-        added = any_of(token.content for token in tokenizer.added.values())
-        eos = tokenizer.roles.get("eos_token")
-        self._finder = functools.cache(lambda template: TurnFinder(template, added, eos))
-        spellings = tokenizer.corpus_spellings
-        self._respell = functools.partial(any_of(spellings).sub, lambda match: spellings[match[0]])
 
     def encode(self, files: list[File]) -> Iterator[list[np.ndarray]]:
         """Each kept record as a group of sequences."""
@@ -124,8 +118,7 @@ class Encoder:
             )
             return self._draft_chat(example, notes) if has_answer else None
         if isinstance(example, Tokenized):
-            if example.ids and not 0 <= min(example.ids) <= max(example.ids) < self._tokenizer.size:
-                raise BadExample(f"input_ids must be from 0 to {self._tokenizer.size - 1}, the tokenizer's ids")
+            self._tokenizer.check_ids(example.ids)
             return Draft(given=example) if example.ids else None
         return self._draft_text(example) if example.strip() else None
 
@@ -148,14 +141,13 @@ class Encoder:
         if self._tokenizer.eos_id is None:
             raise DataError("the tokenizer has no EOS to end a text. Name one in tokenizer.special_tokens.")
         check_text(text)
-        return Draft(self._respell(text))
+        return Draft(self._tokenizer.respell(text))
 
     def _draft_chat(self, chat: Chat, notes: Notes) -> Draft:
-        messages, tools, trains_all = chat.messages, chat.tools, self._settings.loss_on == "all"
-        if self._tokenizer.corpus_spellings:
-            messages, tools = map_strings(self._respell, [messages, tools])
+        messages, tools = self._tokenizer.respell([chat.messages, chat.tools])
+        trains_all = self._settings.loss_on == "all"
         template = self._tokenizer.template(has_tools=bool(tools))
-        finder = self._finder(template)
+        finder = self._tokenizer.finder(template)
         finder.check_tool_support(messages, tools)
         faults = doubts(messages, tools)
         if faults and self._settings.check_tools == "strict":

@@ -72,10 +72,8 @@ class Corpus:
             lines.append(f"{each.source.path}{files}: {'; '.join(facts)}")
         for name, examples in (("train", self.train), ("eval", self.eval)):
             if examples:
-                lines.append(
-                    f"{name}: {counted(len(examples), 'pair' if examples.pairs else 'example')}, {examples.tokens:,} tokens, "
-                    f"{examples.target_tokens:,} of them targets"
-                )
+                count = counted(len(examples), "pair" if examples.pairs else "example")
+                lines.append(f"{name}: {count}, {examples.tokens:,} tokens, {examples.target_tokens:,} of them targets")
         return lines
 
     def warnings(self) -> list[str]:

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from data.errors import BadExample, DataError
 from data.messages import Message, read_message, read_text
@@ -33,12 +33,17 @@ FORMS: tuple[dict[str, str], ...] = (
     {"prompt": "input", "response": "output"},
     {"text": "text"},
 )
-PAIR_FORMS = (
-    *(SIDES | {"prompt": column} for column in ("prompt", "instruction", "question")),
-    *(SIDES | {"messages": column} for column in ("messages", "conversations", "conversation")),
-    SIDES | {"prompt": "input"},
-    SIDES,
+PROMPTS = (
+    *({"prompt": column} for column in ("prompt", "instruction", "question")),
+    *({"messages": column} for column in ("messages", "conversations", "conversation")),
+    {"prompt": "input"},
 )
+Use = Literal["answers", "pairs", "prompts"]
+FORMS_BY_USE = {
+    "answers": FORMS,
+    "pairs": (*(SIDES | prompt for prompt in PROMPTS), SIDES),
+    "prompts": ({"input_ids": "input_ids"}, *PROMPTS, {"messages": "chosen"}, {"text": "text"}),
+}
 OPTIONAL_COLUMNS = {
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
@@ -71,11 +76,11 @@ class Pair(NamedTuple):
 
 
 class RecordReader:
-    def __init__(self, fields: Mapping[str, str], *, pairs: bool = False) -> None:
+    def __init__(self, fields: Mapping[str, str], use: Use) -> None:
         if unknown := set(fields) - set(FIELDS):
             raise DataError(f"data.fields has no key {min(unknown)!r}. Its keys are {', '.join(FIELDS)}.")
         self._fields = {field: column.strip().lower() for field, column in fields.items()}
-        self._pairs = pairs
+        self._use = use
         self._columns = functools.lru_cache(maxsize=256)(self._find_columns)
 
     def is_header(self, names: Sequence[str]) -> bool:
@@ -88,7 +93,7 @@ class RecordReader:
         if columns is None:
             raise BadExample(self._unknown_columns(record))
         values = {field: record[column] for field, column in columns.items()}
-        if self._pairs:
+        if self._use == "pairs":
             return _pair(values)
         if "chosen" in values:
             raise DataError(
@@ -110,9 +115,9 @@ class RecordReader:
         """The record's own name for each field that it has."""
         present = {name.strip().lower(): name for name in names}
         mapped = {field: column for field, column in self._fields.items() if field not in OPTIONAL_COLUMNS}
-        for form in PAIR_FORMS if self._pairs else FORMS:
+        for form in FORMS_BY_USE[self._use]:
             columns = form | mapped
-            fits = mapped.keys() <= form.keys() or (not self._pairs and "chosen" in mapped.keys() & form.keys())
+            fits = mapped.keys() <= form.keys() or (self._use == "answers" and "chosen" in mapped.keys() & form)
             if fits and set(columns.values()) <= present.keys():
                 break
         else:
@@ -127,7 +132,9 @@ class RecordReader:
 
     def _unknown_columns(self, record: dict[str, Any]) -> str:
         found = f"its columns are {', '.join(map(brief, list(record)[:20])) or 'none'}"
-        if self._pairs:
+        if self._use == "prompts":
+            return f"the example has no prompt; {found}. Name one of them prompt or messages"
+        if self._use == "pairs":
             return (
                 f"objective: dpo needs a chosen and a rejected answer; {found}. Set objective: sft, or say "
                 "which is which, as in data.fields: {prompt: ..., chosen: ..., rejected: ...}"
@@ -149,7 +156,7 @@ class RecordReader:
 
 
 def _chat(values: dict[str, Any]) -> Chat:
-    if "messages" in values:
+    if "response" not in values:
         return _joined([], _prompt(values), values)
     prompt, response = _prompt(values), _turns(values["response"], "assistant", "the response")
     if isinstance(values["prompt"], str):  # Then the answers in `history` are trained too.

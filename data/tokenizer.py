@@ -14,9 +14,11 @@ from etils import epath
 
 from data import tokenizer_files as files
 from data import vocabularies
-from data.errors import DataError
+from data.errors import BadExample, DataError
 from data.special_tokens import apply_settings, named_tokens, spelling
+from data.targets import TurnFinder, any_of
 from data.template import BUILTIN_TOKENS, OFFER, Template, builtin_template
+from data.values import map_strings
 from data.vocabularies import Settings
 
 
@@ -42,10 +44,12 @@ class Tokenizer:
             for role in ("bos_token", "eos_token", "pad_token")
         )
         self.adds_bos = _adds_bos(settings)
-        self.corpus_spellings: dict[str, str] = settings.get(files.SPELLINGS_KEY, {})
+        self._spellings: dict[str, str] = settings.get(files.SPELLINGS_KEY, {})
+        self._spelled = any_of(self._spellings)
         self.chat_template = templates.get("default")
         self._variables = {**self.roles, **template_vars}
         self._templates = {name: Template(text, self._variables, date) for name, text in templates.items()}
+        self._finders: dict[Template, TurnFinder] = {}
         self._date = date
         self._max_length = settings.get("model_max_length")
 
@@ -58,6 +62,22 @@ class Tokenizer:
 
     def token(self, index: int) -> str:
         return self.backend.id_to_token(int(index)) or f"<id {index}>"
+
+    def check_ids(self, ids: list[int]) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.size:
+            raise BadExample(f"input_ids must be from 0 to {self.size - 1}, the tokenizer's ids")
+
+    def respell(self, value: Any) -> Any:
+        """A JSON value with an Eole corpus's spellings, such as `｟newline｠`, replaced by what they stand for."""
+        if not self._spellings:
+            return value
+        return map_strings(functools.partial(self._spelled.sub, lambda match: self._spellings[match[0]]), value)
+
+    def finder(self, template: Template) -> TurnFinder:
+        if template not in self._finders:
+            added = any_of(token.content for token in self.added.values())
+            self._finders[template] = TurnFinder(template, added, self.roles.get("eos_token"))
+        return self._finders[template]
 
     def template(self, *, has_tools: bool) -> Template:
         name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
@@ -74,7 +94,7 @@ class Tokenizer:
         """Changes with anything that can change an example's ids."""
         templates = {name: template.source for name, template in self._templates.items()}
         date = self._date if any(template.uses_date for template in self._templates.values()) else None
-        rules = [templates, self._variables, self.roles, date, self.adds_bos, self.corpus_spellings]
+        rules = [templates, self._variables, self.roles, date, self.adds_bos, self._spellings]
         text = self.backend.to_str() + json.dumps(rules, sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()
 
@@ -91,7 +111,7 @@ class Tokenizer:
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
             "model_max_length": self._max_length,
-            files.SPELLINGS_KEY: self.corpus_spellings or None,
+            files.SPELLINGS_KEY: self._spellings or None,
             "chat_template": self._config_templates(templates),
             **roles,
         }

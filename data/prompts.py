@@ -1,0 +1,62 @@
+"""The ids after which a model writes its answer."""
+
+from typing import Any
+
+from data.errors import BadExample, DataError
+from data.files import find_files, read_records
+from data.messages import read_message
+from data.records import Chat, RecordReader, Tokenized
+from data.tokenizer import Tokenizer
+from data.tools import order_replies, read_tools
+from data.values import check_text
+
+
+def prompt_ids(tokenizer: Tokenizer, messages: list[Any], tools: list[Any] | None = None) -> list[int]:
+    """The conversation with the generation prompt. A base model, which has no template, continues the bare text."""
+    messages = order_replies([read_message(message) for message in messages])
+    messages, tools = tokenizer.respell([messages, read_tools(tools)])
+    if not messages:
+        raise BadExample("the prompt has no message")
+    if tokenizer.chat_template is None and not tools:
+        bos = tokenizer.roles["bos_token"] if tokenizer.adds_bos else ""
+        text = bos + "".join(message["content"] for message in messages).removeprefix(bos)
+    else:
+        template = tokenizer.template(has_tools=bool(tools))
+        tokenizer.finder(template).check_tool_support(messages, tools)
+        text = template.render(messages, tools, generation_prompt=True)
+    check_text(text)
+    return _not_empty(tokenizer.encode(text))
+
+
+def read_prompts(path: str, tokenizer: Tokenizer) -> list[list[int]]:
+    """A prompt for each example of any form, with its final answer left off. A text is a user's message."""
+    reader, prompts = RecordReader({}, "prompts"), []
+    for file in find_files(str(path)):
+        for line, record in read_records(file, reader.is_header):
+            try:
+                if isinstance(record, BadExample):
+                    raise record
+                prompts.append(_prompt(reader.read(record), tokenizer))
+            except DataError as error:
+                raise DataError(f"{file.name}:{line}: {error}") from None
+    if not prompts:
+        raise DataError(f"{path}: holds no prompts.")
+    return prompts
+
+
+def _prompt(example: Any, tokenizer: Tokenizer) -> list[int]:
+    if isinstance(example, Chat):
+        is_answered = example.messages and example.messages[-1]["role"] == "assistant"
+        return prompt_ids(tokenizer, example.messages[:-1] if is_answered else example.messages, example.tools)
+    if isinstance(example, Tokenized):
+        tokenizer.check_ids(example.ids)
+        targets = example.targets or []
+        answers = [index for index in range(1, len(targets)) if targets[index] and not targets[index - 1]]
+        return _not_empty(example.ids[: max(answers, default=None)])
+    return prompt_ids(tokenizer, [{"role": "user", "content": example}])
+
+
+def _not_empty(ids: list[int]) -> list[int]:
+    if not ids:
+        raise BadExample("the prompt is empty")
+    return ids
