@@ -1,8 +1,10 @@
 """`podtune convert`, and a run's final export: a model from any source to any format, a block at a time."""
 
+import json
 import logging
 import tempfile
 from pathlib import Path
+from typing import Literal
 
 from etils import epath
 from rich import progress
@@ -14,15 +16,15 @@ from data.tokenizer import Tokenizer, load_tokenizer
 from data.tokenizer_files import TEMPLATE_FILE, VOCABULARY_FILES
 from model.architecture import Architecture
 from model.errors import ModelError
-from model.formats import destination, eole, eole_config, hf, orbax
+from model.formats import destination, eole, eole_config, generation, hf, orbax, peft
 from model.formats.card import model_card
-from model.formats.generation import with_stop_ids
+from model.formats.merged import MergedModel
 from model.formats.source import open_model
 from model.formats.stored import DTYPES, StoredModel, Stream
 
 log = logging.getLogger(__name__)
 
-WRITERS = {"orbax": orbax.write, "hf": hf.write, "eole": eole.write}
+WRITERS = {"orbax": orbax.write, "hf": hf.write, "eole": eole.write, "peft": peft.write}
 
 
 def check_exportable(architecture: Architecture) -> None:
@@ -37,29 +39,45 @@ def convert(
     to: str,
     dtype: str | None = None,
     max_positions: int | None = None,
+    merge_into: Literal["trained", "original"] | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Runs on one host without JAX. It can be killed at any moment and run again."""
+    """Runs on one host without JAX. It can be killed at any moment and run again.
+
+    An adapter stays in float32 unless `dtype` is given. `merge_into` overrides a QLoRA run's own choice.
+    """
     if to not in WRITERS:
         raise ModelError(f"--to must be one of {', '.join(WRITERS)}, not {to}.")
     if dtype is not None and dtype not in DTYPES:
         raise ModelError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype}.")
     model = open_model(source, max_positions=max_positions)
-    if to == "hf":
+    if to in ("hf", "peft"):
         check_exportable(model.architecture)
     if to == "eole":
         eole_config.write_config(model.architecture)
     target = destination.resolve(dest)
+    specs = model.specs
+    if isinstance(model, MergedModel):
+        model.merge_into = merge_into or model.merge_into
+        specs = model.adapter.weights(model.architecture) if to == "peft" else specs
+        if destination.resolve(model.base).is_relative_to(target):
+            raise ModelError(f"{target} holds the adapter's base. Name another destination.")
+    elif to == "peft":
+        raise ModelError(f"{model.pinned} is a whole model. Only a LoRA run has an adapter for --to peft.")
     destination.check_destination(target, destination.resolve(model.folder), overwrite)
     small_files = _carry_tokenizer(model)
-    model.fetch()
+    if to == "peft":
+        dtype = dtype or "float32"
+        small_files[generation.FILE] = json.dumps(generation.as_saved(model.generation), indent=2).encode()
+    else:
+        model.fetch()
 
-    dtypes = dict.fromkeys(model.dtypes, dtype) if dtype else model.dtypes
+    dtypes = dict.fromkeys(specs, dtype) if dtype else model.dtypes
     dtype = dtype or model.dtype
     if to == "hf":
         template = small_files.get(TEMPLATE_FILE, b"").decode()
         small_files["README.md"] = model_card(str(target), model.architecture, dtype, template).encode()
-    size = sum(spec.size * DTYPES[dtypes[name]].itemsize for name, spec in model.architecture.weights.items())
+    size = sum(spec.size * DTYPES[dtypes[name]].itemsize for name, spec in specs.items())
     with destination.whole_or_absent(target, size) as folder, _progress_bar() as bar:
         task = bar.add_task(f"Writing {target.name}", total=size)
         beside = folder / "model" if to == "orbax" else folder
@@ -67,7 +85,11 @@ def convert(
             (beside / name).parent.mkdir(parents=True, exist_ok=True)
             (beside / name).write_bytes(content)
         WRITERS[to](folder, Stream(model, dtype, dtypes, lambda count: bar.advance(task, count)))
-        open_model(str(folder)).fetch()  # nothing is published that we could not read back
+        # Nothing is published that we could not read back.
+        if to == "peft":
+            peft.open_adapter(str(folder), model.architecture)
+        else:
+            open_model(str(folder)).fetch()
 
 
 def tokenizer_of(folder: str) -> Tokenizer | None:
@@ -89,7 +111,7 @@ def _carry_tokenizer(model: StoredModel) -> dict[str, bytes]:
             "Use the tokenizer that it was trained with."
         )
     stops = [_end_of_turn(tokenizer), None if model.generation["eos_token_id"] else tokenizer.eos_id]
-    model.generation = with_stop_ids(model.generation, [stop for stop in stops if stop is not None])
+    model.generation = generation.with_stop_ids(model.generation, [stop for stop in stops if stop is not None])
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save(scratch)
         saved = [path for path in Path(scratch).rglob("*") if path.is_file()]

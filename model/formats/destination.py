@@ -14,7 +14,8 @@ from model.formats.files import file_names, is_remote, some_of
 
 UNFINISHED = ".podtune-unfinished"
 # Each writer ends with one of these, and no reader opens a folder without it.
-COMMIT_FILES = ("config.json", orbax.COMMIT_FILE)
+CONFIGS = ("config.json", "adapter_config.json")
+COMMIT_FILES = (*CONFIGS, orbax.COMMIT_FILE)
 
 
 def resolve(path: str) -> epath.Path:
@@ -35,7 +36,9 @@ def check_destination(dest: epath.Path, source: epath.Path, overwrite: bool) -> 
     if not names or (UNFINISHED in names and not any(name in names for name in COMMIT_FILES)):
         return
     is_orbax = (dest / orbax.DESCRIPTION).exists()
-    is_model = is_orbax or ("config.json" in names and any(name.endswith(".safetensors") for name in names))
+    is_model = is_orbax or (
+        any(name in CONFIGS for name in names) and any(name.endswith(".safetensors") for name in names)
+    )
     own_folders = ("model", "weights") if is_orbax else ("additional_chat_templates",)
     others = [name for name in names if not is_model or (name not in own_folders and (dest / name).is_dir())]
     if others:

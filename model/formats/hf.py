@@ -86,11 +86,13 @@ def _read_index(path: epath.Path) -> list[str]:
     return shards
 
 
-class _HalvesRotated(StoredModel):
-    """A model with interleaved rope, as the equal model that rotates halves.
+def halves_order(features: int, architecture: Architecture) -> np.ndarray:
+    """Each head's even features, then its odd ones. Applied to queries and keys alike, it keeps every score."""
+    return np.arange(features).reshape(-1, architecture.head_dim // 2, 2).mT.reshape(-1)
 
-    Moving each head's even features before its odd ones, in queries and keys alike, keeps every score.
-    """
+
+class _HalvesRotated(StoredModel):
+    """A model with interleaved rope, as the equal model that rotates halves."""
 
     def __init__(self, model: StoredModel) -> None:
         self._model = model
@@ -103,7 +105,7 @@ class _HalvesRotated(StoredModel):
         if name not in ROTATED:
             return self._model.read(name, index)
         layers = self._model.read(name, index[:1])
-        order = np.arange(layers.shape[1]).reshape(-1, self.architecture.head_dim // 2, 2).mT.reshape(-1)
+        order = halves_order(layers.shape[1], self.architecture)
         return layers.take(order[index[1]], axis=1)[:, :, *index[2:]]
 
 

@@ -1,6 +1,7 @@
 """Orbax folders: a run's checkpoints, and converted models, which lack only the training state.
 
-    weights/   an orbax PyTree (OCDBT, zarr3) of `Architecture.weights`, with the vocabulary padded
+    weights/   an orbax PyTree (OCDBT, zarr3) of `Architecture.weights`, with the vocabulary padded,
+               or, in a LoRA run, of `Adapter.weights`
     model/     model.json and the tokenizer's files
 
 The arrays go through tensorstore, orbax's own storage layer. Orbax itself would hold a whole stacked
@@ -21,12 +22,12 @@ from model.architecture import Architecture, WeightSpec
 from model.errors import ModelError
 from model.formats.files import Settings, file_names, is_remote, some_of, write_json
 from model.formats.generation import with_stop_ids
-from model.formats.stored import DTYPES, Index, StoredModel, Stream, blocks, layers_of, rows_per_block
+from model.formats.stored import DTYPES, Index, StoredModel, Stream, Weights, blocks, layers_of, rows_per_block
+from model.lora import Adapter
 
 VERSION = 1
 DESCRIPTION = "model/model.json"
 COMMIT_FILE = "commit_success.txt"  # what orbax writes last, on disks and in buckets
-VOCAB_MULTIPLE = 1024
 WRITES_IN_FLIGHT = 3
 PYTREE_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
 
@@ -37,8 +38,17 @@ def describe(
     generation: dict[str, Any],
     export_dtype: str,
     family: str | None = None,
+    *,
+    adapter: Adapter | None = None,
+    base: str | None = None,
+    base_fingerprint: str | None = None,
+    merge_into: Literal["trained", "original"] = "trained",
 ) -> None:
-    """Writes model.json into a checkpoint's model/ folder. `family` is the source's `StoredModel.family`."""
+    """Writes model.json into a checkpoint's model/ folder. `family` is the source's `StoredModel.family`.
+
+    With an adapter, `base` is the source's `StoredModel.pinned` and `base_fingerprint` its `fingerprint`. The
+    adapter's `token_ids` must include every line of the tables that differs from the base's: added tokens too.
+    """
     description = {
         "version": VERSION,
         "architecture": asdict(architecture),
@@ -46,6 +56,13 @@ def describe(
         "generation": generation,
         "export_dtype": export_dtype,
     }
+    if adapter:
+        description |= {
+            "adapter": asdict(adapter),
+            "base": base,
+            "base_fingerprint": base_fingerprint,
+            "merge_into": merge_into,
+        }
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "model.json", description)
 
@@ -56,10 +73,9 @@ def complete_steps(checkpoints: epath.Path) -> list[int]:
 
 
 class OrbaxModel(StoredModel):
-    def __init__(self, path: epath.Path) -> None:
+    def __init__(self, path: epath.Path, description: Settings) -> None:
         if not (path / COMMIT_FILE).exists():
             raise ModelError(f"{path} was not completely written: it has no {COMMIT_FILE}.")
-        description = Settings.read(path / DESCRIPTION)
         if (version := description.get("version", int)) != VERSION:
             raise description.error(f"this podtune reads format version {VERSION}, not {version}. Upgrade it.")
         self.pinned = str(path)
@@ -70,8 +86,21 @@ class OrbaxModel(StoredModel):
         self.dtype = description.get("export_dtype", Literal[*DTYPES])
 
     def fetch(self) -> None:
-        weights = epath.Path(self.pinned) / "weights"
-        specs = self.architecture.weights
+        self._arrays = Arrays(epath.Path(self.pinned), self.specs)
+        self.dtypes = self._arrays.dtypes
+        if self.dtypes["down"] != self.dtype:  # a run's float32 master weights
+            self.dtypes = dict.fromkeys(self.specs, self.dtype)
+
+    def _read(self, name: str, index: Index) -> np.ndarray:
+        return self._arrays.read(name, index)
+
+
+class Arrays(Weights):
+    """The weights/ of a folder, checked to be exactly `specs`."""
+
+    def __init__(self, path: epath.Path, specs: dict[str, WeightSpec]) -> None:
+        self._path, self._specs = path, specs
+        weights = path / "weights"
         tree = Settings.read(weights / "_METADATA").get("tree_metadata", dict)
         if extra := tree.keys() - {str((name,)) for name in specs}:
             raise ModelError(f"{weights} has weights that model.json does not describe: {some_of(sorted(extra))}.")
@@ -82,12 +111,14 @@ class OrbaxModel(StoredModel):
                 array = _open_array(weights, name, context, read=True)
             except ValueError as error:
                 raise self._damaged(name, error) from error
-            if array.shape != (shape := _padded(spec).shape):
-                raise ModelError(f"{weights}: {name} is {list(array.shape)} instead of {list(shape)}.")
+            if array.shape != spec.padded_shape:
+                raise ModelError(f"{weights}: {name} is {list(array.shape)} instead of {list(spec.padded_shape)}.")
             self._arrays[name] = array
         self.dtypes = {name: array.dtype.name for name, array in self._arrays.items()}
-        if self.dtypes["down"] != self.dtype:  # a run's float32 master weights
-            self.dtypes = dict.fromkeys(specs, self.dtype)
+
+    @property
+    def specs(self) -> dict[str, WeightSpec]:
+        return self._specs
 
     def _read(self, name: str, index: Index) -> np.ndarray:
         try:
@@ -97,13 +128,7 @@ class OrbaxModel(StoredModel):
 
     def _damaged(self, name: str, error: ValueError) -> ModelError:
         reason = str(error).partition(" [")[0]  # tensorstore appends its whole specification
-        return ModelError(f"{self.pinned}: the weight {name} is missing, truncated or damaged. {reason}")
-
-
-def _padded(spec: WeightSpec) -> WeightSpec:
-    if spec.axes[0] != "vocab":
-        return spec
-    return spec._replace(shape=(spec.shape[0] + -spec.shape[0] % VOCAB_MULTIPLE, *spec.shape[1:]))
+        return ModelError(f"{self._path}: the weight {name} is missing, truncated or damaged. {reason}")
 
 
 def _open_array(weights: epath.Path, name: str, context: ts.Context, **options: Any) -> ts.TensorStore:
@@ -121,7 +146,7 @@ def _open_array(weights: epath.Path, name: str, context: ts.Context, **options: 
 def write(folder: epath.Path, stream: Stream) -> None:
     model, weights = stream.model, folder / "weights"
     started = time.time_ns()
-    specs = {name: _padded(spec) for name, spec in model.architecture.weights.items()}
+    specs = {name: spec._replace(shape=spec.padded_shape) for name, spec in model.specs.items()}
     weights.mkdir(exist_ok=True)
     _write_arrays(weights, stream, specs)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from model.architecture import Architecture
+from model.architecture import WeightSpec
 from model.errors import ModelError
 from model.formats.files import file_names, some_of
 from model.formats.hub import Snapshot
@@ -28,11 +28,37 @@ class Place(NamedTuple):
     layer: int | None
 
 
-def places(architecture: Architecture, names: NameTable) -> dict[str, Place]:
-    """Every tensor that the format stores for this model, layer by layer."""
-    every = [Place(name, layer) for name, spec in architecture.weights.items() for layer in layers_of(spec)]
+def places(specs: dict[str, WeightSpec], names: NameTable) -> dict[str, Place]:
+    """Every tensor that the format stores for these weights, layer by layer."""
+    every = [Place(name, layer) for name, spec in specs.items() for layer in layers_of(spec)]
     every.sort(key=lambda place: -1 if place.layer is None else place.layer)
     return {names[place.weight].format(place.layer): place for place in every}
+
+
+def stored_shapes(specs: dict[str, WeightSpec], names: NameTable) -> dict[str, tuple[int, ...]]:
+    return {name: specs[weight].shape[specs[weight].stacked :] for name, (weight, _) in places(specs, names).items()}
+
+
+def check_tensors(
+    tensors: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]], spare: list[str], complaint: str
+) -> None:
+    """Names what is missing, extra or misshapen. The `spare` ones may be there or not."""
+    faults = {
+        "Missing": [name for name in shapes if name not in tensors],
+        "Extra": [name for name in tensors if name not in shapes and name not in spare],
+        "Misshapen": [
+            f"{name} is {list(tensors[name].shape)} instead of {list(shape)}"
+            for name, shape in shapes.items()
+            if name in tensors and tensors[name].shape != shape
+        ],
+    }
+    if report := [f"{kind}: {some_of(names)}." for kind, names in faults.items() if names]:
+        raise ModelError("\n".join([complaint, *report]))
+
+
+def same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    runs = [block.where[0] for block in blocks("", WeightSpec(first.shape, ("vocab", "hidden")), None)]
+    return first.shape == second.shape and all(np.array_equal(first.read(run), second.read(run)) for run in runs)
 
 
 def refuse_pickles(folder: epath.Path) -> None:
@@ -68,7 +94,7 @@ class ShardedModel(StoredModel):
         self._check(tensors)
         self._tensors = tensors
         found: dict[str, set[str]] = {}
-        for name, place in places(self.architecture, self.names).items():
+        for name, place in places(self.specs, self.names).items():
             found.setdefault(place.weight, set()).add(tensors[name].dtype)
         # Layers are stacked, so those of different types need the one type that holds them all.
         self.dtypes = {name: kinds.pop() if len(kinds) == 1 else "float32" for name, kinds in found.items()}
@@ -87,28 +113,11 @@ class ShardedModel(StoredModel):
         return tensors
 
     def _check(self, tensors: dict[str, StoredTensor]) -> None:
-        specs = self.architecture.weights
-        expected = places(self.architecture, self.names)
-        shapes = {name: specs[weight].shape[specs[weight].stacked :] for name, (weight, _) in expected.items()}
         head, embedding = self.names["head"], self.names["embedding"]
-        head_is_spare = self.architecture.tied_head and head in tensors
-        if head_is_spare:
-            shapes[head] = shapes[embedding]
-        faults = {
-            "Missing": [name for name in shapes if name not in tensors],
-            "Extra": [n for n in tensors if n not in shapes and not self._has_no_effect(tensors[n])],
-            "Misshapen": [
-                f"{name} is {list(tensors[name].shape)} instead of {list(shape)}"
-                for name, shape in shapes.items()
-                if name in tensors and tensors[name].shape != shape
-            ],
-        }
-        if report := [f"{kind}: {some_of(names)}." for kind, names in faults.items() if names]:
-            raise ModelError("\n".join([f"The tensors of {self.pinned} do not match its config.json.", *report]))
-        if head_is_spare and not all(
-            np.array_equal(tensors[head].read(*block.where), tensors[embedding].read(*block.where))
-            for block in blocks("embedding", specs["embedding"], None)
-        ):
+        spare = [head, *(name for name, tensor in tensors.items() if self._has_no_effect(tensor))]
+        complaint = f"The tensors of {self.pinned} do not match its config.json."
+        check_tensors(tensors, stored_shapes(self.specs, self.names), spare, complaint)
+        if self.architecture.tied_head and head in tensors and not same_values(tensors[head], tensors[embedding]):
             raise ModelError(
                 f"{self.pinned}: config.json ties the head to the embedding, but {head} differs from "
                 f"{embedding}. Untie them there to keep both."
@@ -132,8 +141,8 @@ def write_shards(
     folder: epath.Path, stream: Stream, names: NameTable, shard_name: Callable[[int, int], str]
 ) -> dict[str, list[Tensor]]:
     """Returns each file's tensors. `shard_name` takes a number from 0 and the count of shards."""
-    specs = stream.model.architecture.weights
-    place_of = places(stream.model.architecture, names)
+    specs = stream.model.specs
+    place_of = places(specs, names)
     groups: list[list[Tensor]] = []
     for name, (weight, _) in place_of.items():
         tensor = Tensor(name, stream.dtypes[weight], specs[weight].shape[specs[weight].stacked :])

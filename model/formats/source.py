@@ -11,15 +11,23 @@ from model.formats.eole import EoleModel
 from model.formats.eole_config import is_eole
 from model.formats.files import Settings, is_remote
 from model.formats.hf import HfModel
+from model.formats.merged import MergedModel
 from model.formats.shards import refuse_pickles
 from model.formats.stored import StoredModel
 
 
+def locate(source: str) -> tuple[epath.Path, hub.Snapshot | None]:
+    """The folder that `source` names, and its commit if it is on the Hub."""
+    path = _as_path(source)
+    if path.exists():
+        return _latest_step(path), None
+    snapshot = hub.open_snapshot(source)
+    return snapshot.folder, snapshot
+
+
 def open_model(source: str, *, max_positions: int | None = None) -> StoredModel:
     """Opens a Hub id, a folder of any format, a run or a checkpoint, without touching the weights."""
-    path = _as_path(source)
-    snapshot = None if path.exists() else hub.open_snapshot(source)
-    model = _open_folder(snapshot.folder if snapshot else _latest_step(path), snapshot, max_positions)
+    model = _open_folder(*locate(source), max_positions)
     if max_positions is not None:
         model.architecture = replace(model.architecture, max_positions=max_positions)
     return model
@@ -27,11 +35,8 @@ def open_model(source: str, *, max_positions: int | None = None) -> StoredModel:
 
 def tokenizer_folder(source: str) -> str:
     """The folder or file that holds the tokenizer which `source` names."""
-    path = _as_path(source)
-    if not path.exists():
-        return str(hub.open_snapshot(source).folder)
-    path = _latest_step(path)
-    return str(path / "model") if (path / orbax.DESCRIPTION).exists() else os.path.expanduser(source)
+    path, _ = locate(source)
+    return str(path / "model" if (path / orbax.DESCRIPTION).exists() else path)
 
 
 def _as_path(source: str) -> epath.Path:
@@ -54,7 +59,10 @@ def _open_folder(folder: epath.Path, snapshot: hub.Snapshot | None, max_position
     if not folder.is_dir():
         raise ModelError(f"{folder} is a file. Name the folder that holds the model and its config.json.")
     if (folder / orbax.DESCRIPTION).exists():
-        return orbax.OrbaxModel(folder)
+        description = Settings.read(folder / orbax.DESCRIPTION)
+        if description.values.get("adapter"):
+            return MergedModel(folder, description, open_model)
+        return orbax.OrbaxModel(folder, description)
     if (folder / "config.json").exists():
         config = Settings.read(folder / "config.json")
         if is_eole(config):
@@ -62,6 +70,9 @@ def _open_folder(folder: epath.Path, snapshot: hub.Snapshot | None, max_position
         return HfModel(folder, config, snapshot)
     name = snapshot.repository if snapshot else folder
     if (folder / "adapter_config.json").exists():
-        raise ModelError(f"{name} is an adapter, not a whole model. Name its base, or a merged model.")
+        raise ModelError(
+            f"{name} is an adapter, not a whole model. "
+            "Name its base as model.source and this as lora.init, or name a merged model."
+        )
     refuse_pickles(folder)
     raise ModelError(f"{name} is not a model: it has no config.json, {orbax.DESCRIPTION} or checkpoints/.")

@@ -1,5 +1,7 @@
 """What every stored model offers, and how its weights stream to a writer in blocks."""
 
+import hashlib
+import json
 import math
 from abc import ABC, abstractmethod
 from collections import deque
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from pydantic import TypeAdapter
 
 from model.architecture import Architecture, WeightSpec
 from model.errors import ModelError
@@ -21,26 +24,21 @@ DTYPES: dict[str, np.dtype] = {
 }
 BLOCK_ELEMENTS = 1 << 25  # a conversion holds a few blocks at a time, whatever the model's size
 READ_AHEAD = 2
+SAMPLED_LINES = 16
 
 Index = tuple[slice, ...]
 
 
-class StoredModel(ABC):
-    architecture: Architecture
-    pinned: str  # a source that names exactly this version
-    folder: str  # where the tokenizer's files are
-    generation: dict[str, Any]  # as in generation_config.json; eos_token_id is always a list
-    family: str | None = None  # the Hugging Face model_type that it came as
-    dtype: str  # what a conversion keeps: the matrices' stored type, or a run's export.dtype
-    dtypes: dict[str, str]  # the same for each weight, once fetched
+class Weights(ABC):
+    """Named arrays, read in slices."""
 
+    @property
     @abstractmethod
-    def fetch(self) -> None:
-        """Downloads the weights if need be, and checks that they are all there. Call it before `read`."""
+    def specs(self) -> dict[str, WeightSpec]: ...
 
     def read(self, name: str, index: Index = ()) -> np.ndarray:
-        """A slice of a weight of `Architecture.weights`, in its stored type. Thread-safe."""
-        shape = self.architecture.weights[name].shape
+        """A slice of one of `specs`, in its stored type. Thread-safe."""
+        shape = self.specs[name].shape
         padded = (*index, *[slice(None)] * (len(shape) - len(index)))
         ranges = [range(size)[part] for size, part in zip(shape, padded, strict=True)]
         if any(part.step != 1 for part in ranges):
@@ -50,6 +48,40 @@ class StoredModel(ABC):
     @abstractmethod
     def _read(self, name: str, index: Index) -> np.ndarray:
         """`index` has a slice for each axis, with a start and a stop inside the weight."""
+
+    def samples(self) -> Iterator[np.ndarray]:
+        """The last lines of every weight."""
+        for name, spec in sorted(self.specs.items()):
+            yield self.read(name, (*[slice(-1, None)] * spec.stacked, slice(-SAMPLED_LINES, None)))
+
+
+class StoredModel(Weights):
+    architecture: Architecture
+    pinned: str  # a source that names exactly this version
+    folder: str  # where the tokenizer's files are
+    generation: dict[str, Any]  # as in generation_config.json; eos_token_id is always a list
+    family: str | None = None  # the Hugging Face model_type that it came as
+    dtype: str  # what a conversion keeps: the matrices' stored type, or a run's export.dtype
+    dtypes: dict[str, str]  # the same for each weight, once fetched
+
+    @property
+    def specs(self) -> dict[str, WeightSpec]:
+        return self.architecture.weights
+
+    @abstractmethod
+    def fetch(self) -> None:
+        """Downloads the weights if need be, and checks that they are all there. Call it before `read`."""
+
+
+def fingerprint(model: StoredModel) -> str:
+    """Tells models apart cheaply, after fetching them. A copy in another format or place has the same one."""
+    model.fetch()
+    # Settings at their defaults are left out, so that a new one does not orphan the adapters that exist.
+    stated = TypeAdapter(Architecture).dump_python(model.architecture, exclude_defaults=True, exclude={"max_positions"})
+    digest = hashlib.sha256(repr(json.loads(json.dumps(stated, sort_keys=True), parse_int=float)).encode())
+    for values in model.samples():
+        digest.update(values.astype("<f4").tobytes())
+    return digest.hexdigest()[:32]
 
 
 class Block(NamedTuple):

@@ -1,0 +1,211 @@
+"""PEFT's adapter folders."""
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from etils import epath
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from model.architecture import Architecture, WeightSpec
+from model.errors import ModelError
+from model.formats import hf, hub
+from model.formats.files import Settings, write_json
+from model.formats.merged import MergedModel
+from model.formats.shards import NameTable, check_tensors, places, same_values, stored_shapes
+from model.formats.source import locate, open_model
+from model.formats.stored import DTYPES, Index, Stream, Weights, blocks
+from model.formats.tensor_files import Tensor, read_header, write_file
+from model.lora import PROJECTIONS, TABLES, Adapter
+
+log = logging.getLogger(__name__)
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+MODULES = {name: hf.NAMES[name].removesuffix(".weight") for name in (*PROJECTIONS, *TABLES)}
+SHORT_NAMES = {name: module.rpartition(".")[2] for name, module in MODULES.items()}
+NAMES: NameTable = {
+    name + ours: f"base_model.model.{MODULES[name]}.{theirs}"
+    for names, ours, theirs in (
+        (PROJECTIONS, "_lora_a", "lora_A.weight"),
+        (PROJECTIONS, "_lora_b", "lora_B.weight"),
+        (TABLES, "", "weight"),
+        (TABLES, "_rows", "token_adapter.trainable_tokens_delta"),  # the rows themselves, despite the name
+    )
+    for name in names
+}
+ROTATED = ("query_lora_b", "key_lora_b")
+# Keys that must be off or absent, by what they would turn on.
+UNSUPPORTED = {
+    "DoRA": "use_dora",
+    "a rank or alpha for each module": "rank_pattern alpha_pattern",
+    "an adapter on only some layers, or on repeated ones": "layers_to_transform layer_replication",
+    "trained biases": "lora_bias",
+    "another kind of LoRA": "use_qalora use_bdlora alora_invocation_tokens arrow_config kasa_config "
+    "monteclora_config target_parameters",
+}
+STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class StoredAdapter(Weights):
+    """The arrays of `adapter.weights(architecture)`."""
+
+    adapter: Adapter
+    _architecture: Architecture
+
+    @property
+    def specs(self) -> dict[str, WeightSpec]:
+        return self.adapter.weights(self._architecture)
+
+
+def open_adapter(source: str, architecture: Architecture) -> StoredAdapter:
+    """Opens a PEFT folder, its Hub id, a LoRA run or a checkpoint, and checks that it fits the model."""
+    folder, snapshot = locate(source)
+    opened: StoredAdapter
+    if (folder / CONFIG).exists():
+        opened = _PeftAdapter(folder, snapshot, architecture)
+    elif isinstance(model := open_model(source), MergedModel):
+        opened = _RunAdapter(model, architecture)
+    else:
+        raise ModelError(f"{source} is a whole model, not an adapter. Name it as model.source.")
+    if (last := max(opened.adapter.token_ids, default=0)) >= architecture.vocab_size:
+        raise ModelError(
+            f"{source} trained token {last}, and the model has only {architecture.vocab_size}. "
+            "Name the adapter as tokenizer.source too."
+        )
+    return opened
+
+
+class _RunAdapter(StoredAdapter):
+    def __init__(self, model: MergedModel, architecture: Architecture) -> None:
+        self.adapter, self._architecture, self._arrays = model.adapter, architecture, model.trained()
+        if self.specs != self._arrays.specs or architecture.rope_interleaved != model.architecture.rope_interleaved:
+            raise ModelError(f"{model.pinned} adapts a model of another architecture. Its base is {model.base}.")
+
+    def _read(self, name: str, index: Index) -> np.ndarray:
+        return self._arrays.read(name, index)
+
+
+class _PeftAdapter(StoredAdapter):
+    def __init__(self, folder: epath.Path, snapshot: hub.Snapshot | None, architecture: Architecture) -> None:
+        config = Settings.read(folder / CONFIG)
+        _refuse_unsupported(config)
+        if snapshot:
+            snapshot.download([WEIGHTS])
+        if not (folder / WEIGHTS).exists() and (snapshot or (folder / "adapter_model.bin").exists()):
+            raise ModelError(
+                f"{snapshot.pinned if snapshot else folder} has no {WEIGHTS}, and a pickled adapter_model.bin can run "
+                "code and is never read. If you trust it, load it with PEFT and call save_pretrained(NEW)."
+            )
+        self._tensors = tensors = {tensor.name: tensor for tensor in read_header(folder / WEIGHTS)}
+        self._architecture = architecture
+        self.adapter = _read_config(config, set(tensors), architecture)
+        shapes = stored_shapes(self.specs, NAMES)
+        head, embedding = NAMES["head"], NAMES["embedding"]
+        # Some versions of PEFT save a whole table again under these names.
+        copies = [name for name in tensors if ".original_module." in name or ".modules_to_save." in name]
+        check_tensors(tensors, shapes, [*copies, head], f"The adapter {folder} does not fit the model.")
+        if architecture.tied_head and {head, embedding} & tensors.keys():
+            shared = config.get("ensure_weight_tying", bool, False)
+            if not (same_values(tensors[head], tensors[embedding]) if head in tensors else shared):
+                raise config.error("modules_to_save unties the model's head from its embedding. Merge it with PEFT.")
+
+    def _read(self, name: str, index: Index) -> np.ndarray:
+        if not self.specs[name].stacked:
+            return self._tensors[NAMES[name]].read(index[0])[:, index[1]]
+        layers = range(index[0].start, index[0].stop)
+        values = np.stack([self._tensors[NAMES[name].format(layer)].read() for layer in layers])
+        if name in ROTATED and self._architecture.rope_interleaved:
+            values = values[:, hf.halves_order(values.shape[1], self._architecture).argsort()]
+        return values[:, *index[1:]]
+
+
+def _refuse_unsupported(config: Settings) -> None:
+    faults = [
+        f"{key} is {config.values[key]!r:.60}, which means {meaning}."
+        for meaning, keys in UNSUPPORTED.items()
+        for key in keys.split()
+        if config.values.get(key)
+    ]
+    for key, default, needed in (("peft_type", ..., "LORA"), ("bias", "none", "none")):
+        if (value := config.get(key, str, default)) != needed:
+            faults.append(f"{key} is {value}, and only {needed} is supported.")
+    if (start := config.get("init_lora_weights", bool | str, True)) not in STARTS_THAT_KEEP_THE_BASE:
+        faults.append(f"init_lora_weights is {start}, which changes the base's weights too.")
+    if faults:
+        remedy = "Merge it with PEFT's merge_and_unload, and name the result as model.source."
+        raise config.error("\n  ".join(["this adapter is not supported.", *faults, remedy]))
+
+
+def _read_config(config: Settings, stored: set[str], architecture: Architecture) -> Adapter:
+    """The tensors say what was trained, since target_modules may be a pattern."""
+    rank = config.get("r", PositiveInt)
+    alpha = config.get("lora_alpha", PositiveFloat)
+    whole = [name for name in TABLES if NAMES[name] in stored]
+    if architecture.tied_head and whole:
+        whole = ["embedding"]
+    indices = config.get("trainable_token_indices", list[NonNegativeInt] | dict[str, list[NonNegativeInt]], {})
+    lists = list(indices.values()) if isinstance(indices, dict) else [indices]
+    by_rows = [name for name in TABLES if name in architecture.weights and name not in whole]
+    if any(lists) and (any(ids != lists[0] for ids in lists) or len(lists) < len(by_rows)):
+        raise config.error("trainable_token_indices must name the same tokens for embed_tokens and lm_head.")
+    return Adapter(
+        rank=rank,
+        alpha=alpha * math.sqrt(rank) if config.get("use_rslora", bool, False) else alpha,
+        targets=tuple(name for name in PROJECTIONS if NAMES[f"{name}_lora_a"].format(0) in stored),
+        dropout=config.get("lora_dropout", NonNegativeFloat, 0.0),
+        also_train=tuple(whole),
+        token_ids=tuple(lists[0]) if lists else (),
+    )
+
+
+def write(folder: epath.Path, stream: Stream) -> None:
+    model = stream.model
+    assert isinstance(model, MergedModel), "only a LoRA run has an adapter"
+    architecture, trained = model.architecture, model.trained()
+    place_of = places(trained.specs, NAMES)
+    if architecture.tied_head and "embedding" in trained.specs:
+        # A copy serves the versions of PEFT that cannot tie the two.
+        place_of[NAMES["head"]] = place_of[NAMES["embedding"]]
+
+    def contents() -> Iterator[np.ndarray]:
+        for name, layer in place_of.values():
+            for block in blocks(name, trained.specs[name], layer):
+                values = trained.read(*block)
+                if name in ROTATED and architecture.rope_interleaved:  # as in the base's own export
+                    values = values[:, hf.halves_order(values.shape[1], architecture)]
+                values = values.astype(DTYPES[stream.dtype], order="C")
+                stream.advance(values.nbytes)
+                yield values
+
+    tensors = [Tensor(key, stream.dtype, trained.specs[name].shape[-2:]) for key, (name, _) in place_of.items()]
+    write_file(folder / WEIGHTS, tensors, contents())
+    write_json(folder / CONFIG, _config_for(model))  # last, because it marks the folder as whole
+
+
+def _config_for(model: MergedModel) -> dict[str, Any]:
+    adapter, trained = model.adapter, model.adapter.weights(model.architecture)
+    on_hub = hub.HUB_ID.fullmatch(model.base)
+    if not on_hub and not any((epath.Path(model.base) / name).exists() for name in (hf.INDEX, hf.SINGLE_FILE)):
+        log.warning("PEFT cannot load the base, %s. Convert that with --to hf, and add the adapter to it.", model.base)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": on_hub["repository"] if on_hub else model.base,
+        "revision": on_hub and on_hub["revision"],
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha if adapter.alpha % 1 else int(adapter.alpha),
+        "lora_dropout": adapter.dropout,
+        "target_modules": [SHORT_NAMES[name] for name in adapter.targets],
+        "modules_to_save": [SHORT_NAMES[name] for name in TABLES if name in trained] or None,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    # Newer keys appear only when needed, because an older PEFT warns of them.
+    if model.architecture.tied_head and "embedding" in trained:
+        config |= {"modules_to_save": [SHORT_NAMES[name] for name in TABLES], "ensure_weight_tying": True}
+    if rows := {SHORT_NAMES[name]: adapter.token_ids for name in TABLES if f"{name}_rows" in trained}:
+        config["trainable_token_indices"] = rows
+    return config
