@@ -140,10 +140,14 @@ def _refuse_unsupported(config: Settings) -> None:
 
 
 def _read_config(config: Settings, stored: set[str], architecture: Architecture) -> Adapter:
-    """The tensors say what was trained, since target_modules may be a pattern."""
     rank = config.get("r", PositiveInt)
     alpha = config.get("lora_alpha", PositiveFloat)
-    whole = [name for name in TABLES if NAMES[name] in stored]
+    # PEFT also saves the tables, unasked, when they were resized.
+    saved = config.get("modules_to_save", list[str], [])
+    whole = [name for name in TABLES if NAMES[name] in stored or {SHORT_NAMES[name], MODULES[name]} & set(saved)]
+    targets = [name for name in PROJECTIONS if NAMES[f"{name}_lora_a"].format(0) in stored]
+    if isinstance(listed := config.get("target_modules", list[str] | str, ""), list):  # a string is a pattern
+        targets = [name for name in PROJECTIONS if any(each.endswith(SHORT_NAMES[name]) for each in listed)]
     if architecture.tied_head and whole:
         whole = ["embedding"]
     indices = config.get("trainable_token_indices", list[NonNegativeInt] | dict[str, list[NonNegativeInt]], {})
@@ -154,7 +158,7 @@ def _read_config(config: Settings, stored: set[str], architecture: Architecture)
     return Adapter(
         rank=rank,
         alpha=alpha * math.sqrt(rank) if config.get("use_rslora", bool, False) else alpha,
-        targets=tuple(name for name in PROJECTIONS if NAMES[f"{name}_lora_a"].format(0) in stored),
+        targets=tuple(targets),
         dropout=config.get("lora_dropout", NonNegativeFloat, 0.0),
         also_train=tuple(whole),
         token_ids=tuple(lists[0]) if lists else (),
