@@ -15,6 +15,7 @@ import tempfile
 import time
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from etils import epath
@@ -43,20 +44,20 @@ class RandomModel(StoredModel):
         return (bits & 0xBFFF).view(DTYPES["bfloat16"])  # without the exponent's top bit, all are finite
 
 
-def read_as_shards(source: str) -> None:
-    """What a host asks of the reader when it loads a model for training on eight devices."""
+def load_for_training(source: str) -> None:
+    """The trainer's own loader. The shards are dropped where they would go to the chips, leaving the host's part."""
+    import jax
+
+    from model.sharding import MeshShape, make_mesh
+    from model.weights import load_weight
+
+    jax.config.update("jax_num_cpu_devices", DEVICES)
+    mesh = make_mesh(MeshShape(fsdp=DEVICES), jax.devices("cpu"))
     model = open_model(source)
     model.fetch()
-    for (name, spec), device in itertools.product(model.architecture.weights.items(), range(DEVICES)):
-        model.read(
-            name,
-            tuple(
-                slice(device * size // DEVICES, (device + 1) * size // DEVICES)
-                if axis in ("hidden", "vocab")
-                else slice(None)
-                for axis, size in zip(spec.axes, spec.shape, strict=True)
-            ),
-        )
+    with mock.patch.multiple(jax, device_put=lambda *_: None, make_array_from_single_device_arrays=lambda *_: None):
+        for name, spec in model.specs.items():
+            load_weight(model.read, name, spec, mesh, np.float32)
 
 
 def measure(command: list[str | Path], source: Path) -> tuple[float, float]:
@@ -105,7 +106,7 @@ def run(scratch: Path, layers: int) -> None:
         if after != "eole" and after not in loads:
             loads[after] = measure([sys.executable, __file__, source, "--load"], source)
     for name, (seconds, peak) in loads.items():
-        print(f"\nReading {name} as {DEVICES} shards: {seconds:.1f} s, peak {peak:.2f} GiB")
+        print(f"\nLoading {name} as float32 for {DEVICES} chips: {seconds:.1f} s, peak {peak:.2f} GiB")
     if checksum(source) != original:
         sys.exit("The tensors changed on the way.")
     print("\nThe last folder's shards equal the first's.")
@@ -115,10 +116,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--load", action="store_true", help="only read the model in FOLDER as shards")
+    parser.add_argument("--load", action="store_true", help="only load the model in FOLDER for training")
     arguments = parser.parse_args()
     if arguments.load:
-        read_as_shards(arguments.folder)
+        load_for_training(arguments.folder)
     else:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
             run(Path(scratch), arguments.layers)
