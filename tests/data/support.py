@@ -1,0 +1,105 @@
+"""Small builders that the data tests share."""
+
+import functools
+import importlib.util
+import itertools
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+
+from data.tokenizer import load_tokenizer
+
+quick = settings(max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+system, user, assistant, reply = (functools.partial(turn, role) for role in ("system", "user", "assistant", "tool"))
+
+
+def call(name, arguments, **more):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}, **more}
+
+
+def calling(*calls, **more):
+    return assistant("", tool_calls=list(calls), **more)
+
+
+def tool(name, **types):
+    properties = {key: {"type": kind, "description": f"The {key}."} for key, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)}
+    return {"type": "function", "function": {"name": name, "description": f"Gets {name}.", "parameters": parameters}}
+
+
+def chat(*messages, **columns):
+    return {"messages": list(messages), **columns}
+
+
+TOOLS = [tool("weather", city="string"), tool("time", zone="integer")]
+WEATHER, TIME = call("weather", {"city": "Zürich <b>"}), call("time", {"zone": 2})
+TOOL_CHAT = [system("Be brief."), user("Rain?"), calling(WEATHER), reply("wet"), assistant("Yes.")]
+
+
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def plain(corpus):
+    return [(ids.tolist(), targets.tolist()) for ids, targets in corpus.train]
+
+
+def trained(corpus, tokenizer):
+    """For each sequence, the text of each run of targets."""
+    return [
+        [
+            tokenizer.decode(token for token, _ in run)
+            for is_target, run in itertools.groupby(zip(ids, targets, strict=True), lambda pair: pair[1])
+            if is_target
+        ]
+        for ids, targets in corpus.train
+    ]
+
+
+def texts(corpus, tokenizer):
+    return [tokenizer.decode(ids) for ids, _ in corpus.train]
+
+
+def installed_file(package, name):
+    """A file of a package, which is slow to import."""
+    if (found := importlib.util.find_spec(package)) is None:
+        pytest.skip(f"{package} is not installed")
+    return Path(found.submodule_search_locations[0]) / name
+
+
+def published(name):
+    return installed_file("trl", f"chat_templates/{name}.jinja").read_text(encoding="utf-8")
+
+
+def with_template(folder, template, eos="</s>", source="bytes", **options):
+    """A tokenizer with `template`, in which each of the template's tags is one token."""
+    tags = re.findall(r"<[|｜][^<>\s]+[|｜]>|</?(?:think|tool_call|\w+_of_turn)>|\[/?INST\]", template)
+    special = {"bos_token": "<s>", "eos_token": eos, "additional_special_tokens": sorted(set(tags))}
+    (folder / "special.json").write_text(json.dumps(special))
+    (folder / "template.jinja").write_text(template, encoding="utf-8")
+    files = {"chat_template": str(folder / "template.jinja"), "special_tokens": str(folder / "special.json")}
+    return load_tokenizer(str(source), **files, **options)
+
+
+def reference(tokenizer, folder):
+    """What transformers makes of the tokenizer's saved files."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer.save(folder)
+    return PreTrainedTokenizerFast.from_pretrained(folder)

@@ -1,0 +1,148 @@
+import csv
+import gzip
+import io
+import json
+
+import fsspec
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import feather, parquet
+
+from data.errors import DataError
+from data.files import find_files, read_records
+from tests.data.support import TIME, TOOLS, WEATHER, call, calling, chat, json_lines, plain, quick, texts, user
+
+RECORDS = [{"prompt": 'Say "hi",\n\tnow', "response": "héllo; 你好"}, {"prompt": "007", "response": "NA"}]
+LINES = json_lines(RECORDS)
+
+
+def table(records, **options):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(records[0]), **options)
+    writer.writeheader()
+    writer.writerows(records)
+    return text.getvalue()
+
+
+def columnar(records, save):
+    stream = io.BytesIO()
+    save(pa.Table.from_pylist(records), stream)
+    return stream.getvalue()
+
+
+def arrow_stream(rows, stream):
+    with pa.ipc.new_stream(stream, rows.schema) as writer:
+        writer.write_table(rows)
+
+
+def read(location):
+    return [
+        record for file in find_files(location) for _, record in read_records(file, lambda cells: "prompt" in cells)
+    ]
+
+
+FILES = {
+    "plain.jsonl": LINES,
+    "windows.jsonl": "\ufeff" + LINES.replace("\n", "\r\n") + "\r\n",
+    "lines.json": LINES.strip(),
+    "array.json": "\ufeff\n" + json.dumps(RECORDS, indent=2),
+    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "a.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "a.csv": table(RECORDS),
+    "excel.CSV": "\ufeffMy data;\r\n\r\n" + table(RECORDS, delimiter=";") + ";\r\n",
+    "a.tsv": table(RECORDS, delimiter="\t"),
+    "a.parquet": columnar(RECORDS, parquet.write_table),
+    "file.arrow": columnar(RECORDS, feather.write_feather),
+    "stream.arrow": columnar(RECORDS, arrow_stream),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_records(name, write):
+    assert read(write(FILES[name], name)) == RECORDS
+
+
+def test_any_text_survives_json_and_csv(write):
+    cells = st.text(st.characters(codec="utf-8", exclude_characters="\r"), max_size=8).map("x{}".format)
+
+    @quick
+    @given(st.lists(st.fixed_dictionaries({"prompt": cells, "response": cells}), min_size=1, max_size=3))
+    def check(records):
+        assert read(write(json.dumps(records, ensure_ascii=False), "a.json")) == records
+        assert read(write("\n".join(json.dumps(r, ensure_ascii=False) for r in records), "a.jsonl")) == records
+        assert read(write(table(records), "a.csv")) == records
+
+    check()
+
+
+def test_an_array_longer_than_the_window(write, monkeypatch):
+    monkeypatch.setattr("data.files.MAX_CHARACTERS", 100)
+    assert read(write(json.dumps(RECORDS * 50, indent=1), "a.json")) == RECORDS * 50
+
+
+def test_a_text_file_has_an_example_a_line(write, build, letters):
+    assert texts(build(write("one\r\n\r\n two \n", "a.txt")), letters) == ["one<|endoftext|>", " two <|endoftext|>"]
+
+
+def test_folders_and_globs_are_read_in_order_of_name(write, tmp_path):
+    for name in ("set/b/2.jsonl", "set/a.jsonl", "set/.hidden/c.jsonl", "set/README.txt", "set/state.json"):
+        write([{"text": name}], name)
+    assert read(str(tmp_path / "set")) == [{"text": "set/a.jsonl"}, {"text": "set/b/2.jsonl"}]
+    assert read(str(tmp_path / "set/*/2*")) == [{"text": "set/b/2.jsonl"}]
+
+
+def test_parquet_adds_no_foreign_nulls(write, build):
+    calls = [WEATHER, TIME]
+    records = [chat(user("Q"), calling(each), tools=[offered]) for each, offered in zip(calls, TOOLS, strict=True)]
+    assert plain(build(write(columnar(records, parquet.write_table), "a.parquet"))) == plain(build(records))
+
+
+def test_a_null_in_a_json_string_survives_parquet(write, build, letters):
+    records = [chat(user("Q"), calling(call("f", '{"a": null}')))]
+    assert '{"a": null}' in texts(build(write(columnar(records, parquet.write_table), "a.parquet")), letters)[0]
+
+
+BROKEN = {
+    "cut.jsonl": (LINES + '\n{"prompt": "x', ":4: the line is not valid JSON"),
+    "latin.jsonl": (LINES.encode() + b'{"text": "caf\xe9"}', ":3: the text is not valid UTF-8"),
+    "deep.jsonl": ('{"a":' * 100_000, ":1: values are nested"),
+    "deep.json": ("[" * 100_000, ":1: values are nested"),
+    "comma.json": ('[\n{"text": "a"}\n{"text": "b"}]', ":3: not valid JSON"),
+    "cut.json": ('[{"text": "a"},\n', ":2: not valid JSON"),
+    "wide.csv": ('prompt,response\n"a\nb",c\nd,e,f\n', ":4: the row has 3 cells"),
+    "quote.csv": ('prompt,response\n"a,b\nc,d\n', ":2: unexpected end"),
+    "twice.csv": ("text,Text\na,b\n", ":1: two columns"),
+    "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], ": cannot be read as .jsonl.gz"),
+    "text.parquet": (LINES, ": cannot be read as .parquet"),
+    "empty.jsonl": ("", ": holds no examples"),
+    "sheet.xlsx": ("", ": unknown format"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_names_the_place_and_the_cause(name, write, build):
+    content, message = BROKEN[name]
+    with pytest.raises(DataError, match=name + message):
+        build(write(content, name))
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(DataError, match=r"absent\.jsonl: no data file is there"):
+        find_files(str(tmp_path / "absent.jsonl"))
+
+
+@pytest.mark.ci
+def test_files_in_a_bucket(bucket):
+    for name in ("a.parquet", "a.jsonl.gz"):
+        with fsspec.open(f"{bucket}/{name}", "wb") as stream:
+            stream.write(FILES[name])
+    assert read(bucket) == RECORDS * 2
+    assert read(f"{bucket}/*.parquet") == RECORDS
+
+
+@pytest.mark.ci
+def test_a_file_on_the_hub():
+    [file] = find_files("hf://google-bert/bert-base-uncased/vocab.txt")
+    assert next(read_records(file, bool)) == (1, {"text": "[PAD]"})
