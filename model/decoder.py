@@ -17,7 +17,8 @@ from model import vocabulary
 from model.architecture import Architecture
 from model.attention import attend
 from model.gradient_sums import Sums, tap
-from model.layers import Layer, RMSNorm, Weights
+from model.layers import Layer, LowRank, RMSNorm, Weights
+from model.lora import NOTHING_TRAINED, TABLES, Adapter
 from model.rope import rotation
 from model.sharding import RULES, gather, own_part
 
@@ -60,18 +61,39 @@ class Decoder(nnx.Module):
     `sums` is passed through for `model.gradient_sums`; it is empty when no gradient is wanted.
     """
 
-    def __init__(self, architecture: Architecture, execution: Execution, weights: Weights) -> None:
-        self.architecture, self.execution = architecture, execution
-        self.head_name = "embedding" if architecture.tied_head else "head"
+    def __init__(
+        self, architecture: Architecture, adapter: Adapter | None, execution: Execution, weights: Weights
+    ) -> None:
+        self.architecture, self.adapter, self.execution = architecture, adapter or NOTHING_TRAINED, execution
         self.weights = nnx.Dict({name: nnx.Param(weight) for name, weight in weights.items()})
 
-    def _tapped(self, name: str, sums: Sums) -> tuple[Array, Sums]:
-        weights, sums = tap({name: self.weights[name][...]}, sums)
-        return weights[name], sums
+    def layers(self) -> tuple[Array, Weights]:
+        """What to scan over: each layer's number and weights."""
+        names = [name for name in self.weights if not name.startswith((*TABLES, "final_norm"))]
+        return jnp.arange(self.architecture.layers), {name: self.weights[name][...] for name in names}
 
-    def hidden(self, tokens_BL: Array, positions_BL: Array, segments_BL: Array, sums: Sums) -> tuple[Array, Sums]:
-        """The final, normalised hidden state of this device's part of each row."""
-        architecture, execution = self.architecture, self.execution
+    def _table(self, name: str, sums: Sums) -> tuple[vocabulary.Table, Sums]:
+        held, sums = tap({key: self.weights[key][...] for key in self.weights if key.startswith(name)}, sums)
+        rows_TD = held.get(f"{name}_rows", jnp.zeros((0, self.architecture.hidden_size)))
+        token_ids_T = jnp.array(self.adapter.token_ids[: len(rows_TD)], jnp.int32)
+        return vocabulary.Table(held[name], token_ids_T, rows_TD), sums
+
+    def embed(self, tokens_BL: Array, sums: Sums) -> tuple[Array, Sums]:
+        tokens_BS = own_part(tokens_BL, RULES["length"], axis=1)
+        table, sums = self._table("embedding", sums)
+        x_ND = vocabulary.embed(table, tokens_BS.reshape(-1), self.execution.dtype, self.execution.head_chunk)
+        return x_ND.reshape(*tokens_BS.shape, -1), sums
+
+    def head(self, x_ND: Array, sums: Sums) -> tuple[Array, vocabulary.Table, Sums]:
+        """The last layer's output normalised, and the table that turns it into logits."""
+        held, sums = tap({"final_norm": self.weights["final_norm"][...]}, sums)
+        table, sums = self._table("embedding" if self.architecture.tied_head else "head", sums)
+        return RMSNorm(held["final_norm"], self.architecture.norm_eps)(x_ND), table, sums
+
+    def _through_layers(
+        self, x_BSD: Array, positions_BL: Array, segments_BL: Array, keys_B: Array | None, sums: Sums
+    ) -> tuple[Array, Sums]:
+        architecture, adapter, execution = self.architecture, self.adapter, self.execution
         cos_sin = rotation(architecture, positions_BL)
         attend_in_row = functools.partial(attend, execution.attention, architecture.sliding_window, segments_BL)
 
@@ -79,30 +101,29 @@ class Decoder(nnx.Module):
         def run_layer(carry: tuple[Array, Sums], layer: tuple[Array, Weights]) -> tuple[tuple[Array, Sums], None]:
             (x_BSD, sums), (index, weights) = carry, layer
             weights, sums = tap(weights, sums, index)
-            x_BSD = Layer(architecture, weights)(checkpoint_name(x_BSD, "layer_input"), cos_sin, attend_in_row)
-            return (x_BSD, sums), None
+            block = Layer(architecture, weights, LowRank(adapter, index, keys_B))
+            return (block(checkpoint_name(x_BSD, "layer_input"), cos_sin, attend_in_row), sums), None
 
-        tokens_BS = own_part(tokens_BL, RULES["length"], axis=1)
-        embedding, sums = self._tapped("embedding", sums)
-        x_ND = vocabulary.embed(embedding, tokens_BS.reshape(-1), execution.dtype, execution.head_chunk)
-        stacked = {name: self.weights[name][...] for name, spec in architecture.weights.items() if spec.stacked}
-        start = (x_ND.reshape(*tokens_BS.shape, -1), sums)
-        (x_BSD, sums), _ = lax.scan(run_layer, start, (jnp.arange(architecture.layers), stacked))
-        scale, sums = self._tapped("final_norm", sums)
-        return RMSNorm(scale, architecture.norm_eps)(x_BSD), sums
+        return lax.scan(run_layer, (x_BSD, sums), self.layers())[0]
 
     def log_probs(
-        self, tokens_BL: Array, positions_BL: Array, segments_BL: Array, targets_BL: Array, sums: Sums
+        self,
+        tokens_BL: Array,
+        positions_BL: Array,
+        segments_BL: Array,
+        targets_BL: Array,
+        sums: Sums,
+        dropout_keys_B: Array | None = None,
     ) -> tuple[Array, Sums]:
         """Each target token's log-probability given the tokens before it, and 0 elsewhere, as (B, L)."""
-        hidden_BSD, sums = self.hidden(tokens_BL, positions_BL, segments_BL, sums)
+        x_BSD, sums = self.embed(tokens_BL, sums)
+        x_BSD, sums = self._through_layers(x_BSD, positions_BL, segments_BL, dropout_keys_B, sums)
+        hidden_ND, table, sums = self.head(x_BSD.reshape(-1, x_BSD.shape[-1]), sums)
         # A row's first token is never a target, so rolling it to the end is harmless.
         labels_N, wanted_N = (
             own_part(jnp.roll(x, -1, axis=1), RULES["length"], axis=1).reshape(-1) for x in (tokens_BL, targets_BL)
         )
-        head, sums = self._tapped(self.head_name, sums)
-        hidden_ND = hidden_BSD.reshape(len(labels_N), -1)
         found_N = vocabulary.label_log_probs(
-            hidden_ND, head, labels_N, wanted_N, self.architecture.vocab_size, self.execution.head_chunk
+            hidden_ND, table, labels_N, wanted_N, self.architecture.vocab_size, self.execution.head_chunk
         )
         return jnp.roll(gather(found_N.reshape(len(tokens_BL), -1), RULES["length"], axis=1), 1, axis=1), sums

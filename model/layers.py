@@ -1,10 +1,13 @@
 """One decoder layer, as one device sees it.
 
 Shapes: B rows, L length, S this device's part of the length, D hidden size, H query heads, K key/value
-heads, E head size. `checkpoint_name` marks the activations that a rematerialisation policy may keep.
+heads, E head size, I inputs, O outputs, N tokens, R rank.
+`checkpoint_name` marks the activations that a rematerialisation policy may keep.
 """
 
+import functools
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +16,11 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from model.architecture import Architecture
+from model.lora import PROJECTIONS, Adapter
 from model.products import project
+from model.quantize import expand
 from model.rope import rotate
-from model.sharding import RULES, gather, scatter
+from model.sharding import RULES, gather, own_part, scatter
 
 Weights = Mapping[str, Array]
 Attend = Callable[[Array, Array, Array], Array]
@@ -32,27 +37,59 @@ class RMSNorm(nnx.Module):
         return (normed * self.scale[...]).astype(x.dtype)
 
 
+class LowRank(NamedTuple):
+    """What a layer's adapters need beside their weights."""
+
+    adapter: Adapter
+    layer: Array
+    keys_B: Array | None  # of each row's dropout, which is off without them
+
+    def dropped(self, x_BLI: Array, name: str, is_split: bool) -> Array:
+        """The mask follows from the row, layer and projection alone, so it is the same under every layout."""
+        if self.keys_B is None or not self.adapter.dropout:
+            return x_BLI
+        axes, share = RULES["heads"] if is_split else (), 1 - self.adapter.dropout
+
+        def mask(key: Array) -> Array:
+            key = jax.random.fold_in(key, self.layer * len(PROJECTIONS) + PROJECTIONS.index(name))
+            return jax.random.bernoulli(key, share, (x_BLI.shape[1], x_BLI.shape[2] * jax.lax.axis_size(axes)))
+
+        return jnp.where(own_part(jax.vmap(mask)(self.keys_B), axes, axis=2), x_BLI / share, 0)
+
+
 class Linear(nnx.Module):
     """A projection. One that `closes` a block adds up the parts that the tensor shards computed."""
 
-    def __init__(self, weights: Weights, name: str, closes: bool = False) -> None:
-        self.weight = nnx.Param(weights[name])
-        self.bias = nnx.Param(weights[f"{name}_bias"]) if f"{name}_bias" in weights else None
-        self.closes = closes
+    def __init__(self, weights: Weights, name: str, low_rank: LowRank, closes: bool = False) -> None:
+        parts = ("", "_codes", "_scales", "_bias", "_lora_a", "_lora_b")
+        self.parts = nnx.Dict(
+            {f"weight{part}": nnx.Param(weights[name + part]) for part in parts if name + part in weights}
+        )
+        self.dropped = functools.partial(low_rank.dropped, name=name, is_split=closes)
+        self.scale, self.closes = low_rank.adapter.scale, closes
 
     def __call__(self, x_BLI: Array) -> Array:
-        weight_OI = gather(self.weight[...].astype(x_BLI.dtype), RULES["stored"])
-        y = project(x_BLI.reshape(-1, x_BLI.shape[-1]), weight_OI).reshape(*x_BLI.shape[:-1], -1)
+        parts, dtype = {name: part[...] for name, part in self.parts.items()}, x_BLI.dtype
+        if "weight" in parts:
+            weight_OI = gather(parts["weight"].astype(dtype), RULES["stored"])
+        else:
+            codes, scales = (gather(parts[name], RULES["stored"], axis=1) for name in ("weight_codes", "weight_scales"))
+            weight_OI = expand(codes, scales, dtype)
+        y_NO = project(x_BLI.reshape(-1, x_BLI.shape[-1]), weight_OI)
+        if "weight_lora_a" in parts:
+            low_NR = project(self.dropped(x_BLI).reshape(-1, x_BLI.shape[-1]), parts["weight_lora_a"].astype(dtype))
+            y_NO += project(low_NR, (parts["weight_lora_b"] * self.scale).astype(dtype))
+        y = y_NO.reshape(*x_BLI.shape[:-1], -1)
         if self.closes:
             y = scatter(y, RULES["length"], axis=1)
-        return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
+        return (y + parts["weight_bias"]).astype(dtype) if "weight_bias" in parts else y
 
 
 class Attention(nnx.Module):
-    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+    def __init__(self, architecture: Architecture, weights: Weights, low_rank: LowRank) -> None:
         self.architecture = architecture
-        self.query, self.key, self.value = (Linear(weights, name) for name in ("query", "key", "value"))
-        self.output = Linear(weights, "output", closes=True)
+        self.query, self.key, self.value = (Linear(weights, name, low_rank) for name in ("query", "key", "value"))
+        self.output = Linear(weights, "output", low_rank, closes=True)
         if architecture.qk_norm:
             self.query_norm = RMSNorm(weights["query_norm"], architecture.norm_eps)
             self.key_norm = RMSNorm(weights["key_norm"], architecture.norm_eps)
@@ -72,9 +109,9 @@ class Attention(nnx.Module):
 
 
 class SwiGLU(nnx.Module):
-    def __init__(self, weights: Weights) -> None:
-        self.gate, self.up = Linear(weights, "gate"), Linear(weights, "up")
-        self.down = Linear(weights, "down", closes=True)
+    def __init__(self, weights: Weights, low_rank: LowRank) -> None:
+        self.gate, self.up = Linear(weights, "gate", low_rank), Linear(weights, "up", low_rank)
+        self.down = Linear(weights, "down", low_rank, closes=True)
 
     def __call__(self, x_BSD: Array) -> Array:
         x_BLD = gather(x_BSD, RULES["length"], axis=1)
@@ -83,13 +120,13 @@ class SwiGLU(nnx.Module):
 
 
 class Layer(nnx.Module):
-    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+    def __init__(self, architecture: Architecture, weights: Weights, low_rank: LowRank) -> None:
         self.parallel_residual = architecture.parallel_residual
         self.attention_norm = RMSNorm(weights["attention_norm"], architecture.norm_eps)
-        self.attention = Attention(architecture, weights)
+        self.attention = Attention(architecture, weights, low_rank)
         mlp_norm = "attention_norm" if architecture.shared_norm else "mlp_norm"
         self.mlp_norm = RMSNorm(weights[mlp_norm], architecture.norm_eps)
-        self.mlp = SwiGLU(weights)
+        self.mlp = SwiGLU(weights, low_rank)
 
     def __call__(self, x_BSD: Array, cos_sin: tuple[Array, Array], attend: Attend) -> Array:
         attended = x_BSD + self.attention(self.attention_norm(x_BSD), cos_sin, attend)

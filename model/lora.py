@@ -53,3 +53,12 @@ class Adapter:
 
 
 NOTHING_TRAINED = Adapter(rank=1, alpha=1, targets=())
+
+
+def weight_specs(architecture: Architecture, adapter: Adapter | None) -> dict[str, WeightSpec]:
+    """Every array that the decoder reads."""
+    if adapter is None:
+        return architecture.weights
+    return {name: spec for name, (spec, _) in adapter.frozen(architecture, None).items()} | adapter.weights(
+        architecture
+    )

@@ -32,7 +32,7 @@ NF4_LEVELS = _normal_float_levels()
 
 
 def stored_arrays(name: str, spec: WeightSpec, kind: Kind) -> dict[str, tuple[WeightSpec, Any]]:
-    """The specs and dtypes of what `quantize` makes of a stacked projection."""
+    """The specs and dtypes of a stacked projection's codes and scales."""
     (layers, outputs, inputs), (_, output_axis, input_axis) = spec.shape, spec.axes
 
     def transposed(lines: int) -> WeightSpec:
@@ -45,9 +45,13 @@ def stored_arrays(name: str, spec: WeightSpec, kind: Kind) -> dict[str, tuple[We
     }
 
 
-def _encode(values: np.ndarray, kind: Kind) -> tuple[np.ndarray, np.ndarray]:
+def _blocks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     blocks = values.astype(np.float32).reshape(*values.shape[:-1], -1, math.gcd(values.shape[-1], BLOCK))
-    scales = np.abs(blocks).max(-1, keepdims=True).astype(ml_dtypes.bfloat16)
+    return blocks, np.abs(blocks).max(-1, keepdims=True).astype(ml_dtypes.bfloat16)
+
+
+def _encode(values: np.ndarray, kind: Kind) -> tuple[np.ndarray, np.ndarray]:
+    blocks, scales = _blocks(values)
     blocks /= np.where(scales == 0, 1, scales.astype(np.float32))
     if kind == "int8":
         return np.rint(blocks * 127).clip(-127, 127).astype(np.int8), scales
@@ -64,13 +68,17 @@ def round_trip(values: np.ndarray, kind: Kind) -> np.ndarray:
     return (levels * scales.astype(np.float32)).reshape(values.shape)
 
 
-def quantize(values_OI: np.ndarray, kind: Kind) -> tuple[np.ndarray, np.ndarray]:
-    """Codes and scales, transposed. A byte of NF4 holds one code from each half of its block."""
-    codes_ONQ, scales_ON1 = _encode(values_OI, kind)
+def stored_scales(values_OI: np.ndarray) -> np.ndarray:
+    return _blocks(values_OI)[1][..., 0].T
+
+
+def stored_codes(values_OI: np.ndarray, kind: Kind) -> np.ndarray:
+    """A byte of NF4 holds one code from each half of its block."""
+    codes_ONQ = _encode(values_OI, kind)[0]
     if kind == "nf4":
         low, high = np.split(codes_ONQ, 2, axis=-1)
         codes_ONQ = low | (high << 4)
-    return codes_ONQ.reshape(len(values_OI), -1).T, scales_ON1[..., 0].T
+    return codes_ONQ.reshape(len(values_OI), -1).T
 
 
 def expand(codes: "Array", scales_NO: "Array", dtype: Any) -> "Array":

@@ -6,7 +6,7 @@ devices, V this device's part of the vocabulary, D hidden size.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,21 +21,38 @@ def _chunks(x_N: Array, chunk: int) -> Array:
     return padded.reshape(-1, chunk, *x_N.shape[1:])
 
 
-def _local_ids(ids_C: Array, table_VD: Array) -> Array:
-    """All devices' ids as lines of this device's table. Those that it does not hold are out of range."""
-    ids_G = gather(ids_C, VOCAB_AXES) - lax.axis_index(VOCAB_AXES) * len(table_VD)
-    return jnp.where(ids_G < 0, len(table_VD), ids_G)
+def _own_lines(ids: Array, lines_VD: Array) -> Array:
+    """Ids as lines of this device's part of a table. Those that it does not hold are out of range."""
+    own = ids - lax.axis_index(VOCAB_AXES) * len(lines_VD)
+    return jnp.where(own < 0, len(lines_VD), own)
 
 
-def embed(table_VD: Array, ids_N: Array, dtype: Any, chunk: int) -> Array:
+class Table(NamedTuple):
+    """This device's lines of a table, and the T trained rows of an adapter that replace some, usually none."""
+
+    lines_VD: Array
+    token_ids_T: Array
+    rows_TD: Array
+
+    def merged(self, dtype: Any) -> Array:
+        replaced = self.lines_VD.astype(dtype).at[_own_lines(self.token_ids_T, self.lines_VD)]
+        return replaced.set(self.rows_TD.astype(dtype), mode="drop")
+
+
+def embed(table: Table, ids_N: Array, dtype: Any, chunk: int) -> Array:
     def look_up(ids: Array) -> Array:
-        lines = table_VD.at[_local_ids(ids, table_VD)].get(mode="fill", fill_value=0)
-        return scatter(lines.astype(dtype), VOCAB_AXES)
+        own = _own_lines(gather(ids, VOCAB_AXES), table.lines_VD)
+        return scatter(table.lines_VD.at[own].get(mode="fill", fill_value=0).astype(dtype), VOCAB_AXES)
 
     # Every device briefly holds the vectors of all; in one piece while that is no more than 8 times its own.
     if lax.axis_size(VOCAB_AXES) <= 8:
-        return look_up(ids_N)
-    return lax.map(look_up, _chunks(ids_N, chunk)).reshape(-1, table_VD.shape[1])[: len(ids_N)]
+        x_ND = look_up(ids_N)
+    else:
+        x_ND = lax.map(look_up, _chunks(ids_N, chunk)).reshape(-1, table.lines_VD.shape[1])[: len(ids_N)]
+    if not len(table.token_ids_T):
+        return x_ND
+    is_row_NT = ids_N[:, None] == table.token_ids_T
+    return jnp.where(is_row_NT.any(1, keepdims=True), table.rows_TD[is_row_NT.argmax(1)].astype(dtype), x_ND)
 
 
 def logits(hidden_GD: Array, head_VD: Array, vocab_size: int) -> Array:
@@ -45,52 +62,59 @@ def logits(hidden_GD: Array, head_VD: Array, vocab_size: int) -> Array:
 
 
 def label_log_probs(
-    hidden_ND: Array, head_VD: Array, labels_N: Array, wanted_N: Array, vocab_size: int, chunk: int
+    hidden_ND: Array, table: Table, labels_N: Array, wanted_N: Array, vocab_size: int, chunk: int
 ) -> Array:
     """The log-probability of each wanted label, and 0 for the others, which cost no head product."""
     order = jnp.argsort(~wanted_N, stable=True)
     busy_chunks = lax.pmax(-(-wanted_N.sum() // chunk), VOCAB_AXES)
     hidden = _chunks(hidden_ND.at[order].get(unique_indices=True), chunk)
-    found = _log_probs(vocab_size, hidden, head_VD, _chunks(labels_N[order], chunk), busy_chunks)
+    found = _log_probs(vocab_size, hidden, table, _chunks(labels_N[order], chunk), busy_chunks)
     found_N = jnp.zeros(len(order)).at[order].set(found.reshape(-1)[: len(order)], unique_indices=True)
     return jnp.where(wanted_N, found_N, 0)
 
 
-def _forward(vocab_size: int, hidden: Array, head_VD: Array, labels: Array, busy_chunks: Array) -> tuple[Array, Any]:
-    head = head_VD.astype(hidden.dtype)
+def _forward(vocab_size: int, hidden: Array, table: Table, labels: Array, busy_chunks: Array) -> tuple[Array, Any]:
+    head = table.merged(hidden.dtype)
 
     def one_chunk(i: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         logits_GV = logits(gather(hidden[i], VOCAB_AXES), head, vocab_size)
         peak_G = lax.pmax(logits_GV.max(-1), VOCAB_AXES)
         total_C = scatter(jnp.exp(logits_GV - peak_G[:, None]).sum(-1), VOCAB_AXES)
         log_total_C = own_part(peak_G, VOCAB_AXES) + jnp.log(total_C)
-        label_G1 = _local_ids(labels[i], head)[:, None]
+        label_G1 = _own_lines(gather(labels[i], VOCAB_AXES), head)[:, None]
         picked_G = jnp.take_along_axis(logits_GV, label_G1, axis=1, mode="fill", fill_value=0)[:, 0]
         return results[0].at[i].set(scatter(picked_G, VOCAB_AXES) - log_total_C), results[1].at[i].set(log_total_C)
 
     log_probs, log_totals = lax.fori_loop(0, busy_chunks, one_chunk, (jnp.zeros(labels.shape),) * 2)
-    return log_probs, (hidden, head_VD, labels, busy_chunks, log_totals)
+    return log_probs, (hidden, table, labels, busy_chunks, log_totals)
 
 
-def _backward(vocab_size: int, saved: tuple[Array, ...], d_log_probs: Array) -> tuple[Array, Array, None, None]:
-    hidden, head_VD, labels, busy_chunks, log_totals = saved
-    head = head_VD.astype(hidden.dtype)
+def _backward(vocab_size: int, saved: tuple[Any, ...], d_log_probs: Array) -> tuple[Array, Table, None, None]:
+    hidden, table, labels, busy_chunks, log_totals = saved
+    head = table.merged(hidden.dtype)
 
-    def one_chunk(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+    def one_chunk(i: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         hidden_GD, log_total_G, d_G = (gather(x[i], VOCAB_AXES) for x in (hidden, log_totals, d_log_probs))
         shares_GV = jnp.exp(logits(hidden_GD, head, vocab_size) - log_total_G[:, None])
-        is_label_GV = _local_ids(labels[i], head)[:, None] == jnp.arange(len(head))
+        is_label_GV = _own_lines(gather(labels[i], VOCAB_AXES), head)[:, None] == jnp.arange(len(head))
         d_logits_GV = ((is_label_GV - shares_GV) * d_G[:, None]).astype(head.dtype)
         d_hidden_CD = scatter(product("gv,vd->gd", d_logits_GV, head).astype(hidden.dtype), VOCAB_AXES)
-        return sums[0].at[i].set(d_hidden_CD), sums[1] + product("gv,gd->vd", d_logits_GV, hidden_GD)
+        d_lines_VD = product("gv,gd->vd", d_logits_GV, hidden_GD)  # the compiler drops this for a frozen table
+        d_logits_GT = d_logits_GV.at[:, _own_lines(table.token_ids_T, head)].get(mode="fill", fill_value=0)
+        return (
+            sums[0].at[i].set(d_hidden_CD),
+            sums[1] + d_lines_VD,
+            sums[2] + product("gt,gd->td", d_logits_GT, hidden_GD),
+        )
 
-    d_hidden, d_head = lax.fori_loop(0, busy_chunks, one_chunk, (jnp.zeros_like(hidden), jnp.zeros(head.shape)))
-    return d_hidden, d_head.astype(head_VD.dtype), None, None
+    start = (jnp.zeros_like(hidden), jnp.zeros(head.shape), jnp.zeros(table.rows_TD.shape))
+    d_hidden, d_lines, d_rows = lax.fori_loop(0, busy_chunks, one_chunk, start)
+    return d_hidden, Table(d_lines.astype(table.lines_VD.dtype), None, d_rows), None, None  # type: ignore[arg-type]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _log_probs(vocab_size: int, hidden: Array, head_VD: Array, labels: Array, busy_chunks: Array) -> Array:
-    return _forward(vocab_size, hidden, head_VD, labels, busy_chunks)[0]
+def _log_probs(vocab_size: int, hidden: Array, table: Table, labels: Array, busy_chunks: Array) -> Array:
+    return _forward(vocab_size, hidden, table, labels, busy_chunks)[0]
 
 
 _log_probs.defvjp(_forward, _backward)

@@ -1,8 +1,10 @@
 """A model's starting weights, each created or loaded already sharded."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,6 +14,8 @@ from jax import Array
 from jax.sharding import Mesh
 
 from model.architecture import Architecture, WeightSpec
+from model.lora import Adapter
+from model.quantize import stored_codes, stored_scales
 from model.sharding import abstract_weight
 
 Reader = Callable[[str, tuple[slice, ...]], np.ndarray]
@@ -19,6 +23,7 @@ INITIAL_SCALE = 0.02
 # A line this much shorter than the typical one has only ever met weight decay.
 UNTRAINED_SHARE = 0.01
 SAMPLED_LINES = 4096
+READERS = 4
 
 
 def _seed(seed: int, name: str, *place: int) -> np.random.Generator:
@@ -46,15 +51,19 @@ def load_weight(read: Reader, name: str, spec: WeightSpec, mesh: Mesh, dtype: An
     for device, index in target.sharding.addressable_devices_indices_map(target.shape).items():
         spans = tuple(range(size)[part] for size, part in zip(target.shape, index, strict=True))
         holders.setdefault(spans, []).append(device)
+    step = 1 if spec.stacked else SAMPLED_LINES
+
+    def fill(shard: np.ndarray, spans: tuple[range, ...], start: int) -> None:
+        end = min(start + step, spans[0].stop, spec.shape[0])  # what lies beyond pads the vocabulary
+        index = (slice(start, end), *(slice(span.start, span.stop) for span in spans[1:]))
+        shard[start - spans[0].start : end - spans[0].start] = read(name, index)
+
     shards = []
-    for (lines, *rest), devices in holders.items():
-        shard = np.zeros([len(span) for span in (lines, *rest)], dtype)
-        stop = min(lines.stop, spec.shape[0])  # what lies beyond pads the vocabulary
-        step = 1 if spec.stacked else SAMPLED_LINES
-        for start in range(lines.start, stop, step):
-            end = min(start + step, stop)
-            index = (slice(start, end), *(slice(span.start, span.stop) for span in rest))
-            shard[start - lines.start : end - lines.start] = read(name, index)
+    for spans, devices in holders.items():
+        shard = np.zeros([len(span) for span in spans], dtype)
+        with ThreadPoolExecutor(READERS) as readers:
+            starts = range(spans[0].start, min(spans[0].stop, spec.shape[0]), step)
+            list(readers.map(functools.partial(fill, shard, spans), starts))
         shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
     return jax.make_array_from_single_device_arrays(target.shape, target.sharding, shards)
 
@@ -108,3 +117,39 @@ class FreshTokens:
             if start <= token < stop:
                 lines[token - start] = mean + 0.1 * spread * _seed(self.seed, name, token).standard_normal(len(mean))
         return lines
+
+
+@dataclasses.dataclass
+class Adapted:
+    """Reads the arrays of a model under an adapter: new low-rank weights, token rows, and quantised projections."""
+
+    base: Reader
+    architecture: Architecture
+    adapter: Adapter
+    seed: int
+    earlier: tuple[Adapter, Reader] | None = None  # an adapter to continue
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        whole, _, part = name.rpartition("_")
+        if part == "rows":
+            return np.concatenate([self._row(whole, token) for token in self.adapter.token_ids[index[0]]])
+        if self.earlier and name in self.earlier[0].weights(self.architecture):
+            return self.earlier[1](name, index)
+        if part in ("codes", "scales"):
+            assert self.adapter.quantize
+            values_OI = self.base(whole, (index[0], index[2], slice(None)))[0]
+            found = stored_codes(values_OI, self.adapter.quantize) if part == "codes" else stored_scales(values_OI)
+            return found[None, index[1]]
+        if whole.endswith("_lora"):
+            # As in PEFT: A is uniform and B is zero, so that training starts from the base model.
+            shape = self.adapter.weights(self.architecture)[name].shape[1:]
+            bound = shape[1] ** -0.5 if part == "a" else 0
+            return _seed(self.seed, name, index[0].start).uniform(-bound, bound, shape)[None, index[1], index[2]]
+        return self.base(name, index)
+
+    def _row(self, table: str, token: int) -> np.ndarray:
+        if self.earlier and token in self.earlier[0].token_ids:
+            table, token, read = f"{table}_rows", self.earlier[0].token_ids.index(token), self.earlier[1]
+        else:
+            read = self.base
+        return read(table, (slice(token, token + 1), slice(0, self.architecture.hidden_size))).astype(np.float32)

@@ -1,3 +1,3 @@
 """Train and fine-tune Llama-class models. `python -m train --help` lists the commands."""
 
-__all__: list[str] = []
+__all__ = ["api"]

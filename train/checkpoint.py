@@ -29,7 +29,7 @@ from train.step import Trained
 from train.storage import names
 
 VERSION = 1
-CHUNK_BYTES = 64 << 20
+SMALLEST_CHUNK_BYTES, CHUNK_BYTES = 1 << 20, 64 << 20
 SAVE_TIMEOUT_SECONDS = 3600
 
 
@@ -87,11 +87,11 @@ def _checksums(trained: dict[str, Trained]) -> dict[str, int]:
 
 
 def _chunking(array: Array) -> ocp.SaveArgs:
-    """A chunk holds at most one layer, so that a conversion can stream."""
+    """A chunk holds at most one layer, unless those are tiny, so that a conversion can stream."""
     if array.ndim < 3:
         return ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES)
     layer_bytes = 4 * math.prod(array.sharding.shard_shape(array.shape)[1:])
-    return ocp.SaveArgs(chunk_byte_size=layer_bytes, shard_axes=(0,))
+    return ocp.SaveArgs(chunk_byte_size=max(layer_bytes, SMALLEST_CHUNK_BYTES), shard_axes=(0,))
 
 
 class Checkpoints:
@@ -125,7 +125,7 @@ class Checkpoints:
         except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
             raise TrainingError(
                 f"Checkpoint {step} could not be written to {self.folder}: {_reason(error)}\n"
-                "The earlier checkpoints are intact. Free some space or restore access, then run the same command again."
+                "Earlier checkpoints are intact. Free some space or restore access, then run the same command again."
             ) from error
         for old in complete_steps(self.folder)[: -self.keep] if self.cluster.is_first else ():
             (self.folder / str(old)).rmtree()
@@ -181,9 +181,7 @@ class Checkpoints:
                     free for n in itertools.count(1) if (free := f"{name}.{label}{f'.{n}' * (n > 1)}") not in present
                 )
                 (self.folder / name).rename(self.folder / aside)
-                warn(
-                    f"Checkpoint {name} is {label.replace('_', ' ')}. It is kept as {self.folder / aside} until you delete it."
-                )
+                warn(f"Checkpoint {name} is {label.replace('_', ' ')}. It is kept as {self.folder / aside}.")
 
 
 def _reason(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import json
 import signal
 import sys
 import traceback
@@ -28,9 +29,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standar
 
 
 def _load(file: str, overrides: list[str] | None) -> "Config":
-    from train.config_file import load_config
+    from train.config_file import load_config, parse_overrides
 
-    return load_config(file, overrides or ())
+    return load_config(file, parse_overrides(overrides or ()))
 
 
 @app.command()
@@ -70,16 +71,9 @@ def preview(
     examples = examples or ("all" if as_json else "3")
     if examples != "all" and not examples.isdecimal():
         raise ConfigError(f"--examples takes a number or `all`, not {examples!r}.")
-    import datetime
+    from train.inspection import preview_job
 
-    from train.job import open_source, prepare_job
-    from train.preview import preview
-
-    stored, architecture = open_source(config, only_if_needed=config.tokenizer.source is not None)
-    job = prepare_job(config, stored, architecture, datetime.date.today(), publish=True)
-    preview(job.corpus, job.tokenizer, job.rows, examples=None if examples == "all" else int(examples), as_json=as_json)
-    for warning in job.warnings:
-        console.warn(warning)
+    preview_job(config, None if examples == "all" else int(examples), as_json)
 
 
 @app.command()
@@ -98,11 +92,44 @@ def plan(
     show_plan(config, target, as_json)
 
 
+@app.command("eval")
+def evaluate(file: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Measure the loss of model.source on data.eval."""
+    config = _load(file, overrides)
+    from train import cluster, devices, inference
+
+    devices.configure_process()
+    cluster.join(None, None, None)
+    results = inference.evaluate(config)
+    if not console.is_silent():
+        print(json.dumps(results) if as_json else "\n".join(f"{name}: {value:,.6g}" for name, value in results.items()))
+
+
+@app.command()
+def generate(
+    source: Source,
+    prompt: Annotated[str | None, typer.Option(help="A user's message. With no prompt, it is a chat.")] = None,
+    file: Annotated[str | None, typer.Option("--input", metavar="FILE", help="Prompts, in any form of data.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: up to the model's length.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
+    dtype: Annotated[str, typer.Option(help="bfloat16 or float32.")] = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Answer prompts, or chat."""
+    from train import devices
+    from train.generate import Speaker, show_answers
+
+    devices.configure_process()
+    speaker = Speaker(source, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, dtype=dtype)
+    show_answers(speaker, prompt, file, as_json)
+
+
 @app.command()
 def convert(
     source: Source,
     dest: Annotated[str, typer.Argument(help="The folder to create.")],
-    to: Annotated[Literal["orbax", "hf", "eole"], typer.Option(help="The format to write.")],
+    to: Annotated[Literal["orbax", "hf", "eole", "peft"], typer.Option(help="The format to write.")],
     dtype: Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. Default: as stored.")] = None,
     max_positions: Annotated[int | None, typer.Option(min=1, help="The context length to record.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is at DEST.")] = False,

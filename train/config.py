@@ -97,7 +97,9 @@ class BatchConfig(Section):
 
 
 class OptimizerConfig(Section):
-    learning_rate: Auto | Positive = key("auto", "The peak rate. Auto is 2e-5.")
+    learning_rate: Auto | Positive = key(
+        "auto", "The peak rate. Auto is 2e-5; 2e-4 with LoRA; 5e-7 for DPO; 5e-6 for DPO with LoRA."
+    )
     schedule: Literal["cosine", "linear", "constant"] = key("cosine", "The decay after the warm-up, toward 0.")
     warmup_steps: Auto | Whole = key("auto", "Auto is 3% of the run.")
     weight_decay: Annotated[float, Field(ge=0)] = key(0.0, "On matrices; not on norms or biases.")
@@ -138,16 +140,48 @@ class ParallelConfig(Section):
     )
 
 
+Projection = Literal[
+    "query", "key", "value", "output", "gate", "up", "down",
+    "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj",
+]  # fmt: skip
+
+
+class LoraConfig(Section):
+    rank: Annotated[Count, Field(le=4096)] = key(16, "Of each adapter.")
+    alpha: Auto | Positive = key("auto", "An adapter's output is scaled by alpha / rank. Auto is 2 x rank.")
+    targets: Literal["all"] | Annotated[list[Projection], Field(min_length=1)] = key(
+        "all", "Some of query, key, value, output, gate, up and down, or PEFT's names for them."
+    )
+    dropout: Share = key(0.0, "On the adapters' inputs.")
+    also_train: list[Text] = key([], "`embedding` or `head` to train it whole, or a token to train its rows of both.")
+    quantize: Literal["nf4", "int8"] | None = key(None, "QLoRA: hold the frozen projections in 4 or 8 bits.")
+    init: Text | None = key(None, "A PEFT adapter or a LoRA run to continue. It sets rank, alpha and targets.")
+
+
+class DpoConfig(Section):
+    beta: Positive = key(0.1, "A larger value keeps the model closer to the reference.")
+    reference: Text | None = key(None, "A model with the same tokenizer. Null is the starting model.")
+
+
 class ExportConfig(Section):
     dtype: Literal["bfloat16", "float16", "float32"] = key("bfloat16", "Of the exported weights.")
-    formats: Auto | list[Literal["hf"]] = key("auto", "Auto is `[hf]`.")
+    formats: Auto | list[Literal["hf", "adapter"]] = key("auto", "Auto is `hf`, and `adapter` too with `lora`.")
+    merge_into: Literal["trained", "original"] = key(
+        "trained",
+        "For QLoRA: add the adapter to the quantised weights that it was trained on, or to the original ones.",
+    )
+
+
+class LogConfig(Section):
+    wandb: Text | None = key(None, "A Weights & Biases project to log to. It needs the `wandb` extra.")
+    samples: Annotated[Whole, Field(le=64)] = key(3, "Held-out prompts to answer before and after the run.")
 
 
 class Config(Section):
     output: Text = key(..., "The run's folder, on a disk or on `gs://`.")
     cache: Text = key("auto", "A local folder for tokens and compiled programs. Auto is `~/.cache/podtune`.")
-    seed: Whole = key(0, "For shuffling and for random weights.")
-    objective: Literal["sft"] = key("sft", "What is minimised.")
+    seed: Whole = key(0, "For shuffling, dropout and new weights.")
+    objective: Literal["sft", "dpo"] = key("sft", "Predict the target tokens, or prefer chosen to rejected answers.")
     model: ModelConfig = ModelConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     data: DataConfig
@@ -155,7 +189,10 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     run: RunConfig = RunConfig()
     parallel: ParallelConfig = ParallelConfig()
+    lora: LoraConfig | None = key(None, "Train adapters instead of every weight. `{}` gives the defaults.")
+    dpo: DpoConfig = DpoConfig()
     export: ExportConfig = ExportConfig()
+    log: LogConfig = LogConfig()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -170,7 +207,22 @@ class Config(Section):
             raise ValueError("a local folder as cache. With a gs:// output, its contents are also kept there")
         if "://" in self.output and not self.output.startswith("gs://"):
             raise ValueError("a local folder or a gs:// address as output")
+        if self.lora and self.model.source is None:
+            raise ValueError("a model.source for lora to adapt. Random weights must all be trained")
+        if not self.lora and self.export.formats != "auto" and "adapter" in self.export.formats:
+            raise ValueError("lora to be set, since export.formats names adapter")
+        if self.objective != "dpo" and self.dpo != DpoConfig():
+            raise ValueError("objective: dpo, since dpo is set")
         return self
+
+    @property
+    def max_length(self) -> int:
+        return self.data.max_length or self.batch.length
+
+    @property
+    def row_length(self) -> int:
+        """Both sides of a preference pair share a row."""
+        return max(self.batch.length, 2 * self.max_length * (self.objective == "dpo"))
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its dotted key, in JSON's types."""

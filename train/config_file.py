@@ -1,10 +1,11 @@
 """Reads a configuration and its overrides, and says what is wrong with them."""
 
 import difflib
+import os
 import re
 import reprlib
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,18 +69,30 @@ def _locate(name: str) -> epath.Path:
     raise ConfigError(f"There is no configuration file {name}. Give a path, or one of: {shipped}.")
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+def _read(name: str) -> dict[str, Any]:
     path = _locate(name)
     if path.stat().length > MAX_BYTES:
         raise ConfigError(f"{name} is larger than 1 MiB. --config takes a YAML configuration, not the data.")
     tree = _parse(path.read_bytes(), name)
     if not isinstance(tree, dict | None):
         raise ConfigError(f"{name} must hold `key: value` lines. `podtune init MODEL` prints an example.")
-    tree = tree or {}
+    return tree or {}
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
     for override in overrides:
         dotted, equals, text = override.partition("=")
         if not equals or not dotted:
             raise ConfigError(f"The override {override!r} is not KEY=VALUE, such as run.steps=100.")
+        values.pop(dotted, None)  # a repeated key applies where it stands last
+        values[dotted] = _parse(text, f"The override {override!r}")
+    return values
+
+
+def load_config(source: str | Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
+    tree, origin = (_read(source), source) if isinstance(source, str) else (dict(source), "The configuration")
+    for dotted, value in overrides.items():
         *parents, last = dotted.split(".")
         node = tree
         for parent in parents:
@@ -88,11 +101,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
             # Copied, because an alias may share it with another key.
             node[parent] = dict(node[parent]) if isinstance(node.get(parent), dict) else {}
             node = node[parent]
-        node[last] = _parse(text, f"The override {override!r}")
-    return validate_config(tree, name)
-
-
-def validate_config(tree: dict[str, Any], origin: str) -> Config:
+        node[last] = os.fspath(value) if isinstance(value, os.PathLike) else value
     try:
         return Config.model_validate(tree)
     except ValidationError as error:

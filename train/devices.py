@@ -3,25 +3,21 @@
 import ctypes
 import os
 import platform
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 
 from model.attention import kernel_problem
-from model.weights import FreshTokens, load_weight, random_weight
 from train.cluster import Cluster
-from train.config import Config, ParallelConfig
+from train.config import ParallelConfig
 from train.console import warn
 from train.errors import ConfigError
-from train.job import Job
 from train.plan.hardware import GPU_MEMORY_SHARE, Hardware, present_hardware
 from train.plan.planner import Plan, make_plan, refusal
 from train.plan.search import kernel_for
-from train.step import Recipe, Step
+from train.recipe import Recipe
 
+TPU_PCI_IDS = ("0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
@@ -41,6 +37,16 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def extra_for_accelerator(root: Path) -> str | None:
+    """The extra that drives this machine's accelerator, if it has one."""
+    if (root / "dev/nvidiactl").exists():
+        return "cuda"
+    for device in root.glob("sys/bus/pci/devices/*/device"):
+        if device.read_text().strip() in TPU_PCI_IDS and device.with_name("vendor").read_text().strip() == "0x1ae0":
+            return "tpu"
+    return None
+
+
 def start_devices() -> Hardware:
     try:
         devices = jax.devices()
@@ -49,6 +55,12 @@ def start_devices() -> Hardware:
             f"JAX cannot start the devices that were asked for: {str(error).partition(chr(10))[0]}\n"
             "Install podtune's tpu or cuda extra, or set JAX_PLATFORMS=cpu."
         ) from None
+    chose_cpu = "cpu" in (jax.config.jax_platforms or "")  # type: ignore[attr-defined]
+    if devices[0].platform == "cpu" and not chose_cpu and (extra := extra_for_accelerator(Path("/"))):
+        raise ConfigError(
+            f"This machine has an accelerator, but JAX sees only the CPU. Install podtune's {extra} extra "
+            f"(pip install '.[{extra}]' in its folder), or set JAX_PLATFORMS=cpu to use the CPU."
+        )
     return present_hardware(devices)
 
 
@@ -78,14 +90,3 @@ def plan_here(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware, rows
     if not plan.fits:
         raise ConfigError(refusal(recipe, parallel, plan))
     return plan
-
-
-def starting_weights(config: Config, job: Job, step: Step) -> Callable[[str], Array]:
-    """Makes each weight of the model that the run starts from, in float32."""
-    if job.stored is None:
-        return lambda name: random_weight(name, step.specs[name], step.mesh, jnp.float32, config.seed)
-    fresh = FreshTokens(job.stored.read, job.stored.architecture, job.corpus.special_ids, config.seed)
-    if fresh.untrained_ids:
-        tokens = " ".join(map(job.tokenizer.token, fresh.untrained_ids))
-        warn(f"The data uses tokens that this model was never trained on: {tokens}. They start from the mean token.")
-    return lambda name: load_weight(fresh.read, name, step.specs[name], step.mesh, jnp.float32)

@@ -57,6 +57,5 @@ class Display:
         if self._recent:
             speed, hardware = self._tokens_per_second(), self._hardware
             utilisation = f", {speed * self._flops_per_token / hardware.flops:.1%} MFU" if hardware.rated else ""
-            console.say(
-                f"Speed: {speed / hardware.chips:,.0f} tokens/s a chip{utilisation}; peak memory {peak_memory_gib():.2f} GiB"
-            )
+            memory = f"peak memory {peak_memory_gib():.2f} GiB"
+            console.say(f"Speed: {speed / hardware.chips:,.0f} tokens/s a chip{utilisation}; {memory}")

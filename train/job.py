@@ -22,15 +22,16 @@ from model.formats.stored import StoredModel
 from train.config import Config, SourceConfig
 from train.config_file import SHIPPED
 from train.errors import ConfigError
-from train.objectives import next_token_loss
-from train.step import Recipe
 
 SAMPLE_PREFIX = "sample:"
 
 
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "podtune"
+
+
 def cache_folder(config: Config) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "podtune"
-    folder = (default if config.cache == "auto" else Path(config.cache)).expanduser()
+    folder = default_cache() if config.cache == "auto" else Path(config.cache).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -45,18 +46,6 @@ def output_folder(config: Config) -> epath.Path:
 def remote_cache(config: Config) -> epath.Path | None:
     """Hosts that replace preempted ones find there what the last ones prepared."""
     return output_folder(config) / "cache" if "://" in config.output else None
-
-
-def dtype_for(config: Config, platform: str) -> str:
-    if config.model.compute_dtype != "auto":
-        return config.model.compute_dtype
-    processor = Path("/proc/cpuinfo")
-    native = platform != "cpu" or (processor.exists() and "avx512_bf16" in processor.read_text())
-    return "bfloat16" if native else "float32"
-
-
-def recipe_for(config: Config, architecture: Architecture, dtype: str) -> Recipe:
-    return Recipe(architecture, dtype, config.batch.length, config.optimizer, next_token_loss)
 
 
 def _build_architecture(fields: dict[str, Any]) -> Architecture:
@@ -142,7 +131,8 @@ def prepare_job(
     settings = DataSettings(
         train=_sources(data.train, data.fields),
         eval=data.eval if isinstance(data.eval, float | None) else _sources(data.eval, data.fields),
-        max_length=data.max_length or batch.length,
+        max_length=config.max_length,
+        pairs=config.objective == "dpo",
         seed=config.seed,
         **data.model_dump(include={"too_long", "loss_on", "on_error", "check_tools", "max_dropped"}),
     )
@@ -150,8 +140,8 @@ def prepare_job(
     corpus = prepare(
         settings, tokenizer, cache_folder(config) / "tokens", remote and remote / "tokens", publish=publish
     )
-    rows = Rows(corpus.train, length=batch.length, packing=batch.packing, shuffle=data.shuffle, seed=config.seed)
-    eval_rows = corpus.eval and Rows(corpus.eval, length=batch.length, packing=True, shuffle=False, seed=0)
+    rows = Rows(corpus.train, length=config.row_length, packing=batch.packing, shuffle=data.shuffle, seed=config.seed)
+    eval_rows = corpus.eval and Rows(corpus.eval, length=config.row_length, packing=True, shuffle=False, seed=0)
 
     warnings = []
     if any(each.path.startswith(str(SHIPPED)) for each in settings.train):

@@ -1,6 +1,9 @@
 """The arrays of a live run, and the calls that drive `train.step`'s programs over them."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import jax
@@ -8,9 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from data.loader import Batch
-from train.step import Step, Trained, shardings
+from data.loader import load
+from data.packing import Rows
+from train.objectives import Batch
+from train.step import Arrays, Step, Trained, shardings
 from train.updates import MicroBatches
+
+COUNTS = ("tokens", "target_tokens")
+
+
+def means(sums: dict[str, Any]) -> dict[str, float]:
+    """The objective's sums, each divided once by its count."""
+    count = sums["count"] or math.nan
+    return {name: total / count for name, total in sums.items() if name not in (*COUNTS, "count")}
 
 
 def zeros(abstract: Any) -> Any:
@@ -20,37 +33,37 @@ def zeros(abstract: Any) -> Any:
     return jax.jit(create, out_shardings=shardings(abstract))()
 
 
-def fresh_state(step: Step, starting_weight: Callable[[str], Array]) -> dict[str, Trained]:
-    """One weight at a time, so that state bound for host memory never gathers on the chips."""
+def fresh_state(step: Step, starting_weight: Callable[..., Array]) -> dict[str, Trained]:
+    state: dict[str, Trained] = {}
+    for names in step.pieces.values():  # so that state bound for host memory never gathers on the chips
+        weights = {name: starting_weight(name, step.recipe.specs[name], step.mesh, jnp.float32) for name in names}
+        mu, nu = zeros([{name: step.weights[name].update(dtype=jnp.float32) for name in names}] * 2)
+        for name in names:
+            placed = jax.device_put(Trained(weights[name], mu[name], nu[name]), shardings(step.trained[name]))
+            state[name] = jax.block_until_ready(placed)
+    return state
 
-    def start(name: str) -> Trained:
-        weight = starting_weight(name)
-        state = Trained(weight, jnp.zeros_like(weight), jnp.zeros_like(weight))
-        return jax.block_until_ready(jax.device_put(state, shardings(step.trained[name])))
 
-    return {name: start(name) for name in step.trained}
+class Evaluator:
+    """Weights on the devices, and the way that rows reach them."""
 
+    def __init__(self, step: Step, compiled: dict[str, Any], weights: Arrays) -> None:
+        self.step, self.compiled, self.weights = step, compiled, weights
 
-class Learner:
-    def __init__(self, step: Step, compiled: dict[str, Any], trained: dict[str, Trained], applied: int) -> None:
-        self.step, self.compiled, self.trained = step, compiled, trained
-        self.applied = self._replicated(np.int32(applied))  # updates that were not skipped: Adam's count
-        self.weights = {name: state.weight for name, state in trained.items()}
-        if step.offloaded:
-            for name, abstract in step.weights.items():
-                on_chip = jax.device_put(self.weights[name], abstract.sharding)
-                self.weights[name] = jnp.array(on_chip, abstract.dtype).block_until_ready()
-        self.sums, self.totals = zeros((step.sums, step.totals))
-
-    def _replicated(self, value: np.generic) -> Array:
-        return jax.make_array_from_callback((), self.step.rate.sharding, lambda _: value)
-
-    def requests(self, ends: np.ndarray) -> MicroBatches:
-        """What this host must load for the groups of rows that lie between consecutive `ends`."""
+    def load(self, rows: Rows, ends: np.ndarray, references: np.ndarray | None) -> Generator[Batch, None, None]:
+        """This host's part of each group of rows between consecutive `ends`, with a leading axis of micro-batches."""
         layout, mesh = self.step.layout, self.step.mesh
         by_shard = mesh.devices.reshape(layout.mesh.row_shards, -1)
         own = [shard for shard, devices in enumerate(by_shard) if set(devices) & set(mesh.local_devices)]
-        return MicroBatches(ends, len(by_shard), layout.micro_rows, own)
+        requests = MicroBatches(ends, len(by_shard), layout.micro_rows, own)
+        with contextlib.closing(load(rows, requests)) as batches:
+            for request, loaded in zip(requests, batches, strict=True):
+                reference = np.zeros(loaded.tokens.shape, np.float32)
+                for place, row in np.ndenumerate(request):
+                    if references is not None and row >= 0:
+                        known = references[rows.members(int(row))].ravel()
+                        reference[place][: len(known)] = known
+                yield Batch(*loaded, request.astype(np.int32), reference)
 
     def _micro_batches(self, loaded: Batch) -> Iterator[Batch]:
         def place(abstract: Any, own_rows: np.ndarray) -> Array:
@@ -58,6 +71,46 @@ class Learner:
 
         for parts in zip(*loaded, strict=True):
             yield jax.tree.map(place, self.step.batch, Batch(*parts))
+
+    def _passes(self, rows: Rows, first: int, end: int, references: np.ndarray | None) -> Iterator[tuple[Any, Any]]:
+        layout = self.step.layout
+        ends = np.append(np.arange(first, end, 4 * layout.mesh.row_shards * layout.micro_rows), end)
+        for loaded in self.load(rows, ends, references):
+            yield from jax.device_get(
+                [self.compiled["evaluate"](self.weights, each) for each in self._micro_batches(loaded)]
+            )
+
+    def evaluate(
+        self, rows: Rows, references: np.ndarray | None, progress: Callable[[], None] = lambda: None
+    ) -> dict[str, Any]:
+        sums: Counter[str] = Counter()
+        for found, _ in self._passes(rows, 0, rows.per_epoch, references):
+            sums.update({name: total.item() for name, total in found.items()})
+            progress()
+        return {f"eval_{name}": mean for name, mean in means(sums).items()} | {"target_tokens": sums["target_tokens"]}
+
+    def sequence_log_probs(self, rows: Rows, first: int, end: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Each row's number and its `sequence_sums`, on every host."""
+        shards, micro_rows = self.step.layout.mesh.row_shards, self.step.layout.micro_rows
+        numbers = MicroBatches(np.array([first, end]), shards, micro_rows, range(shards))[0]
+        for micro_batch, (_, sums_BL) in zip(numbers, self._passes(rows, first, end, None), strict=True):
+            yield from ((int(row), sums) for row, sums in zip(micro_batch, sums_BL, strict=True) if row >= 0)
+
+
+class Learner(Evaluator):
+    def __init__(
+        self, step: Step, compiled: dict[str, Any], frozen: Arrays, trained: dict[str, Trained], applied: int
+    ) -> None:
+        super().__init__(step, compiled, frozen | {name: state.weight for name, state in trained.items()})
+        self.trained = trained
+        self.applied = self._replicated(np.int32(applied))  # updates that were not skipped: Adam's count
+        for name in trained if step.offloaded else ():
+            on_chip = jax.device_put(self.weights[name], step.weights[name].sharding)
+            self.weights[name] = jnp.array(on_chip, step.weights[name].dtype).block_until_ready()
+        self.sums, self.totals = zeros((step.sums, step.totals))
+
+    def _replicated(self, value: np.generic) -> Array:
+        return jax.make_array_from_callback((), self.step.rate.sharding, lambda _: value)
 
     def update(self, loaded: Batch, rate: np.float32) -> dict[str, Any]:
         """Dispatch a whole update, and only then wait for it. Returns its sums, norm and whether it was applied."""
@@ -82,7 +135,3 @@ class Learner:
         jax.block_until_ready(self.sums)
         results = jax.device_get(found | {"grad_norm": verdict["grad_norm"], "good": verdict["good"]})
         return {name: value.item() for name, value in results.items()}
-
-    def evaluate(self, loaded: Batch) -> list[dict[str, Any]]:
-        """The objective's sums for each micro-batch."""
-        return jax.device_get([self.compiled["evaluate"](self.weights, batch) for batch in self._micro_batches(loaded)])

@@ -1,9 +1,7 @@
 """The training loop: update, log, and now and then evaluate and save."""
 
 import contextlib
-import math
 import time
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from data.loader import load
-from data.packing import Rows
 from train.checkpoint import Checkpoints, Progress
 from train.cluster import RESUME, Cluster, Watchdog
 from train.config import Config, seconds
@@ -20,32 +16,12 @@ from train.console import say, warn
 from train.display import Display, peak_memory_gib
 from train.errors import Interrupted, TrainingError
 from train.job import Job, output_folder
-from train.learner import Learner
+from train.learner import COUNTS, Learner, means
 from train.metrics import Metrics
 from train.updates import Updates, learning_rates
 
 MOST_NON_FINITE_IN_A_ROW = 5
 PROFILED_UPDATES = 3
-COUNTS = ("tokens", "target_tokens")
-
-
-def _means(sums: dict[str, Any]) -> dict[str, float]:
-    """The objective's sums, each divided once by its count."""
-    count = sums["count"] or math.nan
-    return {name: total / count for name, total in sums.items() if name not in (*COUNTS, "count")}
-
-
-def evaluate(learner: Learner, rows: Rows, watchdog: Watchdog | None = None) -> dict[str, Any]:
-    layout = learner.step.layout
-    group = 4 * layout.mesh.row_shards * layout.micro_rows
-    ends = np.append(np.arange(0, rows.per_epoch, group), rows.per_epoch)
-    sums: Counter[str] = Counter()
-    for loaded in load(rows, learner.requests(ends)):
-        for found in learner.evaluate(loaded):
-            sums.update({name: total.item() for name, total in found.items()})
-        if watchdog:
-            watchdog.progress()
-    return {f"eval_{name}": mean for name, mean in _means(sums).items()} | {"target_tokens": sums["target_tokens"]}
 
 
 class Timer:
@@ -77,6 +53,8 @@ class Loop:
     model_files: Path
     metrics: Metrics | None  # the first host's alone
     display: Display
+    references: np.ndarray | None = None
+    eval_references: np.ndarray | None = None
 
     def run(self, done: int) -> None:
         run, updates = self.config.run, self.updates
@@ -86,7 +64,7 @@ class Loop:
         with (
             self.cluster.deferring_signals(),
             self.cluster.watching(seconds(run.stall_timeout)) as watchdog,
-            contextlib.closing(load(self.job.rows, self.learner.requests(updates.ends[done:]))) as batches,
+            contextlib.closing(self.learner.load(self.job.rows, updates.ends[done:], self.references)) as batches,
             contextlib.ExitStack() as profiling,
         ):
             if done == 0:
@@ -129,7 +107,7 @@ class Loop:
 
     def _log(self, step: int, results: dict[str, Any], rate: float, seconds: float) -> dict[str, Any]:
         good, grad_norm = results.pop("good"), results.pop("grad_norm")
-        line = {"step": step, **_means(results), "grad_norm": grad_norm, "learning_rate": rate}
+        line = {"step": step, **means(results), "grad_norm": grad_norm, "learning_rate": rate}
         line |= {name: results[name] for name in COUNTS} | {
             "seconds": seconds,
             "peak_memory_gib": round(peak_memory_gib(), 3),
@@ -145,7 +123,7 @@ class Loop:
     def _evaluate(self, step: int, watchdog: Watchdog) -> None:
         if self.job.eval_rows is None or self.config.run.eval_every == "never":
             return
-        results = evaluate(self.learner, self.job.eval_rows, watchdog)
+        results = self.learner.evaluate(self.job.eval_rows, self.eval_references, watchdog.progress)
         del results["target_tokens"]
         say(f"Held-out loss {f'after update {step}' if step else 'before training'}: {results['eval_loss']:.4f}")
         if self.metrics:

@@ -1,5 +1,7 @@
-"""`metrics.jsonl` and TensorBoard. A bucket cannot be appended to, so it gets copies of local files."""
+"""`metrics.jsonl`, TensorBoard and Weights & Biases. A bucket has no append, so it gets copies of local files."""
 
+import hashlib
+import importlib.util
 import json
 import math
 import tempfile
@@ -13,15 +15,46 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
+from train.checkpoint import Progress
+from train.config import Config
+from train.errors import ConfigError
+from train.record import fixed_settings
 from train.storage import is_remote
 
 FILE = "metrics.jsonl"
 UPLOAD_SECONDS = 60
 
 
+def read_metrics(output: epath.Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (output / FILE).read_bytes().splitlines()]
+
+
+def check_wandb(project: str | None) -> None:
+    if project and not importlib.util.find_spec("wandb.sdk" if importlib.util.find_spec("wandb") else "wandb"):
+        raise ConfigError("log.wandb needs podtune's wandb extra: pip install wandb. Or set log.wandb=null.")
+
+
+def _start_wandb(config: Config, output: epath.Path, folder: Path) -> Any:
+    import wandb
+
+    same_on_resume = hashlib.sha256(f"{output} {fixed_settings(config)}".encode()).hexdigest()[:16]
+    try:
+        return wandb.init(
+            project=config.log.wandb,
+            name=output.name,
+            id=same_on_resume,
+            resume="allow",
+            config=config.flat(),
+            dir=folder,
+        )
+    except wandb.Error as error:
+        raise ConfigError(f"log.wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+
+
 class Metrics:
-    def __init__(self, output: epath.Path, step: int, kept_bytes: int) -> None:
-        """Keeps the first `kept_bytes`, which the checkpoint of `step` vouches for. Later lines will come again."""
+    def __init__(self, config: Config, output: epath.Path, progress: Progress) -> None:
+        """Keeps the lines that the checkpoint vouches for. Later ones will come again."""
+        step, kept_bytes = progress.step, progress.metrics_bytes
         self._output = output
         self._spool = tempfile.TemporaryDirectory() if is_remote(output) else None
         self._folder = Path(self._spool.name if self._spool else output)
@@ -35,6 +68,7 @@ class Metrics:
         self._events = RecordWriter(str(self._folder / self._events_name))
         self._event(file_version="brain.Event:2")
         self._event(step=step + bool(step), session_log=SessionLog(status=SessionLog.START))  # hides later steps
+        self._wandb = config.log.wandb and _start_wandb(config, output, self._folder)
         self._uploader = ThreadPoolExecutor(1)
         self._uploaded_at = time.monotonic()
 
@@ -52,6 +86,8 @@ class Metrics:
         numbers = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
         values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
         self._event(step=line["step"], summary=Summary(value=values))
+        if self._wandb:
+            self._wandb.log(numbers, step=line["step"])
         if self._spool and time.monotonic() > self._uploaded_at + UPLOAD_SECONDS:
             self._uploaded_at = time.monotonic()
             self._uploader.submit(self._copy_out)
@@ -70,5 +106,7 @@ class Metrics:
         self._uploader.shutdown()
         self._lines.close()
         self._events.close()
+        if self._wandb:
+            self._wandb.finish()
         if self._spool:
             self._spool.cleanup()

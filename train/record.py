@@ -18,7 +18,13 @@ WRITTEN_BY_A_RUN = {"checkpoints", "hf", "adapter", "config.yaml", "metrics.json
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in config.flat().items() if name.partition(".")[0] not in MAY_CHANGE}
+    return config.model_dump(mode="json", exclude=set(MAY_CHANGE))
+
+
+def with_settings(config: Config, fixed: dict[str, Any]) -> Config:
+    """A setting that a later version adds gets its default."""
+    free = {name: getattr(config, name) for name in MAY_CHANGE}
+    return Config.model_validate({"output": config.output} | fixed).model_copy(update=free)
 
 
 class Record(BaseModel):
@@ -27,17 +33,19 @@ class Record(BaseModel):
     resolved: dict[str, Any]  # the same, as they became
     date: datetime.date  # what chat templates see as today
     contents: dict[str, Any] = {}  # fingerprints of what the settings name
+    base: str | None = None  # a fingerprint of the starting weights
     plans: dict[str, Any] = {}  # by hardware: the `parallel` that was asked for, and the one that was chosen
     rolled_back_to: int | None = None
     exported: dict[str, Any] | None = None
 
     def changes(self, config: Config) -> list[str]:
-        """A setting that a later version adds has its default in an older record."""
-        defaults = fixed_settings(Config.model_construct(data=type(config.data).model_construct(train="")))
+        given, resolved = (with_settings(config, fixed).flat() for fixed in (self.given, self.resolved))
+        if (config.lora is None) != ("lora" in given):
+            return [f"lora is {'set, but was not' if config.lora else 'not set, but was'}"]
         return [
-            f"{name} is {reprlib.repr(value)}, but was {reprlib.repr(self.given.get(name))}"
-            for name, value in fixed_settings(config).items()
-            if value not in (self.given.get(name, defaults.get(name)), self.resolved.get(name, defaults.get(name)))
+            f"{name} is {reprlib.repr(value)}, but was {reprlib.repr(given[name])}"
+            for name, value in config.flat().items()
+            if value not in (given[name], resolved[name])
         ]
 
     def write(self, output: epath.Path) -> None:

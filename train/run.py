@@ -3,15 +3,15 @@
 import contextlib
 import dataclasses
 import datetime
-import math
+import json
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from etils import epath
 
 from model.formats.orbax import complete_steps, describe
+from model.formats.stored import fingerprint
 from train import devices
 from train.checkpoint import Checkpoints, Progress
 from train.claim import claimed, read_claim
@@ -22,34 +22,31 @@ from train.console import say, warn
 from train.convert import check_exportable, convert
 from train.display import Display
 from train.errors import ConfigError
-from train.job import (
-    Job,
-    cache_folder,
-    dtype_for,
-    open_source,
-    output_folder,
-    prepare_job,
-    recipe_for,
-    remote_cache,
-    stated_architecture,
-)
-from train.learner import Learner, fresh_state
+from train.inference import frozen_model, open_reference
+from train.job import Job, cache_folder, open_source, output_folder, prepare_job, remote_cache, stated_architecture
+from train.learner import Evaluator, Learner, fresh_state
 from train.loop import Loop
-from train.metrics import Metrics
+from train.metrics import Metrics, check_wandb
+from train.objectives import Objective
 from train.plan.cost import model_flops
 from train.plan.hardware import GIB
 from train.plan.planner import Plan, check_might_fit
-from train.record import Record, fixed_settings, read_record, refuse_changes
+from train.recipe import Recipe, recipe_for
+from train.record import Record, fixed_settings, read_record, refuse_changes, with_settings
+from train.references import References, read_references, write_references
+from train.report import write_report
+from train.samples import Samples
+from train.settle import settle, summary
+from train.start import Start, stated_adapter, stored_dtype
 from train.storage import copy_missing, names, write_whole
-from train.updates import Updates, rows_from_data, stated_rows
 
-EVALUATIONS_IN_A_RUN = 5
+EXPORTS = {"hf": ("hf", "config.json"), "adapter": ("peft", "adapter_config.json")}  # the format, and its last file
 
 
 class Run:
-    def __init__(self, given: Config, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, given: Config, objective: Objective | None, cleanup: contextlib.ExitStack) -> None:
         self.given = self.config = given
-        self.cleanup = cleanup
+        self.objective, self.cleanup = objective, cleanup
         self.output = output_folder(given)
         self.hardware = devices.start_devices()
         self.cluster = Cluster()
@@ -69,11 +66,11 @@ class Run:
             self._recall(today)
             self.job = self._prepare()
             self._resolve()
+            done = self._resume_point()
         cluster.require_same(self.record.contents | {"model version": self.config.model.source})
         cluster.stop_if_signalled()
-        done, exported = cluster.share([self._resume_point(), self._is_exported()])[0]
-        if done == self.updates.steps and exported:
-            say(f"This run is already finished, after {done} updates. Its model is in {self.output / 'hf'}.")
+        if cluster.share(done == self.updates.steps and not self._rolls_back() and self._is_exported())[0]:
+            say(f"This run is already finished, after {done} updates. It is in {self.output}.")
             return
         self._claim()
         self._train_rest()
@@ -88,54 +85,45 @@ class Run:
         if self.saved:
             refuse_changes(self.output, changes)
         if record and not changes:
-            self.config = self.given.replace(record.resolved)
+            # The token cache is keyed on the rule as it was given.
+            too_long = {"data.too_long": record.given["data"]["too_long"]}
+            self.config = with_settings(self.given, record.resolved).replace(too_long)
         else:  # without a checkpoint there is nothing to be faithful to
             record = Record(given=fixed_settings(self.given), resolved={}, date=today)
         self.record = record
 
     def _prepare(self) -> Job:
-        config, dtype = self.config, dtype_for(self.config, self.hardware.chip.platform)
-        if stated := stated_architecture(config):
-            check_might_fit(recipe_for(config, stated, dtype), config.parallel, self.hardware)
+        config, platform = self.config, self.hardware.chip.platform
+        check_wandb(config.log.wandb)
+        if (stated := stated_architecture(config)) and not (config.lora and config.lora.init):
+            check_might_fit(
+                recipe_for(config, stated, stated_adapter(config, stated), platform), config.parallel, self.hardware
+            )
         stored, architecture = open_source(config)
-        check_might_fit(recipe_for(config, architecture, dtype), config.parallel, self.hardware)
         if config.export.formats:
             check_exportable(architecture)
-        return prepare_job(config, stored, architecture, self.record.date, publish=self.cluster.is_first)
+        job = prepare_job(config, stored, architecture, self.record.date, publish=self.cluster.is_first)
+        self.adapter = stated_adapter(config, job.architecture)
+        check_might_fit(recipe_for(config, job.architecture, self.adapter, platform), config.parallel, self.hardware)
+        self.reference = open_reference(config, job)
+        return job
 
     def _resolve(self) -> None:
-        """Settle every `auto` outside `parallel`, and make sure that a resumed run has the same inputs."""
-        job, config, record, chips = self.job, self.config, self.record, self.hardware.chips
+        """Make sure that a resumed run has the same inputs, and settle every `auto` outside `parallel`."""
+        job, record = self.job, self.record
         contents = {
             "model's architecture": job.architecture.parameters,
             "tokenizer or chat template": job.tokenizer.fingerprint,
             "data": job.corpus.fingerprint,
             "packer's version": job.rows.version,
+            "custom objective": self.objective and getattr(self.objective, "__name__", "unnamed"),
         }
         if self.saved:
             changed = [name for name, value in record.contents.items() if contents[name] != value]
             refuse_changes(self.output, [f"the {name} is not what the run started with" for name in changed[:1]])
-        per_epoch = job.rows.per_epoch
-        rows = stated_rows(config.batch, chips) or rows_from_data(per_epoch, job.rows.tokens / per_epoch, chips)
-        self.updates = Updates(rows, per_epoch, config.run)
-        automatic = {
-            "cache": str(cache_folder(config)),
-            "model.compute_dtype": dtype_for(config, self.hardware.chip.platform),
-            "optimizer.learning_rate": 2e-5,
-            "optimizer.warmup_steps": math.ceil(0.03 * self.updates.steps),
-            "run.eval_every": max(50, math.ceil(self.updates.steps / EVALUATIONS_IN_A_RUN))
-            if job.eval_rows
-            else "never",
-            "export.formats": ["hf"],
-        }
-        settings = config.flat()
-        self.became = {name: value for name, value in automatic.items() if settings[name] == "auto"}
-        pinned = {
-            "model.source": job.stored and job.stored.pinned,
-            "data.max_length": config.data.max_length or config.batch.length,
-        }
-        self.config = config.replace(self.became | pinned | {"batch.global_rows": rows})
+        self.config, self.updates, became = settle(self.config, job, self.adapter, self.reference, self.hardware)
         record.resolved, record.contents = fixed_settings(self.config), contents
+        self.summary = summary(self.config, job, self.updates, became, self.hardware, self.cluster.size)
 
     def _rolls_back(self) -> bool:
         """Only once: the same command, run again after a preemption, must not undo its own work."""
@@ -154,11 +142,11 @@ class Run:
             )
         return done
 
-    def _export_facts(self) -> dict[str, Any]:
+    def _export_facts(self) -> dict[str, object]:
         return {"step": self.updates.steps, **self.config.export.model_dump()}
 
     def _is_exported(self) -> bool:
-        present = all((self.output / name / "config.json").exists() for name in self.config.export.formats)
+        present = all((self.output / name / EXPORTS[name][1]).exists() for name in self.config.export.formats)
         return present and self.record.exported == self._export_facts()
 
     def _claim(self) -> None:
@@ -174,88 +162,122 @@ class Run:
                 )
             self.saved = complete_steps(self.output / "checkpoints")  # the last holder may have added one
 
-    def _plan(self) -> Plan:
-        config, job, remote = self.config, self.job, remote_cache(self.config)
-        programs = cache_folder(config) / "programs"
+    def _recipe(self, start: Start, done: int) -> Recipe:
+        """Fetches the starting weights, if any are still needed."""
+        job = self.job
+        recipe = recipe_for(self.config, job.architecture, start.adapter, self.hardware.chip.platform)
+        recipe = dataclasses.replace(recipe, objective=self.objective or recipe.objective)
+        if job.stored and (start.adapter or not done):
+            base = fingerprint(job.stored)
+            if done and base != self.record.base:
+                refuse_changes(self.output, [f"the weights of {job.stored.pinned} are not those that it started with"])
+            self.record.base = base
+            recipe = dataclasses.replace(recipe, stored_dtype=stored_dtype(job.stored))
+        return recipe
+
+    def _plan(self, recipe: Recipe) -> Plan:
+        config, remote, programs = self.config, remote_cache(self.config), cache_folder(self.config) / "programs"
         devices.cache_programs(programs)
         if remote:
             copy_missing(remote / "programs", programs)
         asked, earlier = config.parallel.model_dump(), self.record.plans.get(self.hardware.name)
         parallel = ParallelConfig(**earlier["chosen"]) if earlier and earlier["asked"] == asked else config.parallel
-        recipe = recipe_for(config, job.architecture, config.model.compute_dtype)
-        rows = int(np.median(np.diff(self.updates.ends)[: self.updates.steps - (self.updates.steps > 1)]))
-        plan = devices.plan_here(recipe, parallel, self.hardware, rows, self.cluster)
+        plan = devices.plan_here(recipe, parallel, self.hardware, self.updates.usual_rows, self.cluster)
         if remote and self.cluster.is_first:
             copy_missing(
                 programs, remote / "programs", [name for name in names(epath.Path(programs)) if name[0] != "."]
             )
         self.record.plans[self.hardware.name] = {"asked": asked, "chosen": plan.chosen.layout.settings()}
         self.config = config.replace({"parallel": plan.chosen.layout.settings()})
+        memory = f"{plan.memory_bytes / GIB:.2f} of {self.hardware.chip.memory_gib:.1f} GiB a chip"
+        self.summary.append(f"Plan: {plan.chosen.layout}; {memory}")
+        say(self.summary[-1])
         return plan
 
-    def _summarise(self) -> None:
-        config, job, updates = self.config, self.job, self.updates
-        source = config.model.source or "random weights"
-        say(f"Model: {source}, {job.architecture.parameters:,} parameters, computing in {config.model.compute_dtype}")
-        say(f"Devices: {self.hardware.name}" + (f" on {self.cluster.size} hosts" if self.cluster.size > 1 else ""))
-        for line in job.corpus.summary():
-            say(f"Data: {line}")
-        epochs = updates.ends[-1] / job.rows.per_epoch
-        say(
-            f"Run: {updates.steps:,} steps of {config.batch.global_rows} rows x {config.batch.length:,} tokens "
-            f"({job.rows.efficiency:.0%} full); {epochs:.3g} epochs, about {round(epochs * job.rows.tokens):,} tokens"
+    def _references(self, start: Start, plan: Plan) -> list[np.ndarray]:
+        """DPO's, for the training and the held-out pairs. The model that gives them is gone before training."""
+        job, config = self.job, self.config
+        known = [References(rows) for rows in (job.rows, job.eval_rows) if rows]
+        identity = json.dumps(
+            [self.record.resolved[name] for name in ("model", "lora", "dpo", "seed")] + [self.record.base]
         )
-        say(f"Chosen: {', '.join(f'{name}={value}' for name, value in self.became.items())}")
-        for warning in filter(None, [*job.corpus.warnings(), *job.warnings, updates.too_few(config.run)]):
-            warn(warning)
+        read_references(self.output, known, identity)
+        ends = (int(self.updates.ends[-1]), job.eval_rows.per_epoch if job.eval_rows else 0)
+        unknown = [each.unknown_rows(end) for each, end in zip(known, ends, strict=False)]
+        self.cluster.require_same({"stored reference": [len(rows) for rows in unknown]})
+        if any(unknown):
+            say(f"Scoring {sum(map(len, unknown)):,} rows with the reference model.")
+            assert plan.step
+            if self.reference:
+                rows, quantize = self.updates.usual_rows, config.lora and config.lora.quantize
+                model = frozen_model(config, job, self.reference, self.hardware, rows, quantize)
+            else:
+                model = Evaluator(plan.step, plan.compiled, start.weights(plan.step, plan.step.weights))
+            for each, wanted in zip(known, unknown, strict=True):
+                each.score(model, wanted)
+            if self.cluster.is_first:
+                write_references(self.output, known, identity)
+        return [each.values for each in known]
 
     def _train_rest(self) -> None:
-        cluster, job, rolls_back = self.cluster, self.job, self._rolls_back()
-        self._summarise()
-        done = self._resume_point()
+        cluster, job, rolls_back, start = self.cluster, self.job, self._rolls_back(), Start(self.config, self.job)
+        for line in self.summary:
+            say(line)
         with cluster.together():
-            if job.stored and not done:
-                job.stored.fetch()
-        plan = self._plan()
-        assert plan.step, "a plan that fits these devices was compiled for them"
-        say(
-            f"Plan: {plan.chosen.layout}; {plan.memory_bytes / GIB:.2f} of {self.hardware.chip.memory_gib:.1f} GiB a chip"
-        )
+            done = self._resume_point()
+            recipe = self._recipe(start, done)
+        if start.adapter and (start.adapter.token_ids or start.adapter.also_train):
+            warn("This adapter trains rows of the embedding or head, so vLLM cannot serve it alone. Serve hf/ instead.")
+        plan = self._plan(recipe)
+        step = plan.step
+        assert step, "a plan that fits these devices was compiled for them"
         cluster.stop_if_signalled()
+        references = self._references(start, plan) if self.config.objective == "dpo" else []
 
         checkpoints = Checkpoints(self.output, self.config.run.keep, cluster)
         self.cleanup.callback(checkpoints.close)
         if done:
-            trained, progress = checkpoints.restore(plan.step.trained, [done] if rolls_back else self.saved)
+            trained, progress = checkpoints.restore(step.trained, [done] if rolls_back else self.saved)
             say(f"Resuming after update {progress.step}.")
         else:
-            trained, progress = (
-                fresh_state(plan.step, devices.starting_weights(self.config, job, plan.step)),
-                Progress(),
-            )
-        learner = Learner(plan.step, plan.compiled, trained, progress.applied)
+            trained, progress = fresh_state(step, start.weight), Progress()
+        learner = Learner(step, plan.compiled, start.weights(step, recipe.frozen), trained, progress.applied)
         with cluster.together():
             if cluster.is_first:
                 checkpoints.clear_after(progress.step, "rolled_back" if rolls_back else "damaged")
                 self._write_record()
         cluster.stop_if_signalled()
 
-        model_files = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
-        job.tokenizer.save(model_files, eos_id=next(iter(job.corpus.stop_ids), None))
-        family = job.stored.family if job.stored else None
-        describe(epath.Path(model_files), job.architecture, job.generation(), self.config.export.dtype, family)
+        samples, writes_to = Samples(job, self.config.log.samples, learner), self.output if cluster.is_first else None
+        if not done:
+            samples.answer("before", writes_to)
+        model_files = self._model_files(recipe)
         devices.keep_freed_memory()
         with contextlib.ExitStack() as opened:
-            metrics = None
-            if cluster.is_first:
-                metrics = opened.enter_context(
-                    contextlib.closing(Metrics(self.output, progress.step, progress.metrics_bytes))
-                )
-            display = Display(progress.step, self.updates.steps, self.hardware, model_flops(plan.step.recipe))
+            metrics = writes_to and opened.enter_context(contextlib.closing(Metrics(self.config, writes_to, progress)))
+            display = Display(progress.step, self.updates.steps, self.hardware, model_flops(recipe))
             opened.callback(display.close)
-            Loop(self.config, job, self.updates, learner, cluster, checkpoints, model_files, metrics, display).run(
-                progress.step
-            )
+            parts = (self.config, job, self.updates, learner, cluster, checkpoints, model_files, metrics, display)
+            Loop(*parts, *references).run(progress.step)
+        samples.answer("after", writes_to)
+
+    def _model_files(self, recipe: Recipe) -> Path:
+        """What each checkpoint holds beside its arrays, to be a model source."""
+        job, export = self.job, self.config.export
+        folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
+        job.tokenizer.save(folder, eos_id=next(iter(job.corpus.stop_ids), None))
+        describe(
+            epath.Path(folder),
+            job.architecture,
+            job.generation(),
+            export.dtype,
+            job.stored.family if job.stored else None,
+            adapter=recipe.adapter,
+            base=self.config.model.source,
+            base_fingerprint=self.record.base,
+            merge_into=export.merge_into,
+        )
+        return folder
 
     def _write_record(self) -> None:
         resume = self.config.run.resume
@@ -266,14 +288,23 @@ class Run:
             write_whole(self.output / "skipped.txt", "".join(f"{line}\n" for line in self.job.corpus.skipped))
 
     def _export(self) -> None:
-        last = self.output / "checkpoints" / str(self.updates.steps)
-        for name in self.config.export.formats:
-            convert(str(last), str(self.output / name), to=name, dtype=self.config.export.dtype, overwrite=True)
+        export, last = self.config.export, self.output / "checkpoints" / str(self.updates.steps)
+        write_report(self.output, self.summary, self.job.corpus.train.lengths)
+        for name in export.formats:
+            merge_into = export.merge_into if self.config.lora else None
+            convert(
+                str(last),
+                str(self.output / name),
+                to=EXPORTS[name][0],
+                dtype=export.dtype,
+                merge_into=merge_into,
+                overwrite=True,
+            )
         self.record.exported = self._export_facts()
         self.record.write(self.output)
-        say(f"Finished. The model is in {self.output / 'hf' if self.config.export.formats else last}.")
+        say(f"Finished. The model is in {' and '.join(str(self.output / name) for name in export.formats) or last}.")
 
 
-def train(config: Config) -> None:
+def train(config: Config, objective: Objective | None = None) -> None:
     with contextlib.ExitStack() as cleanup:
-        Run(config, cleanup).train()
+        Run(config, objective, cleanup).train()

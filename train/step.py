@@ -7,7 +7,6 @@ so it never causes a compilation. The planner compiles these same programs for c
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +16,11 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from data.loader import Batch
-from model.architecture import Architecture
 from model.decoder import Decoder, Execution
-from model.sharding import RULES, abstract_sum, abstract_weight
-from train.config import OptimizerConfig
-from train.objectives import Objective
+from model.sharding import RULES, abstract_sum, abstract_weight, gather
+from train.objectives import Batch, sequence_sums
 from train.plan.layout import Layout
+from train.recipe import Recipe
 
 Arrays = dict[str, Array]
 
@@ -41,17 +38,6 @@ class Program(NamedTuple):
     arguments: tuple[Any, ...]  # abstract
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """What is computed, whatever the hardware."""
-
-    architecture: Architecture
-    dtype: str
-    length: int
-    optimizer: OptimizerConfig
-    objective: Objective
-
-
 def _partitions(abstract: Any) -> Any:
     return jax.tree.map(lambda array: array.sharding.spec, abstract)
 
@@ -65,7 +51,7 @@ class Step:
 
     def __init__(self, recipe: Recipe, layout: Layout, mesh: Mesh) -> None:
         self.recipe, self.layout, self.mesh = recipe, layout, mesh
-        self.specs = specs = recipe.architecture.weights
+        specs = recipe.specs
         self.execution = Execution(
             recipe.dtype, layout.attention, layout.remat, layout.offloads("activations"), layout.head_chunk
         )
@@ -80,15 +66,18 @@ class Step:
                 master = master.update(sharding=master.sharding.with_memory_kind("pinned_host"))
             return Trained(*[master] * 3)
 
-        self.trained = {name: trained(name) for name in specs}
+        self.trained = {name: trained(name) for name in recipe.trained}
         # The decoder reads the master weights, or, when those are on the host, a copy in the compute dtype.
         working_dtype = recipe.dtype if self.offloaded else jnp.float32
-        self.weights = {name: abstract_weight(spec, mesh, working_dtype) for name, spec in specs.items()}
+        self.weights = {
+            name: abstract_weight(spec, mesh, recipe.frozen.get(name, working_dtype)) for name, spec in specs.items()
+        }
         self.sums = {name: abstract_sum(specs[name], mesh) for name in self.trained}
         shards = layout.mesh.row_shards
         ids = array((shards * layout.micro_rows, recipe.length), jnp.int32, RULES["rows"])
-        self.batch = Batch(tokens=ids, segments=ids, positions=ids, targets=ids.update(dtype=jnp.bool_))
-        one_total = jax.eval_shape(self._totals, ids.update(dtype=jnp.float32), self.batch)
+        row = array(ids.shape[:1], jnp.int32, RULES["rows"])
+        self.batch = Batch(ids, ids, ids, ids.update(dtype=jnp.bool_), row, ids.update(dtype=jnp.float32))
+        one_total = jax.eval_shape(self._totals, self.batch.reference, self.batch)
         self.totals = {name: array((shards,), total.dtype, RULES["rows"]) for name, total in one_total.items()}
         self.count, self.rate = array((), jnp.int32), array((), jnp.float32)
         self.verdict = {"divisor": self.rate, "grad_norm": self.rate, "good": array((), jnp.bool_), "count": self.count}
@@ -99,23 +88,29 @@ class Step:
 
     def resident(self) -> tuple[Any, ...]:
         """All that stays in memory between programs."""
-        return self.trained, self.sums, self.batch, self.weights if self.offloaded else {}
+        copies = self.weights if self.offloaded else {name: self.weights[name] for name in self.recipe.frozen}
+        return self.trained, self.sums, self.batch, copies
 
     def _totals(self, log_probs_BL: Array, batch: Batch) -> Arrays:
         counts = {"tokens": (batch.segments > 0).sum(), "target_tokens": batch.targets.sum()}
         return self.recipe.objective(log_probs_BL, batch) | counts
 
-    def _forward(self, weights: Arrays, batch: Batch, sums: Arrays) -> tuple[Arrays, Arrays]:
-        decoder = Decoder(self.recipe.architecture, self.execution, weights)
-        log_probs_BL, sums = decoder.log_probs(batch.tokens, batch.positions, batch.segments, batch.targets, sums)
-        return self._totals(log_probs_BL, batch), sums
+    def _log_probs(self, weights: Arrays, batch: Batch, sums: Arrays, keys_B: Array | None) -> tuple[Array, Arrays]:
+        decoder = Decoder(self.recipe.architecture, self.recipe.adapter, self.execution, weights)
+        return decoder.log_probs(batch.tokens, batch.positions, batch.segments, batch.targets, sums, keys_B)
 
-    def _evaluate(self, weights: Arrays, batch: Batch) -> Arrays:
-        return lax.psum(self._forward(weights, batch, {})[0], RULES["rows"])
+    def _evaluate(self, weights: Arrays, batch: Batch) -> tuple[Arrays, Array]:
+        """The objective's sums, and each sequence's log-probability."""
+        log_probs_BL, _ = self._log_probs(weights, batch, {}, None)
+        by_sequence = gather(sequence_sums(log_probs_BL, batch.segments), RULES["rows"])
+        return lax.psum(self._totals(log_probs_BL, batch), RULES["rows"]), by_sequence
 
     def _accumulate(self, weights: Arrays, batch: Batch, sums: Arrays, totals: Arrays) -> tuple[Arrays, Arrays]:
+        dropout_keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.recipe.seed), batch.row)
+
         def loss(sums: Arrays) -> tuple[tuple[Array, Arrays], Arrays]:
-            found, sums = self._forward(weights, batch, sums)
+            log_probs_BL, sums = self._log_probs(weights, batch, sums, dropout_keys_B)
+            found = self._totals(log_probs_BL, batch)
             return (found["loss"], sums), found
 
         _, pull, found = jax.vjp(loss, sums, has_aux=True)
@@ -144,7 +139,7 @@ class Step:
         clip = jnp.minimum(1, settings.clip_norm / verdict["grad_norm"]) if settings.clip_norm else 1
         stepped = {}
         for name, old in trained.items():
-            decay = settings.weight_decay if self.specs[name].is_matrix else 0.0
+            decay = settings.weight_decay if self.recipe.specs[name].is_matrix else 0.0
             adamw = optax.adamw(rate, settings.b1, settings.b2, settings.eps, weight_decay=decay)
             _, *stateless = adamw.init(old.weight)
             state = (optax.ScaleByAdamState(verdict["count"], old.mu, old.nu), *stateless)
@@ -184,11 +179,15 @@ class Step:
     def programs(self) -> dict[str, Program]:
         running = (self.sums, self.totals)
         found = {name: self.rate.update(dtype=total.dtype) for name, total in self.totals.items()}
-        return {
-            "accumulate": self._program(self._accumulate, (self.weights, self.batch, *running), running, (2, 3)),
-            "reduce": self._program(
-                self._reduce, (*running, self.count), (*running, found, self.verdict, self.count), (0, 1)
-            ),
-            **{piece: self._apply_program(names) for piece, names in self.pieces.items()},
-            "evaluate": self._program(self._evaluate, (self.weights, self.batch), found, ()),
-        }
+        programs = {}
+        if self.trained:
+            reduced = (*running, found, self.verdict, self.count)
+            programs["accumulate"] = self._program(
+                self._accumulate, (self.weights, self.batch, *running), running, (2, 3)
+            )
+            programs["reduce"] = self._program(self._reduce, (*running, self.count), reduced, (0, 1))
+            programs |= {piece: self._apply_program(names) for piece, names in self.pieces.items()}
+        if self.recipe.evaluates:
+            by_sequence = self.rate.update(shape=self.batch.tokens.shape)
+            programs["evaluate"] = self._program(self._evaluate, (self.weights, self.batch), (found, by_sequence), ())
+        return programs

@@ -52,9 +52,7 @@ class Updates:
         self.rows_per_epoch = rows_per_epoch
         self.ends = np.array(ends)
         self.steps = len(ends) - 1
-
-    def rows(self, step: int) -> np.ndarray:
-        return np.arange(self.ends[step - 1], self.ends[step])
+        self.usual_rows = int(np.median(np.diff(ends)[: max(1, self.steps - 1)]))  # the last update may be short
 
     def ends_epoch(self, step: int) -> bool:
         return bool(self.ends[step] % self.rows_per_epoch == 0)

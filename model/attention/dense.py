@@ -16,16 +16,17 @@ def _visible(segments_BL: Array, window: int | None) -> Array:
     return (near & (segments_BL[:, :, None] == segments_BL[:, None, :]))[:, None]
 
 
-def masked(q_BLHE: Array, k_BSKE: Array, v_BSKE: Array, visible_B1LS: Array) -> Array:
+def masked(q_BLHE: Array, k_BKSE: Array, v_BKSE: Array, visible_B1LS: Array) -> Array:
     rows, length, _, head_dim = q_BLHE.shape
-    q_BLKGE = q_BLHE.reshape(rows, length, k_BSKE.shape[2], -1, head_dim)
-    scores = product("blkge,bske->bkgls", q_BLKGE, k_BSKE) * head_dim**-0.5
-    shares = jax.nn.softmax(jnp.where(visible_B1LS[:, :, None], scores, -1e30)).astype(v_BSKE.dtype)
-    return product("bkgls,bske->blkge", shares, v_BSKE).reshape(q_BLHE.shape).astype(q_BLHE.dtype)
+    q_BLKGE = q_BLHE.reshape(rows, length, k_BKSE.shape[1], -1, head_dim)
+    scores = product("blkge,bkse->bkgls", q_BLKGE, k_BKSE) * head_dim**-0.5
+    shares = jax.nn.softmax(jnp.where(visible_B1LS[:, :, None], scores, -1e30)).astype(v_BKSE.dtype)
+    return product("bkgls,bkse->blkge", shares, v_BKSE).reshape(q_BLHE.shape).astype(q_BLHE.dtype)
 
 
 def reference(q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
-    return checkpoint_name(masked(q_BLHE, k_BLKE, v_BLKE, _visible(segments_BL, window)), "context")
+    out = masked(q_BLHE, k_BLKE.swapaxes(1, 2), v_BLKE.swapaxes(1, 2), _visible(segments_BL, window))
+    return checkpoint_name(out, "context")
 
 
 def cudnn(q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:

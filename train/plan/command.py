@@ -10,12 +10,13 @@ from jax.experimental import topologies
 
 from train.config import Config
 from train.console import say
-from train.job import dtype_for, open_source, recipe_for
+from train.job import open_source
 from train.plan.cost import model_flops
 from train.plan.hardware import GIB, Hardware, named_hardware, present_hardware
 from train.plan.planner import Plan, make_plan, refusal
 from train.plan.search import MARGIN, candidates
-from train.step import Recipe
+from train.recipe import Recipe, recipe_for
+from train.start import stated_adapter
 from train.updates import as_schedule, stated_rows
 
 ASSUMED_TOKENS_PER_CHIP = 16384  # in an update whose size would come from the data
@@ -46,7 +47,7 @@ def plan_for(config: Config, target: str | None) -> tuple[Recipe, int, Plan]:
         hardware = present_hardware(jax.devices())
     # A whole architecture is enough: a gated model can be planned before access to it is granted.
     architecture = open_source(config, only_if_needed=True)[1]
-    recipe = recipe_for(config, architecture, dtype_for(config, hardware.chip.platform))
+    recipe = recipe_for(config, architecture, stated_adapter(config, architecture), hardware.chip.platform)
     stated = stated_rows(config.batch, hardware.chips)
     rows = max(as_schedule(stated or max(1, ASSUMED_TOKENS_PER_CHIP // recipe.length) * hardware.chips).values())
     devices = target_devices(hardware) if target else jax.devices()
@@ -81,7 +82,8 @@ def _explanation(config: Config, recipe: Recipe, rows: int, plan: Plan) -> list[
     lines = [
         f"{'Fits' if plan.fits else 'Does not fit'} on {plan.hardware.name}: {facts['memory_gib']:.1f} of "
         f"{facts['limit_gib']:.1f} GiB a chip, {method}. {MARGIN:.0%} is kept free.",
-        f"Model: {facts['parameters']:,} parameters in {recipe.dtype}; {rows:,} rows of {recipe.length:,} an update{assumed}",
+        f"Model: {facts['parameters']:,} parameters in {recipe.dtype}",
+        f"Update: {rows:,} rows of {recipe.length:,} tokens{assumed}",
         f"Layout: {layout}; {facts['micro_tokens_per_chip']:,} tokens a chip at once",
         "Memory, estimated:",
         *(f"  {size / GIB:7.2f} GiB  {use}" for use, size in estimate.memory.items() if size),

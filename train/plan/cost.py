@@ -10,7 +10,7 @@ from model.decoder import REMAT_POLICIES
 from model.sharding import shard_size
 from train.plan.hardware import Hardware
 from train.plan.layout import Layout
-from train.step import Recipe
+from train.recipe import Recipe
 
 # Assumptions, where no vendor publishes a figure.
 PRODUCT_EFFICIENCY = 0.75  # of the peak, in large matrix products
@@ -45,10 +45,10 @@ def _attention_flops(architecture: Architecture, length: int) -> float:
 
 
 def model_flops(recipe: Recipe) -> float:
-    """What one token of training must compute: 6 for each weight in a product, and 3 attention passes."""
+    """What one token of training must compute: 6 for each weight in a product (4 if frozen), and 3 attention passes."""
     architecture = recipe.architecture
     multiplied = _layer_parameters(architecture) + architecture.vocab_size * architecture.hidden_size
-    return 6 * multiplied + 3 * _attention_flops(architecture, recipe.length)
+    return (4 if recipe.adapter else 6) * multiplied + 3 * _attention_flops(architecture, recipe.length)
 
 
 def _activation_widths(architecture: Architecture) -> dict[str, int]:
@@ -70,14 +70,18 @@ def _saved_bytes(recipe: Recipe, layout: Layout) -> tuple[float, float]:
     kept = {name: widths[name] for name in ("layer_input", *REMAT_POLICIES[layout.remat])}
     on_chip = kept.get("context", 0) if layout.offloads("activations") else sum(kept.values())
     tokens = layout.micro_rows * recipe.length / layout.mesh.tensor
-    scale = recipe.architecture.layers * tokens * np.dtype(recipe.dtype).itemsize
+    scale = bool(recipe.trained) * recipe.architecture.layers * tokens * np.dtype(recipe.dtype).itemsize
     return on_chip * scale, (sum(kept.values()) - on_chip) * scale
 
 
 def _memory(recipe: Recipe, layout: Layout) -> tuple[dict[str, float], float]:
     architecture, mesh = recipe.architecture, layout.mesh
     item, hidden = np.dtype(recipe.dtype).itemsize, architecture.hidden_size
-    shard = {name: 4 * shard_size(spec, mesh) for name, spec in architecture.weights.items()}
+    shard = {name: 4 * shard_size(spec, mesh) for name, spec in recipe.trained.items()}
+    frozen = sum(
+        np.dtype(dtype).itemsize * shard_size(recipe.specs[name], mesh) for name, dtype in recipe.frozen.items()
+    )
+    table = shard.get("embedding", 0)
     master, offloaded = sum(shard.values()), layout.offloads("optimizer")
     row_tokens = layout.micro_rows * recipe.length
     tokens = row_tokens / mesh.tensor
@@ -90,10 +94,11 @@ def _memory(recipe: Recipe, layout: Layout) -> tuple[dict[str, float], float]:
     layer += {"reference": 12 * architecture.heads / mesh.tensor, "cudnn": item}.get(layout.attention, 0) * (
         row_tokens * recipe.length
     )
-    head = 8 * layout.head_chunk * architecture.vocab_size + 1.5 * shard["embedding"] + 12 * tokens * hidden
-    forward_and_backward = {"saved activations": saved, "working space": max(layer, head) + shard["embedding"]}
-    applying = {"working space": 4 * max(shard.values()) * offloaded}
+    head = 8 * layout.head_chunk * architecture.vocab_size + 1.5 * table + 12 * tokens * hidden
+    forward_and_backward = {"saved activations": saved, "working space": max(layer, head) + table}
+    applying = {"working space": 4 * max(shard.values(), default=0) * offloaded}
     state = {
+        "frozen weights": frozen,
         "weights": master * (item / 4 if offloaded else 1),
         "Adam moments": 0 if offloaded else 2 * master,
         "gradient sums": master,
@@ -112,15 +117,16 @@ def _seconds(recipe: Recipe, layout: Layout, hardware: Hardware, rows: int) -> t
     kept, layers = REMAT_POLICIES[layout.remat], _layer_parameters(architecture)
     tokens = layout.micro_rows * recipe.length / mesh.tensor
     copy_chips = mesh.fsdp * mesh.tensor
-    master = 4 * architecture.parameters / copy_chips
+    master = 4 * sum(shard_size(spec, mesh) for spec in recipe.trained.values())
+    passes = 2 if recipe.adapter else 3  # forward, the inputs' gradients, and the weights' gradients
 
     makers = {"qkv": ("query", "key", "value"), "attended": ("output",), "gate": ("gate",), "up": ("up",)}
     redone = sum(_layer_parameters(architecture, *names) for made, names in makers.items() if made not in kept)
-    products = 6 * layers + 2 * redone + 8 * architecture.vocab_size * hidden
+    products = 2 * passes * layers + 2 * redone + 2 * (passes + 1) * architecture.vocab_size * hidden
     attention = _attention_flops(architecture, recipe.length) * (3.5 + ("context" not in kept))
     arithmetic = tokens * (products / PRODUCT_EFFICIENCY + attention / ATTENTION_EFFICIENCY) / (chip.tflops * 1e12)
     activations = 6 * item * tokens * architecture.layers * sum(_activation_widths(architecture).values())
-    memory = (activations + 3 * item * layers / mesh.tensor + 4 * master) / (chip.memory_gbs * 1e9)
+    memory = (activations + passes * item * layers / mesh.tensor + 4 * master) / (chip.memory_gbs * 1e9)
 
     def spread(size: float, parts: int, span: int) -> float:
         """Seconds to gather or scatter `size` bytes over `parts` chips that lie within `span` neighbours."""
@@ -130,7 +136,7 @@ def _seconds(recipe: Recipe, layout: Layout, hardware: Hardware, rows: int) -> t
         return seconds
 
     # Weights are fetched ahead of their layer. Activations cannot be, so their transfers are exposed.
-    weight_links = spread(3 * item * layers / mesh.tensor, mesh.fsdp, copy_chips)
+    weight_links = spread(passes * item * layers / mesh.tensor, mesh.fsdp, copy_chips)
     exchanges = architecture.layers * (10 + ("attended" not in kept))
     activation_links = spread(exchanges * item * tokens * mesh.tensor * hidden, mesh.tensor, mesh.tensor)
     activation_links += spread(5 * item * tokens * copy_chips * hidden, copy_chips, copy_chips)

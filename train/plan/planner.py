@@ -14,7 +14,8 @@ from train.errors import ConfigError
 from train.plan.flags import compiler_options
 from train.plan.hardware import GIB, Hardware
 from train.plan.search import Candidate, candidates, fastest, host_holds, smallest, usable_bytes, what_would_fit
-from train.step import Recipe, Step
+from train.recipe import Recipe
+from train.step import Step
 
 ESTIMATE_ERROR = 1.15  # an estimate this far over the limit is still worth a compilation
 MOST_COMPILATIONS = 4
@@ -95,7 +96,8 @@ def refusal(recipe: Recipe, parallel: ParallelConfig, plan: Plan) -> str:
     else:
         lack = (
             f"{plan.memory_bytes / GIB:.1f} GiB on each device and {plan.chosen.estimate.host_bytes / GIB:.0f} GiB of "
-            f"host memory for each; {hardware.name} has {hardware.chip.memory_gib:.1f} and {hardware.chip.host_gib:.0f} GiB"
+            f"host memory for each; {hardware.name} has {hardware.chip.memory_gib:.1f} and "
+            f"{hardware.chip.host_gib:.0f} GiB"
         )
     size = f"{recipe.architecture.parameters:,} parameters"
     return f"Training {size} needs {lack}.\n{what_would_fit(recipe, parallel, hardware)}"

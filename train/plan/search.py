@@ -1,18 +1,20 @@
 """Lists the layouts that the user's settings allow, and ranks those that should fit by estimated speed."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from model.decoder import REMAT_POLICIES
+from model.lora import Adapter
 from model.sharding import MeshShape, mesh_problem
 from train.config import MeshConfig, ParallelConfig
 from train.errors import ConfigError
 from train.plan.cost import Estimate, estimate
 from train.plan.hardware import CHIPS, GIB, Hardware, sizes
 from train.plan.layout import Layout
-from train.step import Recipe
+from train.recipe import Recipe
 
 MARGIN = 0.04  # of a chip's memory is left free, for the runtime, the next batch and fragmentation
 SAME_SPEED = 1.02  # layouts this close are told apart by their memory, since the model is no finer
@@ -49,7 +51,7 @@ def _meshes(recipe: Recipe, wanted: MeshConfig, hardware: Hardware) -> list[Mesh
         raise ConfigError(
             f"parallel.mesh {stated} does not multiply to the {chips} devices. Mend it, or set it to auto."
         )
-    problems = [mesh_problem(recipe.architecture, recipe.architecture.weights, shape, recipe.length) for shape in shapes]
+    problems = [mesh_problem(recipe.architecture, recipe.specs, shape, recipe.length) for shape in shapes]
     if all(problems):
         raise ConfigError(f"parallel.mesh cannot split this model: {problems[0]}. Mend it, or set it to auto.")
     return [shape for shape, problem in zip(shapes, problems, strict=True) if not problem]
@@ -110,7 +112,7 @@ def fastest(options: list[Candidate], hardware: Hardware, budget: float) -> Cand
 def what_would_fit(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware) -> str:
     """Advice for a recipe that does not fit, from estimates."""
 
-    def fits(machine: Hardware) -> bool:
+    def fits(machine: Hardware, recipe: Recipe = recipe) -> bool:
         return fastest(candidates(recipe, ParallelConfig(), machine, 1), machine, usable_bytes(machine)) is not None
 
     if parallel != ParallelConfig() and fits(hardware):
@@ -122,4 +124,8 @@ def what_would_fit(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware)
     )
     found = [machine.name for machines in larger if (machine := next(filter(fits, machines), None))]
     rent = f"By estimate, the smallest machine that fits is {' or '.join(found)}. " if found else ""
-    return f"{rent}To stay on this one, try a smaller model or a shorter batch.length."
+    lighter = {"LoRA: add lora={}": Adapter(16, 32), "QLoRA: add lora.quantize=nf4": Adapter(16, 32, quantize="nf4")}
+    fitting = (
+        advice for advice, adapter in lighter.items() if fits(hardware, dataclasses.replace(recipe, adapter=adapter))
+    )
+    return f"{rent}To stay on this one, try {next(fitting, 'a smaller model or a shorter batch.length')}."

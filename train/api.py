@@ -1,0 +1,118 @@
+"""What the commands do, for notebooks and scripts. Each `config` is a file, a shipped recipe's name or a dict."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from data.errors import DataError
+from data.prompts import prompt_ids
+from model.errors import ModelError
+from train import inference, run
+from train.config import Config
+from train.config_file import load_config
+from train.convert import convert
+from train.errors import ConfigError, Interrupted, TrainingError
+from train.generate import Speaker
+from train.inspection import preview_job
+from train.job import default_cache, output_folder
+from train.metrics import read_metrics
+from train.objectives import Batch, Objective, sequence_sums
+from train.plan.command import plan_facts, plan_for
+from train.starter import starter_config as init
+from train.storage import write_whole
+
+__all__ = [
+    "Batch",
+    "ConfigError",
+    "DataError",
+    "Interrupted",
+    "ModelError",
+    "TrainingError",
+    "convert",
+    "evaluate",
+    "generate",
+    "init",
+    "plan",
+    "preview",
+    "sequence_sums",
+    "train",
+]
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Mapping[str, Any] | None
+Records = Iterable[Mapping[str, Any]] | None
+
+
+def _as_file(records: Iterable[Mapping[str, Any]], cache: Path) -> str:
+    """Named after its content, so that the same records resume the same run."""
+    lines = bytearray()
+    for number, record in enumerate(records, 1):
+        try:
+            lines += f"{json.dumps(record)}\n".encode()
+        except (TypeError, ValueError) as error:
+            raise DataError(f"Record {number} holds more than text, numbers, lists and dicts: {error}.") from None
+    path = epath.Path(cache / "records" / f"{hashlib.sha256(lines).hexdigest()[:32]}.jsonl")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, bytes(lines))
+    return str(path)
+
+
+def _config(source: ConfigSource, overrides: Overrides, data: Records = None, eval_data: Records = None) -> Config:
+    given = {"data.train": data, "data.eval": eval_data}
+    files = {name: _as_file(records, default_cache()) for name, records in given.items() if records is not None}
+    return load_config(source if isinstance(source, Mapping) else os.fspath(source), {**(overrides or {}), **files})
+
+
+def train(
+    config: ConfigSource,
+    overrides: Overrides = None,
+    *,
+    data: Records = None,
+    eval_data: Records = None,
+    objective: Objective | None = None,
+) -> list[dict[str, Any]]:
+    """Train or resume, and return the lines of `metrics.jsonl`. `data` may be a list or a `datasets.Dataset`."""
+    resolved = _config(config, overrides, data, eval_data)
+    run.train(resolved, objective)
+    return read_metrics(output_folder(resolved))
+
+
+def evaluate(config: ConfigSource, overrides: Overrides = None, *, eval_data: Records = None) -> dict[str, Any]:
+    """`eval_loss` and `target_tokens` of `model.source` on `data.eval`."""
+    return inference.evaluate(_config(config, overrides, None, eval_data))
+
+
+def preview(config: ConfigSource, overrides: Overrides = None, *, data: Records = None, examples: int = 3) -> None:
+    """Print what is trained on."""
+    preview_job(_config(config, overrides, data), examples, as_json=False)
+
+
+def plan(config: ConfigSource, overrides: Overrides = None, *, target: str | None = None) -> dict[str, Any]:
+    """What `podtune plan --json` prints."""
+    return plan_facts(*plan_for(_config(config, overrides), target))
+
+
+def generate(
+    source: str | os.PathLike[str],
+    prompts: Sequence[str | list[dict[str, Any]]],
+    *,
+    tools: list[dict[str, Any]] | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    dtype: str = "auto",
+    seed: int | None = None,
+) -> list[dict[str, Any]]:
+    """`ids` and `message` for each prompt, which is a user's text or a list of messages."""
+    if isinstance(prompts, str):
+        raise ConfigError("prompts is a list. Put the one prompt in brackets.")
+    speaker = Speaker(
+        os.fspath(source), max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, dtype=dtype, seed=seed
+    )
+    chats = ([{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts)
+    return speaker.answer([prompt_ids(speaker.tokenizer, chat, tools) for chat in chats])

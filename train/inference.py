@@ -1,0 +1,88 @@
+"""`podtune eval` and DPO's reference: a model that is loaded to be measured, not trained."""
+
+import dataclasses
+import datetime
+from typing import Any
+
+from model.formats.source import open_model
+from model.formats.stored import StoredModel
+from model.lora import NOTHING_TRAINED
+from model.weights import Adapted, FreshTokens, load_weight, random_weight
+from train import devices
+from train.cluster import Cluster
+from train.config import Config, ParallelConfig
+from train.console import say, warn
+from train.errors import ConfigError
+from train.job import Job, cache_folder, open_source, output_folder, prepare_job
+from train.learner import Evaluator
+from train.plan.hardware import Hardware
+from train.recipe import recipe_for
+from train.references import References, read_references
+from train.start import stored_dtype
+
+
+def frozen_model(
+    config: Config, job: Job, stored: StoredModel | None, hardware: Hardware, rows: int, quantize: Any = None
+) -> Evaluator:
+    adapter, architecture, dtype = dataclasses.replace(NOTHING_TRAINED, quantize=quantize), job.architecture, "float32"
+    if stored:
+        stored.fetch()
+        vocab_size = max(stored.architecture.vocab_size, job.tokenizer.size)
+        architecture, dtype = dataclasses.replace(stored.architecture, vocab_size=vocab_size), stored_dtype(stored)
+    recipe = recipe_for(config, architecture, adapter, hardware.chip.platform)
+    recipe = dataclasses.replace(
+        recipe, evaluates=True, stored_dtype=dtype if recipe.dtype == "float32" else recipe.dtype
+    )
+    parallel = ParallelConfig(**config.parallel.model_dump() | {"remat": "none", "offload": "none"})
+    plan = devices.plan_here(recipe, parallel, hardware, rows, Cluster())
+    step = plan.step
+    assert step
+    shapes = {name: (name, recipe.specs[name], step.mesh, weight.dtype) for name, weight in step.weights.items()}
+    if stored is None:
+        return Evaluator(
+            step, plan.compiled, {name: random_weight(*each, config.seed) for name, each in shapes.items()}
+        )
+    grown = FreshTokens(stored.read, stored.architecture, (), config.seed)
+    read = Adapted(grown.read, architecture, adapter, config.seed).read
+    return Evaluator(step, plan.compiled, {name: load_weight(read, *each) for name, each in shapes.items()})
+
+
+def open_reference(config: Config, job: Job) -> StoredModel | None:
+    if config.dpo.reference is None:
+        return None
+    reference = open_model(config.dpo.reference)
+    sizes = (job.architecture.vocab_size, job.stored and job.stored.architecture.vocab_size)
+    if reference.architecture.vocab_size not in sizes:
+        raise ConfigError(
+            f"dpo.reference has {reference.architecture.vocab_size:,} tokens and the model {sizes[0]:,}. "
+            "Name a model with the same tokenizer."
+        )
+    return reference
+
+
+def evaluate(config: Config) -> dict[str, Any]:
+    """The loss of `model.source` on `data.eval`."""
+    if config.data.eval is None:
+        raise ConfigError("data.eval is not set. Name the held-out data, or a fraction of data.train such as 0.05.")
+    hardware = devices.start_devices()
+    job = prepare_job(config, *open_source(config), datetime.date.today(), publish=False)
+    rows = job.eval_rows
+    assert rows
+    for line in job.corpus.summary():
+        say(f"Data: {line}")
+    for warning in job.corpus.warnings():
+        warn(warning)
+    reference = open_reference(config, job)
+    devices.cache_programs(cache_folder(config) / "programs")
+    known = References(rows) if config.objective == "dpo" else None
+    if known and reference:
+        known.score(frozen_model(config, job, reference, hardware, rows.per_epoch), range(rows.per_epoch))
+    elif known:
+        read_references(output_folder(config), [known], None)
+    model = frozen_model(config, job, job.stored, hardware, rows.per_epoch)
+    if known and (unknown := known.unknown_rows(rows.per_epoch)):
+        warn(
+            f"{config.output} has no reference for this data, so the model is compared with itself. Set dpo.reference."
+        )
+        known.score(model, unknown)
+    return model.evaluate(rows, known.values if known else None)

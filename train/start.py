@@ -1,0 +1,105 @@
+"""The model that a run starts from: its source, its adapter, and each array loaded onto the devices."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from jax import Array
+from jax.sharding import Mesh
+
+from model.architecture import Architecture, WeightSpec
+from model.formats.peft import open_adapter
+from model.formats.stored import StoredModel
+from model.lora import PROJECTIONS, TABLES, Adapter
+from model.weights import Adapted, FreshTokens, Reader, load_weight, random_weight
+from train.config import Config
+from train.console import warn
+from train.errors import ConfigError
+from train.job import Job
+from train.step import Step
+
+TABLE_NAMES = {"embedding": "embedding", "embed_tokens": "embedding", "head": "head", "lm_head": "head"}
+PEFT_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+def stated_adapter(config: Config, architecture: Architecture) -> Adapter | None:
+    """The adapter as far as the configuration tells. The weights and the data may add token rows."""
+    if not (lora := config.lora):
+        return None
+    names = zip(PROJECTIONS, PEFT_NAMES, strict=True)
+    targets = tuple(ours for ours, peft in names if lora.targets == "all" or {ours, peft} & set(lora.targets))
+    tables = {TABLE_NAMES[name] for name in lora.also_train if name in TABLE_NAMES}
+    also_train = ("embedding",) if tables and architecture.tied_head else tuple(sorted(tables))
+    alpha = 2.0 * lora.rank if lora.alpha == "auto" else lora.alpha
+    stated = Adapter(lora.rank, alpha, targets, lora.dropout, also_train, (), lora.quantize)
+    if lora.init is None:
+        return stated
+    earlier = open_adapter(lora.init, architecture).adapter
+    earlier = dataclasses.replace(earlier, targets=tuple(name for name in PROJECTIONS if name in earlier.targets))
+    for name in sorted({"rank", "alpha", "targets"} & lora.model_fields_set):
+        if getattr(lora, name) != "auto" and getattr(stated, name) != getattr(earlier, name):
+            raise ConfigError(
+                f"lora.{name} is {getattr(lora, name)}, but the adapter {lora.init} has {getattr(earlier, name)}. "
+                "Leave the key out to take the adapter's."
+            )
+    also_train = tuple(name for name in TABLES if name in (*also_train, *earlier.also_train))
+    return dataclasses.replace(earlier, dropout=lora.dropout, also_train=also_train, quantize=lora.quantize)
+
+
+def stored_dtype(stored: StoredModel) -> str:
+    """The type that holds all of a fetched model's matrices exactly."""
+    matrices = ((name, spec) for name, spec in stored.architecture.weights.items() if spec.is_matrix)
+    found = {stored.read(name, (slice(0, 1),) * (1 + spec.stacked)).dtype.name for name, spec in matrices}
+    return found.pop() if len(found) == 1 else "float32"
+
+
+class Start:
+    """Nothing is downloaded until it is needed, which a resumed full fine-tune never does."""
+
+    def __init__(self, config: Config, job: Job) -> None:
+        self.config, self.job = config, job
+
+    @functools.cached_property
+    def _fresh(self) -> FreshTokens:
+        job = self.job
+        assert job.stored
+        job.stored.fetch()
+        fresh = FreshTokens(job.stored.read, job.stored.architecture, job.corpus.special_ids, self.config.seed)
+        if fresh.untrained_ids:
+            tokens = " ".join(map(job.tokenizer.token, fresh.untrained_ids))
+            warn(
+                f"The data uses tokens that this model was never trained on: {tokens}. They start from the mean token."
+            )
+        return fresh
+
+    @functools.cached_property
+    def adapter(self) -> Adapter | None:
+        """Tokens that the model lacks or never trained get trained rows, or it could never learn to write them."""
+        job, adapter = self.job, stated_adapter(self.config, self.job.architecture)
+        if not (adapter and self.config.lora):
+            return None
+        tokens = {*adapter.token_ids, *self._fresh.untrained_ids}
+        tokens.update(range(self._fresh.stored.vocab_size, job.architecture.vocab_size))
+        for name in sorted(set(self.config.lora.also_train) - TABLE_NAMES.keys()):
+            if (token := job.tokenizer.backend.token_to_id(name)) is None:
+                raise ConfigError(f"lora.also_train: {name!r} is not embedding, head or a token of the tokenizer.")
+            tokens.add(token)
+        return dataclasses.replace(adapter, token_ids=tuple(sorted(tokens)))
+
+    @functools.cached_property
+    def read(self) -> Reader | None:
+        """None for random weights."""
+        if not (self.adapter and self.config.lora):
+            return self._fresh.read if self.job.stored else None
+        init = self.config.lora.init and open_adapter(self.config.lora.init, self.job.architecture)
+        earlier = (init.adapter, init.read) if init else None
+        return Adapted(self._fresh.read, self.job.architecture, self.adapter, self.config.seed, earlier).read
+
+    def weight(self, name: str, spec: WeightSpec, mesh: Mesh, dtype: Any) -> Array:
+        if self.read is None:
+            return random_weight(name, spec, mesh, dtype, self.config.seed)
+        return load_weight(self.read, name, spec, mesh, dtype)
+
+    def weights(self, step: Step, names: Any) -> dict[str, Array]:
+        """As the decoder reads them."""
+        return {name: self.weight(name, step.recipe.specs[name], step.mesh, step.weights[name].dtype) for name in names}
