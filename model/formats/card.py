@@ -1,5 +1,6 @@
 """The README.md of a Hugging Face export."""
 
+import re
 import shlex
 
 from model.architecture import Architecture
@@ -15,15 +16,17 @@ TOOL_PARSERS = (
 
 def model_card(location: str, architecture: Architecture, dtype: str, chat_template: str) -> str:
     parser = next((name for marks, name in TOOL_PARSERS if all(mark in chat_template for mark in marks)), None)
-    in_bucket = location.startswith("gs://")
     name = location.rpartition("/")[2]
     command = ["vllm", "serve", location]
-    if in_bucket:
+    if location.startswith("gs://"):
         command += ["--load-format", "runai_streamer"]
     if parser:
         command += ["--enable-auto-tool-choice", "--tool-call-parser", parser]
-    if "</think>" in chat_template:
-        command += ["--reasoning-parser", "qwen3" if "enable_thinking" in chat_template else "deepseek_r1"]
+    # Both take an answer without </think> for a thought, so they only suit a model that thinks by default.
+    if "</think>" in chat_template and "enable_thinking" in chat_template:
+        command += ["--reasoning-parser", "qwen3"]
+    elif re.search(r"<think>(?!.*(add_generation_prompt|</think>))", chat_template, re.DOTALL):
+        command += ["--reasoning-parser", "deepseek_r1"]
 
     if not chat_template:
         note = "The model has no chat template, so use the completions endpoint."
