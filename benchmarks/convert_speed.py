@@ -60,8 +60,8 @@ def load_for_training(source: str) -> None:
             load_weight(model.read, name, spec, mesh, np.float32)
 
 
-def measure(command: list[str | Path], source: Path) -> tuple[float, float]:
-    """Seconds, from a cold cache to the end of a final sync, and the peak resident GiB."""
+def measure(command: list[str | Path], source: Path) -> tuple[float, float, float]:
+    """Seconds, from a cold cache to the end of a final sync, CPU seconds and the peak resident GiB."""
     os.sync()
     for path in source.rglob("*"):
         descriptor = os.open(path, os.O_RDONLY)
@@ -74,7 +74,7 @@ def measure(command: list[str | Path], source: Path) -> tuple[float, float]:
     if status:
         sys.exit(messages)
     os.sync()
-    return time.perf_counter() - start, usage.ru_maxrss / 2**20
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20
 
 
 def checksum(folder: Path) -> int:
@@ -92,20 +92,23 @@ def run(scratch: Path, layers: int) -> None:
     hf.write(epath.Path(source), Stream(model, "bfloat16", model.dtypes, lambda _: None))
     original = checksum(source)
     print(f"{model.architecture.parameters:,} parameters, {model.architecture.parameters * 2 / 1e9:.1f} GB\n")
-    print("| Direction | Seconds | `cp` and `sync` | Ratio | Peak GiB |\n|---|---|---|---|---|", flush=True)
+    print(
+        "| Direction | Seconds | `cp` and `sync` | Ratio | CPU seconds | Peak GiB |\n|---|---|---|---|---|---|",
+        flush=True,
+    )
     loads = {}
     for before, after in itertools.pairwise(ROUTE):
         copy, dest = scratch / "copy", scratch / after
-        baseline, _ = measure(["cp", "-r", "--reflink=never", source, copy], source)
+        baseline, _, _ = measure(["cp", "-r", "--reflink=never", source, copy], source)
         shutil.rmtree(copy)
-        seconds, peak = measure([sys.executable, "-m", "train", "convert", source, dest, "--to", after], source)
-        row = f"| {before} to {after} | {seconds:.1f} | {baseline:.1f} | {seconds / baseline:.2f} | {peak:.2f} |"
+        seconds, cpu, peak = measure([sys.executable, "-m", "train", "convert", source, dest, "--to", after], source)
+        row = f"| {before} to {after} | {seconds:.1f} | {baseline:.1f} | {seconds / baseline:.2f} | {cpu:.1f} | {peak:.2f} |"
         print(row, flush=True)
         shutil.rmtree(source)
         source = dest
         if after != "eole" and after not in loads:
             loads[after] = measure([sys.executable, __file__, source, "--load"], source)
-    for name, (seconds, peak) in loads.items():
+    for name, (seconds, _, peak) in loads.items():
         print(f"\nLoading {name} as float32 for {DEVICES} chips: {seconds:.1f} s, peak {peak:.2f} GiB")
     if checksum(source) != original:
         sys.exit("The tensors changed on the way.")

@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from model.formats.eole import compute_dtype
+from model.formats.eole import NAMES, compute_dtype
 from model.formats.files import Settings
+from model.lora import PROJECTIONS
 
 # By dotted key: the value, and a comment on it.
 Entries = dict[str, tuple[Any, str]]
@@ -26,17 +27,13 @@ COUNTS = {
     "valid_steps": "run.eval_every",
     "keep_checkpoint": "run.keep",
 }
+# With Eole's defaults, which are not ours.
+LORA_KEYS = {"rank": (PositiveInt, 2), "alpha": (PositiveInt, 1), "dropout": (NonNegativeFloat, 0.0)}
 SCHEDULES = {"none": "constant", "cosine": "cosine"}
 # Read with the model and its tokenizer, or mere bookkeeping.
 ELSEWHERE = (
     *("model", "inference", "share_vocab", "src_vocab", "tgt_vocab", "src_vocab_size", "tgt_vocab_size"),
-    *(
-        "bos_token",
-        "eos_token",
-        "unk_token",
-        "decoder_start_token",
-        "transforms_configs.huggingface_tokenize",
-    ),
+    *("bos_token", "eos_token", "unk_token", "decoder_start_token", "transforms_configs.huggingface_tokenize"),
     *(f"transforms_configs.onmt_tokenize.{key}" for key in ("src_subword_model", "src_subword_type")),
     "transforms_configs.onmt_tokenize.mapped_tokens",
 )
@@ -76,6 +73,7 @@ class EoleRecipe:
         self._read_data()
         self._read_batch(max_positions)
         self._read_optimizer()
+        self._read_lora()
 
     @property
     def unused(self) -> list[str]:
@@ -152,6 +150,17 @@ class EoleRecipe:
             self._used.add("training.normalization")
         if (dtype := compute_dtype(self._config)) in ("bfloat16", "float32"):
             self._carry("model.compute_dtype", dtype, "training.compute_dtype")
+
+    def _read_lora(self) -> None:
+        layers = self._training.get("lora_layers", list[str], [])
+        if not layers:
+            return
+        ours = {NAMES[name].split(".")[-2]: name for name in PROJECTIONS}
+        if unknown := [layer for layer in layers if layer not in ours]:
+            raise self._training.error(f"lora_layers has {unknown[0]}, which is not one of {', '.join(ours)}.")
+        self._carry("lora.targets", [ours[layer] for layer in layers], "training.lora_layers")
+        for key, (kind, default) in LORA_KEYS.items():
+            self._carry(f"lora.{key}", self._training.get(f"lora_{key}", kind, default), f"training.lora_{key}")
 
     def _read_optimizer(self) -> None:
         training = self._training

@@ -19,7 +19,7 @@ from train.eole_recipe import Entries, EoleRecipe
 
 log = logging.getLogger(__name__)
 
-SECTIONS = ("output", "seed", "model", "tokenizer", "data", "batch", "optimizer", "run")
+SECTIONS = ("output", "seed", "model", "tokenizer", "data", "batch", "optimizer", "run", "lora")
 DEFAULT_LENGTH = 2048
 
 

@@ -136,8 +136,9 @@ def _write_tokenizer(folder: epath.Path, config: dict[str, Any], settings: dict[
     specials = {key: roles[key] for key in ("bos_token", "eos_token", "unk_token", "pad_token") if roles.get(key)}
     stops = [tokens[number] for number in settings["eos_token_id"] if number < len(tokens)]
     # Eole hides every token that equals its pad, which is id 0 if it has none: Llama 3's "!". Text has no NUL bytes.
-    if specials.get("pad_token") in (None, specials.get("bos_token"), specials.get("eos_token"), *stops):
-        specials |= {"pad_token": token for token in NUL_BYTES if token in ids}
+    nul = next(filter(ids.__contains__, NUL_BYTES), None)
+    if nul and specials.get("pad_token") in (None, specials.get("bos_token"), specials.get("eos_token"), *stops):
+        specials["pad_token"] = nul
     start = specials["bos_token"] if tokenizer["post_processor"] else ""  # it only ever adds BOS
     write_json(
         folder / "vocab.json",

@@ -1,6 +1,6 @@
 """Orbax folders: a run's checkpoints, and converted models, which lack only the training state.
 
-    weights/   an orbax PyTree (OCDBT, zarr3) of `Architecture.weights`, with the vocabulary padded,
+    weights/   an orbax PyTree (zarr3) of `Architecture.weights`, with the vocabulary padded,
                or, in a LoRA run, of `Adapter.weights`
     model/     model.json and the tokenizer's files
 
@@ -101,14 +101,15 @@ class Arrays(Weights):
     def __init__(self, path: epath.Path, specs: dict[str, WeightSpec]) -> None:
         self._path, self._specs = path, specs
         weights = path / "weights"
-        tree = Settings.read(weights / "_METADATA").get("tree_metadata", dict)
+        metadata = Settings.read(weights / "_METADATA")
+        tree = metadata.get("tree_metadata", dict)
         if extra := tree.keys() - {str((name,)) for name in specs}:
             raise ModelError(f"{weights} has weights that model.json does not describe: {some_of(sorted(extra))}.")
         self._arrays = {}
         context = ts.Context()
         for name, spec in specs.items():
             try:
-                array = _open_array(weights, name, context, read=True)
+                array = _open_array(weights, name, metadata.get("use_ocdbt", bool, True), context, read=True)
             except ValueError as error:
                 raise self._damaged(name, error) from error
             if array.shape != spec.padded_shape:
@@ -131,11 +132,12 @@ class Arrays(Weights):
         return ModelError(f"{self._path}: the weight {name} is missing, truncated or damaged. {reason}")
 
 
-def _open_array(weights: epath.Path, name: str, context: ts.Context, **options: Any) -> ts.TensorStore:
-    base = f"{weights}/" if is_remote(weights) else {"driver": "file", "path": f"{os.path.abspath(weights)}/"}
+def _open_array(weights: epath.Path, name: str, ocdbt: bool, context: ts.Context, **options: Any) -> ts.TensorStore:
+    root = f"{weights}/" if is_remote(weights) else {"driver": "file", "path": f"{os.path.abspath(weights)}/"}
     spec = {
         "driver": "zarr3",
-        "kvstore": {"driver": "ocdbt", "base": base, "path": name},
+        "kvstore": {"driver": "ocdbt", "base": root} if ocdbt else root,
+        "path": name,
         # Every chunk is stored, so that a lost one is an error instead of zeros.
         "store_data_equal_to_fill_value": True,
         "fill_missing_data_reads": False,
@@ -157,7 +159,7 @@ def write(folder: epath.Path, stream: Stream) -> None:
         }
         for name in specs
     }
-    layout = {"use_ocdbt": True, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
+    layout = {"use_ocdbt": False, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
     write_json(weights / "_METADATA", {"tree_metadata": leaves, **layout})
     describe(folder / "model", model.architecture, model.generation, stream.dtype, model.family)
     times = {"init_timestamp_nsecs": started, "commit_timestamp_nsecs": time.time_ns()}
@@ -167,9 +169,12 @@ def write(folder: epath.Path, stream: Stream) -> None:
 
 
 def _write_arrays(weights: epath.Path, stream: Stream, specs: dict[str, WeightSpec]) -> None:
-    """Each block is exactly one chunk, so nothing is read back or written twice."""
+    """Each block is exactly one chunk, so nothing is read back or written twice.
+
+    Chunks are plain files. OCDBT would rewrite its manifest for each, and a bucket allows that once a second.
+    """
     wanted = [b for name, spec in specs.items() for layer in layers_of(spec) for b in blocks(name, spec, layer)]
-    context = ts.Context()
+    context = ts.Context({"file_io_sync": False})  # the destination syncs once, at the end
     pending: deque[ts.WriteFutures] = deque()
     try:
         arrays = {}
@@ -177,7 +182,7 @@ def _write_arrays(weights: epath.Path, stream: Stream, specs: dict[str, WeightSp
             chunk = (*[1] * spec.stacked, rows_per_block(spec), *spec.shape[spec.stacked + 1 :])
             options = {"dtype": DTYPES[stream.dtypes[name]], "shape": spec.shape, "create": True}
             layout = ts.ChunkLayout(chunk_shape=chunk)
-            arrays[name] = _open_array(weights, name, context, chunk_layout=layout, **options)
+            arrays[name] = _open_array(weights, name, False, context, chunk_layout=layout, **options)
         for (name, index), values in zip(wanted, stream.read(wanted), strict=True):
             target = arrays[name][index]
             if values.shape != target.shape:

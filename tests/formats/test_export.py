@@ -132,7 +132,7 @@ def test_eole_gets_a_pad_token_that_text_never_has(tmp_path):
         ("llama3", None, None),
         ("llama3_1", "llama3_json", None),
         ("llama3_2", "llama3_json", None),
-        ("mistral_v3", "mistral", None),
+        ("mistral_medium_3_5", "mistral", None),
         ("qwen2_5", "hermes", None),
         ("qwen3", "hermes", "qwen3"),
         ("qwen3_instruct_2507", "hermes", None),

@@ -163,9 +163,10 @@ def test_an_orbax_folder_that_is_damaged_or_newer(tmp_path):
         edit_json(description, architecture=architecture | changes)
         assert_refused(tmp_path / "model", message, "hf")
     edit_json(description, architecture=architecture)
-    largest = max((tmp_path / "model/weights/d").iterdir(), key=lambda path: path.stat().st_size)
-    largest.write_bytes(largest.read_bytes()[:1000])
-    assert_refused(tmp_path / "model", r"the weight \w+ is missing, truncated or damaged", "hf")
+    chunk = tmp_path / "model/weights/up/c/1/0/0"
+    for damage in (lambda: chunk.write_bytes(chunk.read_bytes()[:-4]), chunk.unlink):
+        damage()
+        assert_refused(tmp_path / "model", "the weight up is missing, truncated or damaged", "hf")
     edit_json(description, version=2)
     assert_refused(tmp_path / "model", "version 1, not 2. Upgrade", "hf")
 

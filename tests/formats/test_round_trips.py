@@ -110,7 +110,7 @@ def test_orbax_itself_restores_a_converted_model(tmp_path):
     import orbax.checkpoint as ocp
 
     arrays = write_model(tmp_path / "model", to="orbax", dtype="bfloat16")
-    restored = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_zarr3=True)).restore(tmp_path / "model" / "weights")
+    restored = ocp.Checkpointer(ocp.PyTreeCheckpointHandler()).restore(tmp_path / "model" / "weights")
     assert not restored["embedding"][TINY.vocab_size :].any()
     assert_identical({name: values[: len(arrays[name])] for name, values in restored.items()}, arrays)
 

@@ -1,7 +1,5 @@
 """`podtune init`: its output loads as a configuration, and names what it left out."""
 
-import json
-
 import pytest
 
 from data.tokenizer import load_tokenizer
@@ -14,7 +12,7 @@ from train.starter import starter_config
 
 def started(source, tmp_path):
     (tmp_path / "starter.yaml").write_text(text := starter_config(str(source)))
-    return load_config(str(tmp_path / "starter.yaml"), ()), text
+    return load_config(str(tmp_path / "starter.yaml"), {}), text
 
 
 @pytest.fixture
@@ -67,10 +65,9 @@ def test_a_broken_schedule_is_named(eole):
 def test_the_reference_recipe_is_the_shipped_one(shared, tmp_path):
     source = shared / "spec/llama3_8b.eole_config.json"
     config, text = started(source, tmp_path)
-    shipped = load_config("llama3_8b.yaml", ["model.architecture.max_positions=4096"])
+    shipped = load_config("llama3_8b.yaml", {"model.architecture.max_positions": 4096})
     assert stated_architecture(config) == stated_architecture(shipped)
     assert stated_architecture(config).parameters == 8_030_261_248
     assert config.batch == shipped.batch
     assert (config.data.max_length, config.data.too_long, config.model.source) == (512, "drop", None)
-    assert json.loads(source.read_text())["training"]["valid_batch_size"] == 256
     assert "training.valid_batch_size = 256" in text
