@@ -102,8 +102,8 @@ def run(scratch: Path, layers: int) -> None:
         baseline, _, _ = measure(["cp", "-r", "--reflink=never", source, copy], source)
         shutil.rmtree(copy)
         seconds, cpu, peak = measure([sys.executable, "-m", "train", "convert", source, dest, "--to", after], source)
-        row = f"| {before} to {after} | {seconds:.1f} | {baseline:.1f} | {seconds / baseline:.2f} | {cpu:.1f} | {peak:.2f} |"
-        print(row, flush=True)
+        times = f"{seconds:.1f} | {baseline:.1f} | {seconds / baseline:.2f} | {cpu:.1f}"
+        print(f"| {before} to {after} | {times} | {peak:.2f} |", flush=True)
         shutil.rmtree(source)
         source = dest
         if after != "eole" and after not in loads:

@@ -22,7 +22,8 @@ DTYPES: dict[str, np.dtype] = {
     "float16": np.dtype(np.float16),
     "float32": np.dtype(np.float32),
 }
-BLOCK_ELEMENTS = 1 << 25  # a conversion holds a few blocks at a time, whatever the model's size
+# A conversion holds a few blocks at a time. Under 32 MiB, glibc reuses their memory instead of faulting it in anew.
+BLOCK_ELEMENTS = 7 << 20
 READ_AHEAD = 2
 SAMPLED_LINES = 16
 

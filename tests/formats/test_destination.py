@@ -96,7 +96,8 @@ def test_buckets_are_sources_and_destinations_of_every_format(source, arrays, bu
         source = f"{bucket}/{to}"
     convert(source, str(tmp_path / "back"), to="hf")
     assert_identical(read_all(tmp_path / "back"), arrays)
-    assert load_tokenizer(str(tmp_path / "back")).fingerprint == load_tokenizer(str(tmp_path / "source")).fingerprint
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        assert (tmp_path / "back" / name).read_bytes() == (tmp_path / "source" / name).read_bytes()
     assert "--load-format runai_streamer" in epath.Path(bucket, "hf/README.md").read_text()
 
     trained = write_checkpoint(tmp_path / "run", adapter=Adapter(2, 2, ("up",)), base=f"{bucket}/orbax")

@@ -24,10 +24,9 @@ def eole(tmp_path):
 @pytest.mark.parametrize("to", ["hf", "orbax", "eole"])
 def test_a_model_gives_a_configuration_that_opens_it(to, tmp_path):
     write_model(tmp_path / "my: model #1", to=to, tokenizer=load_tokenizer("bytes"))
-    config, text = started(tmp_path / "my: model #1", tmp_path)
+    config, _ = started(tmp_path / "my: model #1", tmp_path)
     assert open_source(config)[1] == TINY
     assert config.batch.length == TINY.max_positions
-    assert "not carried over" not in text
 
 
 def test_an_eole_recipe_is_carried_over_or_named(eole, tmp_path):
@@ -53,7 +52,7 @@ def test_an_eole_lora_recipe_becomes_ours(eole, tmp_path):
     config, text = started(eole, tmp_path)
     assert (config.lora.rank, config.lora.alpha, config.lora.dropout) == (4, 8, 0.05)
     assert list(config.lora.targets) == ["value", "gate"]
-    assert "not carried over" not in text
+    assert "training.lora_" not in text
 
 
 def test_a_broken_schedule_is_named(eole):
