@@ -16,7 +16,7 @@ from model.formats.files import Settings, write_json
 from model.formats.merged import MergedModel
 from model.formats.shards import NameTable, check_tensors, places, same_values, stored_shapes
 from model.formats.source import locate, open_model
-from model.formats.stored import DTYPES, Index, Stream, Weights, blocks
+from model.formats.stored import DTYPES, Block, Index, Stream, Weights, blocks
 from model.formats.tensor_files import Tensor, read_header, write_file
 from model.lora import PROJECTIONS, TABLES, Adapter
 
@@ -176,7 +176,8 @@ def write(folder: epath.Path, stream: Stream) -> None:
 
     def contents() -> Iterator[np.ndarray]:
         for name, layer in place_of.values():
-            for block in blocks(name, trained.specs[name], layer):
+            spec = trained.specs[name]
+            for block in blocks(name, spec, None) if layer is None else [Block(name, (slice(layer, layer + 1),))]:
                 values = trained.read(*block)
                 if name in ROTATED and architecture.rope_interleaved:  # as in the base's own export
                     values = values[:, hf.halves_order(values.shape[1], architecture)]
