@@ -80,7 +80,7 @@ class _Reader:
         elif opening == "<|tool_call_start|>":
             self._take("```(?:python)?")
             calls = []
-            while not self._take(r"(?:```\s*)?<\|tool_call_end\|>"):
+            while not calls or not self._take(r"(?:```\s*)?<\|tool_call_end\|>"):
                 name = self._expect(r"[^\s()=,`<\"'][^\n()=,`<\"']*+\(")[:-1].strip()
                 calls.append({"name": name, "arguments": dict(self._items(r"\)", self._argument))})
         else:

@@ -125,13 +125,14 @@ def test_llama3_has_one_bos_and_the_builtin_template_is_the_standard_one(meta, b
 
 @pytest.mark.ci
 def test_smollm2_agrees_with_transformers_on_real_chats(hub, shared, build):
-    from transformers import AutoTokenizer
+    from transformers import PreTrainedTokenizerFast
 
     folder = hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     rows = json.loads((shared / "data/alpaca_en_demo.json").read_bytes())[:300]
     turns = [[user(row["instruction"]), assistant(row["output"])] for row in rows]
     records = [chat(*first, *second) for first, second in zip(turns[::2], turns[1::2], strict=True)]
-    oracle, tags = AutoTokenizer.from_pretrained(folder), published("smollm2_training")
+    # Version 5's AutoTokenizer leaves out the splitting of digits that this model's tokenizer.json asks for.
+    oracle, tags = PreTrainedTokenizerFast.from_pretrained(folder), published("smollm2_training")
     found = plain(build(records, load_tokenizer(folder)))
     assert [ids for ids, _ in found] == oracle.apply_chat_template([r["messages"] for r in records])["input_ids"]
     assert found == [tagged(oracle, record, tags, "<|im_end|>") for record in records]
@@ -157,7 +158,10 @@ def test_minicpm3_trains_thoughts_and_calls_but_not_replies(shared, build, tmp_p
     [
         (each_turn("{{ m.content }}</s>\n", "<|system|>A1</s>"), ["A1</s>", "A2</s>"]),
         (each_turn("{{ m.content | trim | lower }}</s>"), ["a1</s>", "a2</s>"]),
-        (each_turn("{{ m.content }}{{ '<|done|>' if loop.last else '<|end|>' }}"), ["A1<|end|>", "A2<|done|>"]),
+        (
+            each_turn("{{ m.content }}{{ '<|done|>' if loop.last and m.role != 'user' else '<|end|>' }}"),
+            ["A1<|end|>", "A2<|done|>"],
+        ),
         (each_turn("{{ 'So: ' if loop.last and m.role != 'user' }}{{ m.content }}</s>"), ["A1</s>", "So: A2</s>"]),
         (each_turn("{{ m.content }}</s>", after="<think>\n"), ["A1</s>", "A2</s>"]),
         (each_turn("{% generation %}{{ m.content }}{% endgeneration %}</s>{% continue %}x"), ["A1</s>", "A2</s>"]),
@@ -175,6 +179,7 @@ def test_unusual_templates(template, expected, build, tmp_path):
         (each_turn("{{ m.content[:10] }}</s>"), "cannot be proved"),
         (each_turn("{{ m.content }} {{ m.content | length }}</s>"), "cannot be proved"),
         (each_turn("{{ m.content if loop.revindex < 3 }}</s>"), "cannot be proved"),
+        (each_turn("{{ m.content }}{{ '<|done|>' if loop.last else '<|end|>' }}"), "generation prompt is not"),
         (each_turn("{{ m.content }}"), "no end-of-turn token"),
         ("{{ raise_exception('No chats today') }}", "No chats today"),
         ("{{ messages.pop() }}", "unsafe"),

@@ -1,0 +1,142 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from etils import epath
+
+from data import cache
+from data.encode import Encoder
+from data.errors import DataError
+from data.prepare import prepare
+from data.settings import DataSettings, Source
+from data.tokenizer import load_tokenizer
+from tests.data.support import plain, trained
+
+GOOD = {"prompt": "Q", "response": "A"}  # 23 tokens
+STORED = Path(__file__).with_name("cache_v1")
+
+
+@pytest.fixture
+def encodings(monkeypatch):
+    """Grows by one each time that a source is tokenised."""
+    calls, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda self, files: calls.append(files) or encode(self, files))
+    return calls
+
+
+def test_long_chats_are_dropped_and_the_limit_that_keeps_99_percent_is_named(build):
+    records = [GOOD] * 90 + [GOOD | {"prompt": "Q" * (21 + extra)} for extra in range(10)]
+    corpus = build(records, max_length=32)
+    assert "kept 90 of 100 examples; dropped 10 longer than 32 tokens" in corpus.summary()[0]
+    assert "of 51 would keep 99%" in corpus.warnings()[0]
+    with pytest.raises(DataError, match=r"(?s)10 of 100 .* of 51 would keep 99%.*raise data.max_dropped"):
+        build(records, max_length=32, max_dropped=0.05)
+
+
+@pytest.mark.parametrize("rule", ["auto", "truncate"])
+def test_a_run_with_nothing_left_is_refused(rule, build):
+    with pytest.raises(DataError, match="1 of 1 example would be dropped"):
+        build([GOOD | {"prompt": "Q" * 40}], max_length=32, too_long=rule, max_dropped=1)
+
+
+def test_a_cut_answer_gets_no_stop_token(build, letters):
+    corpus = build([GOOD | {"response": "abcdefgh"}], max_length=24, too_long="truncate")
+    assert trained(corpus, letters) == [["abcd"]]
+    assert "1 truncated" in corpus.summary()[0]
+
+
+@pytest.mark.parametrize("size", [7, 8, 9, 16, 30])
+def test_a_long_text_is_split_with_nothing_lost(size, build, letters):
+    text = "abcdefghijklmnopqrstuvwxyz0123"[:size]
+    pieces = plain(build([{"text": text}], max_length=8))
+    assert [token for ids, _ in pieces for token in ids] == [*text.encode(), letters.eos_id]
+    assert all(2 <= len(ids) <= 8 and targets == [False] + [True] * (len(ids) - 1) for ids, targets in pieces)
+
+
+def test_several_faults_are_reported_at_once_or_skipped_and_listed(build):
+    records = [GOOD, {"messages": 3}, GOOD | {"response": " "}, GOOD | {"prompt": 1.5}, *[GOOD] * 16]
+    with pytest.raises(DataError, match=r"jsonl:2: .*\n.*jsonl:4: .*\n.*on_error: skip"):
+        build(records)
+    corpus = build(records, on_error="skip")
+    assert [line.split(":")[1] for line in corpus.skipped] == ["2", "4"]
+    assert "kept 17 of 20 examples; dropped 1 empty or unanswered, 2 bad and skipped" in corpus.summary()[0]
+
+
+def test_a_fraction_holds_out_whole_documents(build):
+    records = [{"input_ids": [number] * 10} for number in range(20)]
+    corpus = build(records, max_length=4, eval=0.25)
+    kept, held = ({int(ids[0]) for ids, _ in examples} for examples in (corpus.train, corpus.eval))
+    assert (len(held), kept | held, kept & held) == (5, set(range(20)), set())
+    assert build(records, max_length=4, eval=0.25, seed=1).fingerprint != corpus.fingerprint
+
+
+def test_the_cache_is_rebuilt_for_what_changes_tokens_and_for_nothing_else(build, write, encodings):
+    path = write([GOOD] * 2, "a.jsonl")
+    for unrelated in ({}, {"seed": 1}, {"eval": 0.5}, {"max_dropped": 0}):
+        build(path, **unrelated)
+    build(write([GOOD] * 2, "moved.jsonl"))
+    assert len(encodings) == 1
+    changes = [
+        {"max_length": 99},
+        {"loss_on": "all"},
+        {"too_long": "truncate"},
+        {"fields": {"text": "prompt"}},
+        {"tokenizer": load_tokenizer("bytes", chat_template="raw")},
+        {"tokenizer": load_tokenizer("bytes", template_vars={"enable_thinking": False})},
+        {"tokenizer": load_tokenizer("bytes", special_tokens=write('{"pad_token": "<pad>"}', "special.json"))},
+    ]
+    for change in changes:
+        build(path, **change)
+    build(write([GOOD | {"response": "B"}] * 2, "a.jsonl"))
+    assert len(encodings) == len(changes) + 2
+
+
+@pytest.mark.parametrize("name", [cache.TOKENS, cache.SEQUENCES, cache.SUMMARY])
+def test_a_cache_cut_short_is_rebuilt(name, build, tmp_path):
+    expected = plain(build([GOOD]))
+    [path] = tmp_path.glob(f"cache/*/{name}")
+    path.write_bytes(path.read_bytes()[:-8])
+    assert plain(build([GOOD])) == expected
+
+
+def test_an_interrupted_preparation_is_not_trusted(build, monkeypatch, tmp_path):
+    def interrupt(folder):
+        shutil.copytree(folder, tmp_path / "left")
+        leftover.append(folder)
+        raise KeyboardInterrupt
+
+    leftover = []
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache, "_describe", interrupt)
+        build([GOOD] * 3)
+    shutil.copytree(tmp_path / "left", leftover[0])  # A killed process does not tidy up.
+    assert len(build([GOOD] * 3).train) == 3
+    assert not leftover[0].exists()
+
+
+def test_concurrent_preparations_tokenise_once(build, write, encodings):
+    with ThreadPoolExecutor(4) as pool:
+        corpora = list(pool.map(build, [write([GOOD] * 200)] * 4))
+    assert [len(corpus.train) for corpus in corpora] == [200] * 4
+    assert len(encodings) == 1
+
+
+def test_a_new_host_takes_the_mirrors_tokens_unless_they_are_damaged(write, letters, encodings, tmp_path):
+    settings, mirror = DataSettings((Source(write([GOOD])),)), epath.Path(tmp_path / "mirror")
+    expected = plain(prepare(settings, letters, tmp_path / "first", mirror, publish=True))
+    assert (plain(prepare(settings, letters, tmp_path / "second", mirror)), len(encodings)) == (expected, 1)
+    [tokens] = mirror.glob(f"*/{cache.TOKENS}")
+    tokens.write_bytes(tokens.read_bytes()[::-1])
+    assert (plain(prepare(settings, letters, tmp_path / "third", mirror)), len(encodings)) == (expected, 2)
+
+
+def test_the_stored_format_is_what_is_written_and_read(build, tmp_path):
+    """If this fails, raise `cache.VERSION` and store a new sample."""
+    build([GOOD, {"text": "hi"}, {"text": ""}, GOOD | {"prompt": "Q" * 9}], max_length=24, max_dropped=1)
+    [written] = (path.parent for path in tmp_path.glob(f"cache/*/{cache.SUMMARY}"))
+    assert {p.name: p.read_bytes() for p in written.iterdir()} == {p.name: p.read_bytes() for p in STORED.iterdir()}
+    entry = cache.cached(shutil.copytree(STORED, tmp_path / "stored"), pytest.fail, None, False)
+    assert (entry.lengths.tolist(), entry.target_counts.tolist()) == ([23, 3], [2, 2])
+    assert entry.tokens[-3:].tolist() == [104, 105 + 2**31, 256 + 2**31]
+    assert (entry.tally.empty, entry.tally.too_long) == (1, {31: 1})

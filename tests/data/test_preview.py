@@ -1,0 +1,61 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from data.packing import Rows
+from tests.data.support import plain
+from train.preview import preview
+
+RECORDS = [{"prompt": "Q [red]\x1b[2J", "response": "Yes"}, {"prompt": "Q", "response": "No"}]
+
+
+def show(corpus, tokenizer, **options):
+    preview(corpus, tokenizer, Rows(corpus.train, length=100, packing=True, shuffle=True, seed=0), **options)
+
+
+def test_targets_are_marked_and_data_cannot_drive_the_terminal(build, letters, capsys):
+    show(build(RECORDS), letters, examples=1, as_json=False)
+    output = capsys.readouterr().out
+    assert "Q [red]\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦Yes<|im_end|>⟧" in output
+    assert "Example 2" not in output
+    for figure in ("kept 2 of 2", "59 tokens, 7 of them targets", "24 to 25", "59.0% full"):
+        assert figure in output
+
+
+def test_a_terminal_gets_colour(build, letters, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    show(build(RECORDS), letters, examples=None, as_json=False)
+    assert "\x1b[32mNo<|im_end|>\x1b[0m" in capsys.readouterr().out
+
+
+def test_a_pair_is_one_line(build, letters, capsys):
+    corpus = build([{"prompt": "Q", "chosen": "Yes", "rejected": "No"}], pairs=True)
+    show(corpus, letters, examples=None, as_json=True)
+    line = json.loads(capsys.readouterr().out)
+    assert [(line["ids"], line["targets"]), (line["rejected_ids"], line["rejected_targets"])] == plain(corpus)
+
+
+def test_the_command_and_the_loader_start_no_backend(build, write, tmp_path):
+    script = """
+import numpy, data.loader, train.cli, train.preview
+show = train.preview.preview
+def show_and_load(corpus, tokenizer, rows, **options):
+    list(data.loader.load(rows, [numpy.arange(2)], threads=2))
+    show(corpus, tokenizer, rows, **options)
+train.preview.preview = show_and_load
+train.cli.main()
+"""
+    options = [f"data.train={write(RECORDS)}", f"cache={tmp_path}", f"output={tmp_path / 'run'}"]
+    result = subprocess.run(
+        [sys.executable, "-c", script, "preview", "--config", "tiny.yaml", "--json", *options],
+        env=os.environ | {"JAX_PLATFORMS": "absent"},  # Starting a backend would fail.
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert [tuple(json.loads(line).values()) for line in result.stdout.splitlines()] == plain(build(RECORDS))
