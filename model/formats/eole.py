@@ -112,6 +112,7 @@ def write(folder: epath.Path, stream: Stream) -> None:
     keys = (*SAMPLING_KEYS, "max_length")
     config = {
         "share_vocab": True,
+        "src_vocab": "",  # required, though vocab.json is what Eole reads
         "src_vocab_size": model.architecture.vocab_size,
         "tgt_vocab_size": model.architecture.vocab_size,
         "model": eole_config.write_config(model.architecture),
