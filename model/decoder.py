@@ -90,7 +90,7 @@ class Decoder(nnx.Module):
         table, sums = self._table("embedding" if self.architecture.tied_head else "head", sums)
         return RMSNorm(held["final_norm"], self.architecture.norm_eps)(x_ND), table, sums
 
-    def _through_layers(
+    def through_layers(
         self, x_BSD: Array, positions_BL: Array, segments_BL: Array, keys_B: Array | None, sums: Sums
     ) -> tuple[Array, Sums]:
         architecture, adapter, execution = self.architecture, self.adapter, self.execution
@@ -117,7 +117,7 @@ class Decoder(nnx.Module):
     ) -> tuple[Array, Sums]:
         """Each target token's log-probability given the tokens before it, and 0 elsewhere, as (B, L)."""
         x_BSD, sums = self.embed(tokens_BL, sums)
-        x_BSD, sums = self._through_layers(x_BSD, positions_BL, segments_BL, dropout_keys_B, sums)
+        x_BSD, sums = self.through_layers(x_BSD, positions_BL, segments_BL, dropout_keys_B, sums)
         hidden_ND, table, sums = self.head(x_BSD.reshape(-1, x_BSD.shape[-1]), sums)
         # A row's first token is never a target, so rolling it to the end is harmless.
         labels_N, wanted_N = (

@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 import uuid
@@ -31,6 +32,15 @@ os.environ.update(
 )
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.update(JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1")
+    # Tiny models spend their time compiling. Tests of real ones run in a process without this.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+# One cache of tokens and programs for all workers and their subprocesses, apart from the user's own.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(user_cache / "huggingface"))
+    CACHE = tempfile.TemporaryDirectory(prefix="podtune-tests-")
+    os.environ["XDG_CACHE_HOME"] = CACHE.name
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,67 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+from model import attention
+from model.attention import attend, kernel_problem
+from tests.formats.support import TINY, random_arrays
+from tests.model.support import decoder_logits, pack, reader
+
+SEGMENTS = np.stack([np.repeat([1, 2, 3, 0], [5, 130, 50, 15]), np.repeat([1, 2], [64, 136])]).astype(np.int32)
+
+
+def torch_attention(q, k, v, d_out, window):
+    """Each example alone, so that no mask of ours is involved in keeping them apart."""
+    q, k, v = inputs = [torch.tensor(x, requires_grad=True) for x in (q, k, v)]
+    out = torch.zeros(q.shape)
+    for row, segments in enumerate(SEGMENTS):
+        for segment in range(1, segments.max() + 1):
+            own = torch.tensor(segments == segment)
+            mask = torch.ones(int(own.sum()), int(own.sum())).tril().triu(1 - (window or 10**6)).bool()
+            parts = (x[row, own].transpose(0, 1) for x in inputs)
+            out[row, own] = torch.nn.functional.scaled_dot_product_attention(*parts, mask, enable_gqa=True).transpose(0, 1)
+    return [x.detach().numpy() for x in (out, *torch.autograd.grad(out, inputs, torch.tensor(d_out)))]
+
+
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("kernel", ["reference", "blockwise", "splash"])
+def test_output_and_gradients_equal_pytorchs_on_packed_rows(kernel, window):
+    random, real = np.random.default_rng(0), (SEGMENTS > 0)[..., None, None]
+    q, k, v, d_out = (random.standard_normal((*SEGMENTS.shape, heads, 16), "f") for heads in (4, 2, 2, 4))
+
+    @jax.jit
+    def ours(q, k, v):
+        out, pull = jax.vjp(functools.partial(attend, kernel, window, SEGMENTS), q, k, v)
+        return out * real, *pull(d_out * real)
+
+    for found, expected in zip(ours(q, k, v), torch_attention(q, k, v, d_out * real, window), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("kernel", ["reference", "blockwise", "splash"])
+def test_a_packed_example_ignores_its_neighbour(kernel):
+    first, edited, second = np.random.default_rng(0).integers(256, size=(3, 50))
+    batch = pack([[(first, 0), (second, 0)], [(edited, 0), (second, 0)], [(second, 0)]], 128)
+    found = decoder_logits(TINY, reader(random_arrays(TINY.weights)), batch, kernel)
+    np.testing.assert_array_equal(found[0, 50:100], found[1, 50:100])
+    np.testing.assert_allclose(found[0, 50:100], found[2, :50], atol=1e-5)
+
+
+def test_the_start_up_check_finds_a_kernel_that_leaks_between_examples(monkeypatch):
+    def leaky(q, k, v, segments, window):
+        return attention.dense.reference(q, k, v, segments > 0, window)
+
+    monkeypatch.setitem(attention.KERNELS, "leaky", leaky)
+    assert "differs from the reference" in kernel_problem("leaky", 4, 2, 16, False, "bfloat16")
+    assert kernel_problem("blockwise", 4, 2, 16, False, "bfloat16") is None
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("windowed", [False, True])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_this_machines_kernel_is_right(head_dim, windowed):
+    kernel = {"tpu": "splash", "gpu": "cudnn", "cpu": "blockwise"}[jax.default_backend()]
+    assert kernel_problem(kernel, 8, 2, head_dim, windowed, "bfloat16") is None

@@ -1,0 +1,105 @@
+"""The same training in PyTorch, PEFT and TRL."""
+
+import numpy as np
+import torch
+import transformers
+
+from tests.formats.support import read_all, stored_tensors
+from tests.model.support import distance
+from tests.train.support import column
+
+OPTIMIZER = {"schedule": "constant", "warmup_steps": 0, "weight_decay": 0.1, "clip_norm": 0.5}
+
+
+def load(source):
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+
+
+def chat_examples(source, conversations):
+    """Ids from transformers' own template, and where the last answer starts and ends."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    for messages in conversations:
+        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=False)
+        ids = tokenizer.apply_chat_template(messages, return_dict=False)
+        yield torch.tensor(ids), len(prompt), ids.index(tokenizer.convert_tokens_to_ids("<|im_end|>"), len(prompt)) + 1
+
+
+def summed_loss(model, ids, start, end):
+    logits = model(ids[None, :end]).logits[0, start - 1 : -1]
+    return torch.nn.functional.cross_entropy(logits, ids[start:end], reduction="sum")
+
+
+def mean_loss(model, examples):
+    with torch.no_grad():
+        return sum(summed_loss(model, *example).item() for example in examples) / sum(end - start for _, start, end in examples)
+
+
+def adamw_loop(model, updates, rate):
+    """Returns each update's loss and gradient norm."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    groups = [{"params": [w for w in trained if w.ndim == dims], "weight_decay": 0.1 * (dims - 1)} for dims in (1, 2)]
+    optimizer, lines = torch.optim.AdamW(groups, lr=rate), []
+    for examples in updates:
+        count, loss = sum(end - start for _, start, end in examples), 0
+        for example in examples:
+            (part := summed_loss(model, *example) / count).backward()
+            loss += part.item()
+        lines.append({"loss": loss, "grad_norm": torch.nn.utils.clip_grad_norm_(trained, OPTIMIZER["clip_norm"]).item()})
+        optimizer.step()
+        optimizer.zero_grad()
+    return lines
+
+
+def assert_same_curve(ours, theirs):
+    errors = {name: np.subtract(column(ours, name), column(theirs, name)) for name in ("loss", "grad_norm")}
+    print(f"loss within {np.abs(errors['loss']).max():.1e}, norm within {np.abs(errors['grad_norm'] / column(theirs, 'grad_norm')).max():.1e}")
+    np.testing.assert_allclose(column(ours, "loss"), column(theirs, "loss"), atol=2e-3, rtol=0)
+    np.testing.assert_allclose(column(ours, "grad_norm"), column(theirs, "grad_norm"), rtol=0.01)
+    assert max(column(theirs, "grad_norm")) > OPTIMIZER["clip_norm"]
+
+
+def assert_same_change(ours, model, start, folder):
+    """Of whole models, or of adapters."""
+    model.save_pretrained(folder)
+    read = stored_tensors if (folder / "adapter_config.json").exists() else read_all
+    found = distance(read(ours), read(folder), {name: np.float32(values) for name, values in read(start).items()})
+    print(f"change in the weights within {found:.1e}")
+    assert found < 0.01
+
+
+def trl_dpo(source, model, pairs, rate, rows, folder):
+    import datasets
+    import trl
+
+    class Trainer(trl.DPOTrainer):
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    # Our targets end with the end-of-turn token. Without the newline after it, so do TRL's.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer.pad_token = "<|im_end|>"
+    tokenizer.eos_token = "<|im_end|>"
+    texts = [
+        {"prompt": tokenizer.apply_chat_template(pair["prompt"], add_generation_prompt=True, tokenize=False)}
+        | {side: pair[side][0]["content"] for side in ("chosen", "rejected")}
+        for pair in pairs
+    ]
+    arguments = trl.DPOConfig(
+        output_dir=folder,
+        max_steps=len(pairs) // rows,
+        per_device_train_batch_size=rows,
+        learning_rate=rate,
+        lr_scheduler_type="constant",
+        weight_decay=OPTIMIZER["weight_decay"],
+        max_grad_norm=OPTIMIZER["clip_norm"],
+        logging_steps=1,
+        bf16=False,
+        use_cpu=True,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = Trainer(model, load(source), arguments, train_dataset=datasets.Dataset.from_list(texts), processing_class=tokenizer)
+    trainer.train()
+    return trainer.state.log_history

@@ -1,0 +1,124 @@
+"""An update is a set of rows: how they are spread over devices and micro-batches cannot change it."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from model.lora import Adapter
+from model.weights import Adapted
+from tests.formats.support import random_arrays, tiny
+from tests.model.support import distance, grouped, make_learner, make_step, pack, reader, trained_arrays
+from train.objectives import preference_loss
+
+WIDE = tiny(hidden_size=64, heads=16, kv_heads=8, mlp_size=128, qkv_bias=True, output_bias=True, qk_norm=True)
+ARRAYS = random_arrays(WIDE.weights)
+RANDOM = np.random.default_rng(0)
+EXAMPLES = [(RANDOM.integers(264, size=trained + 3), trained) for trained in [1, 3, 20, 60, 0, 2, 9, 45] * 4]
+ROWS = pack([[example] for example in EXAMPLES], 64)
+ADAPTER = Adapter(rank=4, alpha=12, dropout=0.2, token_ids=(3, 200, 263))
+RATE = np.float32(1e-2)
+
+
+def train(batch=ROWS, updates=3, **layout):
+    step = make_step(WIDE, batch.tokens.shape[1], weight_decay=0.1, **layout)
+    read = Adapted(reader(ARRAYS), WIDE, layout["adapter"], 0).read if "adapter" in layout else reader(ARRAYS)
+    learner = make_learner(step, read)
+    results = [learner.update(grouped(step, batch), RATE) for _ in range(updates)]
+    return [(each["loss"] / each["count"], each["grad_norm"]) for each in results], trained_arrays(learner)
+
+
+@functools.cache
+def plain(**settings):
+    return train(micro_rows=32, attention="reference", **settings)
+
+
+def assert_same_training(found, expected):
+    np.testing.assert_allclose(np.array(found[0])[:, 0], np.array(expected[0])[:, 0], atol=1e-5, rtol=0)
+    np.testing.assert_allclose(found[0], expected[0], rtol=1e-4)
+    assert expected[0][0][0] - expected[0][-1][0] > 0.01
+    assert distance(found[1], expected[1]) < 1e-4
+
+
+LAYOUTS = [
+    {"micro_rows": 1},
+    {"micro_rows": 4, "remat": "full"},
+    {"micro_rows": 3, "mesh": (8, 1, 1), "remat": "keep_gate"},
+    {"micro_rows": 2, "mesh": (1, 8, 1), "remat": "keep_attention"},
+    {"micro_rows": 8, "mesh": (1, 1, 8), "remat": "keep_context"},
+    {"micro_rows": 2, "mesh": (2, 2, 2)},
+    {"micro_rows": 8, "mesh": (1, 2, 1), "offload": "optimizer"},
+    {"micro_rows": 8, "mesh": (1, 2, 1), "offload": "activations"},
+]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: " ".join(map(str, layout.values())))
+def test_every_layout_gives_the_same_updates(layout):
+    assert_same_training(train(**layout), plain())
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_adapters_with_dropout_and_token_rows_do_not_depend_on_the_layout(quantize):
+    adapter = Adapter(**vars(ADAPTER) | {"quantize": quantize, "targets": ADAPTER.targets})
+    mesh = (2, 4, 1) if quantize else (2, 2, 2)
+    assert_same_training(train(adapter=adapter, mesh=mesh, micro_rows=2, remat="full"), plain(adapter=adapter))
+
+
+def test_dropout_changes_training():
+    without = Adapter(**vars(ADAPTER) | {"dropout": 0.0})
+    assert distance(plain(adapter=without)[1], plain(adapter=ADAPTER)[1]) > 0.01
+
+
+def test_packed_examples_give_the_same_updates():
+    assert_same_training(train(pack([EXAMPLES[start : start + 4] for start in range(0, 32, 4)], 100)), plain())
+
+
+def test_preference_loss_is_a_mean_over_pairs_however_they_are_packed():
+    objective = functools.partial(preference_loss, 0.01)
+    pairs = [EXAMPLES[start : start + 2] for start in range(0, 12, 2)]
+    alone = train(pack(pairs, 96), objective=objective, micro_rows=6)
+    together = pack([pairs[0] + pairs[1] + pairs[2], pairs[3], pairs[4] + pairs[5]], 112)
+    assert_same_training(train(together, objective=objective, mesh=(2, 1, 2)), alone)
+
+
+def test_an_update_that_has_no_targets_or_is_not_finite_changes_nothing():
+    step = make_step(WIDE, 64, weight_decay=0.1, micro_rows=32, attention="reference")
+    learner = make_learner(step, reader(ARRAYS))
+    empty = learner.update(grouped(step, ROWS._replace(targets=np.zeros_like(ROWS.targets))), RATE)
+    learner.sums["down"] += np.inf
+    broken = learner.update(grouped(step, ROWS), RATE)
+    assert (empty["good"], empty["count"], broken["good"]) == (False, 0, False)
+    assert distance(trained_arrays(learner), ARRAYS) == 0
+    for _ in range(3):
+        learner.update(grouped(step, ROWS), RATE)
+    assert distance(trained_arrays(learner), plain()[1]) == 0
+
+
+def test_small_steps_are_not_lost_to_bfloat16():
+    def moved(dtype):
+        step = make_step(WIDE, 64, dtype=dtype, attention="reference")
+        learner = make_learner(step, reader(ARRAYS | {"final_norm": np.ones(64, "f")}))
+        for _ in range(100):
+            learner.update(grouped(step, pack([EXAMPLES[3:4]], 64)), np.float32(1e-5))
+        return np.abs(trained_arrays(learner)["final_norm"] - 1).mean()
+
+    assert moved("bfloat16") == pytest.approx(moved("float32"), rel=0.05)
+    assert moved("bfloat16") > 5e-4
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("offload", ["none", "all"])
+def test_this_machine_trains_as_the_reference_does(offload):
+    import jax
+
+    kernel = {"tpu": "splash", "gpu": "cudnn", "cpu": "blockwise"}[jax.default_backend()]
+    architecture = tiny(hidden_size=256, mlp_size=512, head_dim=128)
+    arrays = {name: values / 4 for name, values in random_arrays(architecture.weights).items()}
+    batch = pack([EXAMPLES[start : start + 4] for start in range(0, 32, 4)], 128)
+
+    def losses(**layout):
+        learner = make_learner(step := make_step(architecture, 128, **layout), reader(arrays))
+        return [learner.update(grouped(step, batch), np.float32(1e-3))["loss"] for _ in range(3)]
+
+    fast = losses(dtype="bfloat16", attention=kernel, offload=offload, mesh=(1, min(8, jax.device_count()), 1))
+    np.testing.assert_allclose(fast, losses(attention="reference"), rtol=0.01)
