@@ -1,6 +1,7 @@
 """Small files on a disk or in a bucket, and JSON settings whose errors name the file and the key."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -55,11 +56,14 @@ class Settings:
                 raise self.error(f"{key} is missing.")
             return default
         try:
-            return pydantic.TypeAdapter(kind).validate_python(self.values[key])
+            value = pydantic.TypeAdapter(kind).validate_python(self.values[key])
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, (key, *first["loc"])))
             raise self.error(f"{where} is {first['input']!r:.80}. {first['msg']}.") from error
+        if isinstance(value, float) and not math.isfinite(value):
+            raise self.error(f"{key} is {value}. It must be finite.")
+        return value
 
     def section(self, key: str) -> "Settings":
         return Settings(self.get(key, dict, {}), f"{self.origin}, {key}")

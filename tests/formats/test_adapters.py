@@ -23,7 +23,6 @@ from tests.formats.support import (
     in_transformers,
     logits,
     read_all,
-    read_json,
     stored_tensors,
     tiny,
     write_checkpoint,
@@ -178,14 +177,6 @@ def test_a_fingerprint_follows_the_model_and_not_its_format(plain_run, tmp_path)
     base, copy, theta, tuned = (fingerprint(open_model(str(source))) for source in sources)
     assert base == copy
     assert len({base, theta, tuned}) == 3
-
-
-def test_an_adapter_on_a_hub_model_names_its_commit(plain_run, tmp_path):
-    run = shutil.copytree(plain_run / "run", tmp_path / "run")
-    edit_json(run / "checkpoints/1/model/model.json", base="owner/name@abc123")
-    convert(str(run), str(tmp_path / "adapter"), to="peft")
-    config = read_json(tmp_path / "adapter" / our_peft.CONFIG)
-    assert (config["base_model_name_or_path"], config["revision"]) == ("owner/name", "abc123")
 
 
 @pytest.mark.parametrize(

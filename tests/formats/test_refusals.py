@@ -43,6 +43,8 @@ def assert_refused(source, message, to="orbax", **options):
         ({"rope_parameters": {"full_attention": {}}}, "each kind of layer"),
         ({"rope_scaling": {"factor": 2}}, "no rope_type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_theta": None}, "rope_theta is missing"),
+        ({"rope_theta": float("inf")}, "rope_theta is inf"),
         ({"hidden_size": None}, "config.json: hidden_size is missing"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers is 'two'"),
         ({"num_key_value_heads": 3}, "config.json: heads .* multiple of kv_heads"),

@@ -116,8 +116,8 @@ def test_orbax_itself_restores_a_converted_model(tmp_path):
 
 
 def test_a_run_means_its_latest_complete_step(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
     with pytest.raises(ModelError, match="no complete checkpoint"):
-        (tmp_path / "checkpoints").mkdir()
         open_model(str(tmp_path))
     arrays = {step: write_checkpoint(tmp_path, step=step) for step in (9, 10, 11)}
     (tmp_path / "checkpoints/11/commit_success.txt").unlink()
