@@ -44,8 +44,8 @@ def embed(table: Table, ids_N: Array, dtype: Any, chunk: int) -> Array:
         own = _own_lines(gather(ids, VOCAB_AXES), table.lines_VD)
         return scatter(table.lines_VD.at[own].get(mode="fill", fill_value=0).astype(dtype), VOCAB_AXES)
 
-    # Every device briefly holds the vectors of all; in one piece while that is no more than 8 times its own.
-    if lax.axis_size(VOCAB_AXES) <= 8:
+    # Every device briefly holds the vectors of all, hence the chunks.
+    if lax.axis_size(VOCAB_AXES) == 1:
         x_ND = look_up(ids_N)
     else:
         x_ND = lax.map(look_up, _chunks(ids_N, chunk)).reshape(-1, table.lines_VD.shape[1])[: len(ids_N)]
