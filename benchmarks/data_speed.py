@@ -9,6 +9,7 @@ import argparse
 import itertools
 import json
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -22,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 896
-COMPARED_MEGABYTES = 20
+COMPARED_MEGABYTES = 10
 
 
 def write_chats(gsm8k: Path, path: Path, megabytes: float) -> None:
@@ -40,6 +41,16 @@ def write_chats(gsm8k: Path, path: Path, megabytes: float) -> None:
                 return
 
 
+def clocks() -> tuple[float, float]:
+    """Wall time, and the processor time of all threads and finished children, which other load hardly moves."""
+    return time.perf_counter(), sum(os.times()[:4])
+
+
+def since(start: tuple[float, float]) -> dict[str, float]:
+    wall, processor = clocks()
+    return {"seconds": round(wall - start[0], 2), "cpu_seconds": round(processor - start[1], 2)}
+
+
 def prepare_rows(model: str, path: Path, cache: Path, length: int) -> Any:
     from data.packing import Rows
     from data.prepare import prepare
@@ -52,12 +63,11 @@ def prepare_rows(model: str, path: Path, cache: Path, length: int) -> Any:
 
 def ours(model: str, path: Path, cache: Path) -> dict[str, float]:
     """From before the imports until the first packed row is known."""
-    start = time.perf_counter()
+    start = clocks()
     rows = prepare_rows(model, path, cache, 2048)
     rows.members(0)
-    seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return {"seconds": round(seconds, 2), "peak_gib": round(peak, 2), "tokens": rows.tokens}
+    return since(start) | {"peak_gib": round(peak, 2), "tokens": rows.tokens}
 
 
 def trl(model: str, path: Path, cache: Path, processes: int | None) -> dict[str, float]:
@@ -79,10 +89,10 @@ def trl(model: str, path: Path, cache: Path, processes: int | None) -> dict[str,
         bf16=False,
         report_to=[],
     )
-    start = time.perf_counter()
+    start = clocks()
     dataset = datasets.Dataset.from_json(str(path), cache_dir=str(cache))
     SFTTrainer(network, options, train_dataset=dataset, processing_class=tokenizer)
-    return {"seconds": round(time.perf_counter() - start, 2)}
+    return since(start)
 
 
 def loader(model: str, path: Path, cache: Path) -> dict[str, float]:

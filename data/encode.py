@@ -1,7 +1,6 @@
 """Turn one source's records into sequences of ids and targets, and count all that happens to them."""
 
 import bisect
-import operator
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -172,6 +171,8 @@ class Encoder:
         inputs = [message["content"] for message in messages if message["role"] != "assistant"]
         if token := self._special.search("\n".join([*inputs, str(tools)])):
             found["a special token spelled in user or tool text, where it is never a target"] = token[0]
+        if any(message["role"] == "user" and not message["content"] for message in messages):
+            found["an empty prompt"] = "kept"
         for turn in turns:
             message = messages[turn.message]
             beside_call = message["content"].rpartition(">")[2] if "tool_calls" in message else ""
@@ -211,14 +212,15 @@ class Encoder:
         return np.array(given.ids, np.uint32) | TARGET * np.array(given.targets or True, np.uint32)
 
     def _chat_tokens(self, draft: Draft, encoding: Encoding) -> tuple[np.ndarray, list[int]]:
-        ids, offsets, added = encoding.ids, encoding.offsets, self._tokenizer.added
+        ids, added = encoding.ids, self._tokenizer.added
+        indices, place = range(len(ids)), encoding.token_to_chars  # Cheaper than listing every token's offsets.
 
         def overlapping(turn: Turn) -> slice:
-            first = bisect.bisect_right(offsets, turn.start, key=operator.itemgetter(1))
+            first = bisect.bisect_right(indices, turn.start, key=lambda index: place(index)[1])
             # A header token that swallows the white space after it still belongs to the header.
-            if ids[first] in added and draft.text[offsets[first][0] : turn.start].strip():
+            if ids[first] in added and draft.text[place(first)[0] : turn.start].strip():
                 first += 1
-            return slice(first, bisect.bisect_left(offsets, turn.end, key=operator.itemgetter(0)))
+            return slice(first, bisect.bisect_left(indices, turn.end, key=lambda index: place(index)[0]))
 
         tokens = np.array(ids, np.uint32)
         spans = [overlapping(turn) for turn in draft.trained]

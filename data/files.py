@@ -198,7 +198,11 @@ def _table(text: IO[str], name: str, separators: str, is_header: IsHeader) -> Re
     named = [column.strip().lower() for column in header if column.strip()]
     if len(set(named)) < len(named):
         raise DataError(f"{name}:{above}: two columns have the same name. Rename one.")
-    rows = csv.reader(itertools.chain(top[above:], lines), delimiter=separator, strict=True)
+    # Only a header written as `a, b` shows that the space after a separator is not part of the cell.
+    is_spaced = len(header) > 1 and all(column.startswith(" ") for column in header[1:])
+    if is_spaced:
+        header = next(csv.reader([top[above - 1]], delimiter=separator, skipinitialspace=True))
+    rows = csv.reader(itertools.chain(top[above:], lines), delimiter=separator, strict=True, skipinitialspace=is_spaced)
     while True:
         number = above + rows.line_num + 1
         try:

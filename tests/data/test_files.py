@@ -82,6 +82,11 @@ def test_an_array_longer_than_the_window(write, monkeypatch):
     assert read(write(json.dumps(RECORDS * 50, indent=1), "a.json")) == RECORDS * 50
 
 
+def test_a_space_after_the_separator_is_text_unless_the_header_has_it_too(write):
+    assert read(write('prompt, response\nQ, "a, b"\n', "a.csv")) == [{"prompt": "Q", "response": "a, b"}]
+    assert read(write("prompt,response\nQ, a\n", "a.csv")) == [{"prompt": "Q", "response": " a"}]
+
+
 def test_a_text_file_has_an_example_a_line(write, build, letters):
     assert texts(build(write("one\r\n\r\n two \n", "a.txt")), letters) == ["one<|endoftext|>", " two <|endoftext|>"]
 

@@ -42,6 +42,10 @@ def test_weight_zero_is_only_context(build, letters):
     assert trained(build([chat(*turns)]), letters) == [["None<|im_end|>", "1<|im_end|>"]]
 
 
+def test_an_empty_prompt_is_counted_in_a_warning(build):
+    assert "1 example with an empty prompt" in build([GOOD, GOOD | {"prompt": ""}]).warnings()[0]
+
+
 def test_text_is_bos_text_and_eos(build, meta):
     assert plain(build([{"text": "in 2024"}], meta)) == [([128000, 258, 220, 2366, 19, 128001], [False] + [True] * 5)]
 
