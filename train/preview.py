@@ -1,5 +1,6 @@
 """Show what a run would train on, without loading weights or starting an accelerator."""
 
+import io
 import itertools
 import json
 import sys
@@ -19,6 +20,8 @@ BAR_WIDTH = 40
 
 def preview(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, *, examples: int | None, as_json: bool) -> None:
     """Print the first `examples` training examples, or all for None, and then figures on the whole."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack the data's letters.
     shown = map(corpus.train.sequences, range(len(corpus.train))[:examples])
     console = Console(stderr=as_json, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if as_json:

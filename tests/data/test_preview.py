@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -30,6 +31,12 @@ def test_a_terminal_gets_colour(build, letters, capsys, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     show(build(RECORDS), letters, examples=None, as_json=False)
     assert "\x1b[32mNo<|im_end|>\x1b[0m" in capsys.readouterr().out
+
+
+def test_letters_that_the_locale_lacks_are_escaped(build, letters, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    show(build([{"text": "café"}]), letters, examples=None, as_json=False)
+    assert rb"af\xe9" in sys.stdout.buffer.getvalue()
 
 
 def test_a_pair_is_one_line(build, letters, capsys):
