@@ -18,6 +18,6 @@ def test_the_device_expands_to_what_the_export_merges_into(kind, error, inputs):
     values = np.random.default_rng(inputs).standard_normal((40, inputs), "f")
     values[3] = 0
     found = jax.jit(expand, static_argnums=2)(stored_codes(values, kind), stored_scales(values), "float32")
-    np.testing.assert_array_equal(found, round_trip(values, kind))
+    np.testing.assert_allclose(found, round_trip(values, kind), rtol=3e-7)  # XLA may reorder two factors
     assert not found[3].any()
     assert error / 2 < np.linalg.norm(found - values) / np.linalg.norm(values) < error

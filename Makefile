@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+# `make test CONSTRAINTS=/dev/null` takes the newest versions instead of the known-good ones.
+CONSTRAINTS ?= constraints.txt
+# Further extras, such as EXTRAS=cuda.
+EXTRAS ?=
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint $(CONSTRAINTS)
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 5
+
+.PHONY: demo test test-ci test-all test-accelerator lint bench docs
+
+demo: $(VENV)/installed
+	$(BIN)/podtune --config demo.yaml
+
+test: $(VENV)/installed-dev
+	$(PYTEST) -m "not ci and not slow"
+
+test-ci: $(VENV)/installed-tpu
+	$(PYTEST) -m "not slow"
+
+test-all: $(VENV)/installed-tpu
+	$(PYTEST)
+
+# JAX_PLATFORMS is empty so that JAX takes whatever chip is present.
+test-accelerator: $(VENV)/installed-dev
+	JAX_PLATFORMS= $(BIN)/pytest -m accelerator tests/model tests/train/test_update.py
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.train_speed $(if $(DATA),--data $(DATA)) $(ARGS)
+
+docs: $(VENV)/installed
+	$(BIN)/python -m docs.configuration > docs/configuration.md
+
+$(VENV)/installed: pyproject.toml $(wildcard constraints.txt)
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable ".$(if $(EXTRAS),[$(EXTRAS)])"
+	touch $@
+
+# The tests read one file of llama-models, Meta's tokenizer, and need none of its dependencies.
+$(VENV)/installed-dev: $(VENV)/installed
+	$(PIP) --editable ".[dev]"
+	$(PIP) --no-deps llama-models
+	touch $@
+
+# libtpu compiles for a TPU without one.
+$(VENV)/installed-tpu: $(VENV)/installed-dev
+	$(PIP) --editable ".[tpu]"
+	touch $@
