@@ -113,6 +113,11 @@ def abstract_sum(spec: WeightSpec, mesh: Mesh) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.float32, sharding=NamedSharding(mesh, P(copies, *weight_partition(spec))))
 
 
+def in_turn(results: Any, mesh: Mesh) -> Any:
+    """Wait for a program's results on virtual CPU devices, where the next one could take the threads that it needs."""
+    return jax.block_until_ready(results) if mesh.size > 1 and mesh.devices.flat[0].platform == "cpu" else results
+
+
 def gather(x: Array, mesh_axes: tuple[str, ...], axis: int = 0) -> Array:
     return x if lax.axis_size(mesh_axes) == 1 else lax.all_gather(x, mesh_axes, axis=axis, tiled=True)
 

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import socket
 import subprocess
@@ -33,7 +34,9 @@ os.environ.update(
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.update(JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1")
     # Tiny models spend their time compiling. Tests of real ones run in a process without this.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes --xla_cpu_parallel_codegen_split_count=1"
+    older_emitters = " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
+    os.environ.setdefault("XLA_FLAGS", quick + older_emitters)
 
 # One cache of tokens and programs for all workers and their subprocesses, apart from the user's own.
 if "PYTEST_XDIST_WORKER" not in os.environ:

@@ -1,0 +1,89 @@
+"""The table of docs/planning.md: recipes against hardware. TPU rows are compiled, which takes minutes each.
+
+    python -m benchmarks.plan_table [ROW NUMBER ...]
+"""
+
+import contextlib
+import io
+import math
+import sys
+import time
+
+from benchmarks.collectives import bytes_received, shapes
+from train.config_file import load_config, parse_overrides
+from train.plan.command import plan_facts, plan_for
+
+LEAST = "parallel.micro_rows=1 parallel.remat=full parallel.offload=none"
+CASES = [
+    ("llama3_8b.yaml", "v6e-8", ""),
+    ("llama3_8b.yaml", "v6e-8", LEAST),
+    ("llama3_8b.yaml", "v5e-8", ""),
+    ("llama3_8b.yaml", "v6e-8", "batch.length=8192"),
+    ("llama3_8b.yaml", "v6e-32", "batch.length=32768"),
+    ("llama3_8b.yaml", "v6e-256", ""),
+    ("llama3_70b.yaml", "v5p-64", ""),
+    ("llama3_8b_lora.yaml", "v6e-1", ""),
+    ("llama3_8b_qlora.yaml", "v5e-1", LEAST),
+    ("llama3_8b.yaml", "h100-8", ""),
+    ("llama3_8b.yaml", "a100-8", ""),
+    ("llama3_8b.yaml", "l4-1", ""),
+    ("llama3_8b_lora.yaml", "h100-1", ""),
+    ("llama3_8b_dpo.yaml", "h100-1", ""),
+    ("llama3_8b_qlora.yaml", "l4-1", ""),
+]
+
+
+def faults(text: str, step) -> list[str]:
+    """Arrays that must never exist. Sizes are matched by their axes, so that weights are not mistaken for them."""
+    architecture, layout, length = step.recipe.architecture, step.layout, step.recipe.length
+    vocab = architecture.weights["embedding"].padded_shape[0]
+    model_chips, tokens = layout.mesh.fsdp * layout.mesh.tensor, layout.micro_rows * length // layout.mesh.tensor
+    whole = [sorted(spec.padded_shape) for spec in architecture.weights.values() if spec.is_matrix and model_chips > 1]
+    found = set()
+    for _, shape in set(shapes(text)):
+        others = math.prod(shape) // (vocab // model_chips)
+        if vocab // model_chips in shape and others >= tokens * model_chips and shape[-2:] != (vocab // model_chips, architecture.hidden_size):
+            found |= {f"logits {shape}"} if others != architecture.hidden_size else set()
+        if shape[-2:] == (length, length) and len(shape) > 2:
+            found.add(f"attention matrix {shape}")
+        if sorted(shape) in whole and max(shape) > architecture.hidden_size:
+            found.add(f"unsharded weight {shape}")
+    return sorted(found)
+
+
+def inspect(name: str, target: str, overrides: str = "") -> dict:
+    started = time.perf_counter()
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        recipe, rows, plan = plan_for(load_config(name, parse_overrides(overrides.split())), target)
+    facts = plan_facts(recipe, rows, plan) | {"seconds": time.perf_counter() - started}
+    facts |= {"compilations": said.getvalue().count("Compiling"), "chips": plan.hardware.chips}
+    if plan.compiled:
+        text, tokens = plan.compiled["accumulate"].as_text(), facts["micro_tokens_per_chip"]
+        facts["bytes_per_token"] = bytes_received(text, math.ceil(tokens / plan.step.layout.head_chunk)) / tokens
+        facts["faults"] = [fault for program in plan.compiled.values() for fault in faults(program.as_text(), plan.step)]
+    return facts
+
+
+def table_row(name: str, target: str, overrides: str) -> str:
+    facts = inspect(name, target, overrides)
+    print(facts, file=sys.stderr)
+    mesh = " x ".join(map(str, facts["mesh"].values()))
+    cells = [
+        f"`{name}` {overrides.replace(LEAST, 'least memory')}".strip(),
+        target,
+        "yes" if facts["fits"] else "no",
+        f"{mesh}, {facts['micro_rows']}, {facts['remat']}, {facts['offload']}",
+        f"{facts['memory_gib']:.1f}" if facts["programs"] else "",
+        f"{facts['estimated_memory_gib']:.1f}",
+        f"{facts['limit_gib']:.1f}",
+        f"{facts['bytes_per_token'] / 1e6:.1f}" if facts["programs"] else "",
+        f"{round(facts['estimated_tokens_per_second'] / facts['chips'], -1):,.0f}" if facts["fits"] else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+if __name__ == "__main__":
+    print("| Recipe | Target | Fits | Mesh, micro_rows, remat, offload | GiB, compiled | GiB, estimated | GiB a chip | MB moved a token | Tokens/s a chip, estimated |")
+    print("|---" * 9 + "|")
+    for number in map(int, sys.argv[1:] or range(1, len(CASES) + 1)):
+        print(table_row(*CASES[number - 1]), flush=True)

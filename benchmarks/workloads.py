@@ -1,0 +1,72 @@
+"""What `train_speed` trains on: a model, a data file, and the size of an update."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+from etils import epath
+
+from data.tokenizer import load_tokenizer
+from model.architecture import Architecture
+from model.formats import hf
+from model.formats.source import open_model
+from model.formats.stored import DTYPES, StoredModel, Stream
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPES = {
+    "1b": Architecture(16, 2048, 32, 8, 8192, 128256, rope_theta=5e5, tied_head=True),
+    "8b": Architecture(32, 4096, 32, 8, 14336, 128256, rope_theta=5e5),
+    "toy": Architecture(2, 128, 4, 2, 256, 1024),
+}
+ON_A_CPU, ON_A_GPU = ("gsm8k", "gsm8k-lora", "text"), ("1b", "8b-lora", "8b-qlora")
+
+
+@dataclasses.dataclass
+class Workload:
+    model: str
+    records: list[dict]
+    length: int
+    rows: int  # in one of podtune's updates; the peer's has the same share of the records
+    peer: str
+
+
+class RandomModel(StoredModel):
+    def __init__(self, architecture):
+        self.architecture, self.generation = architecture, {"eos_token_id": []}
+        self._values = (0.02 * np.random.default_rng(0).standard_normal(1_000_003)).astype(DTYPES["bfloat16"])
+
+    def fetch(self):
+        """There is nothing to download."""
+
+    def _read(self, name, index):
+        return np.resize(self._values, [part.stop - part.start for part in index]) + name.endswith("_norm")
+
+
+def generated(shape: str, updates: int, folder: Path) -> Workload:
+    model, architecture = epath.Path(folder / shape), SHAPES[shape]
+    if not model.exists():
+        load_tokenizer("bytes").save(model)
+        hf.write(model, Stream(RandomModel(architecture), "bfloat16", dict.fromkeys(architecture.weights, "bfloat16"), id))
+    rows, length = (4, 256) if shape == "toy" else (16, 2048)
+    ids = np.random.default_rng(0).integers(256, size=(updates * rows, length))
+    return Workload(str(model), [{"input_ids": row} for row in ids.tolist()], length, rows, f"compiled --micro {4 if shape == '1b' else 2}")
+
+
+def from_gsm8k(name: str, file: Path, updates: int) -> Workload:
+    (stored := open_model(SMOL)).fetch()
+    tokenizer = load_tokenizer(stored.folder)
+    problems = [json.loads(line) for line in file.read_text().splitlines()]
+    if name == "text":
+        ids = tokenizer.encode("\n\n".join(f"{each['question']}\n{each['answer']}" for each in problems[: 40 * updates]))
+        return Workload(SMOL, [{"input_ids": ids[2048 * n : 2048 * (n + 1)]} for n in range(updates)], 2048, 1, "trl --micro 1")
+    records = [
+        {"prompt": [{"role": "user", "content": each["question"]}], "completion": [{"role": "assistant", "content": each["answer"]}]}
+        for each in problems[:2000]
+    ]
+    template = tokenizer.template(has_tools=False)
+    lengths = [len(tokenizer.encode(template.render(each["prompt"] + each["completion"], []))) for each in records]
+    # Eight examples an update, from the first stretch that fills whole rows as a long file would.
+    count, room = 8 * updates, 2 * 896 * updates
+    first = next(start for start in range(len(lengths)) if 0.96 < sum(lengths[start : start + count]) / room < 0.975)
+    return Workload(SMOL, records[first : first + count], 896, 2, "trl --micro 2")

@@ -1,0 +1,107 @@
+import json
+
+import pytest
+
+from benchmarks.collectives import bytes_received
+from model.sharding import MeshShape
+from train import api
+from train.config import ParallelConfig
+from train.config_file import SHIPPED, load_config
+from train.job import stated_architecture
+from train.plan import flags, planner
+from train.plan.hardware import CHIPS, GIB, named_hardware
+from train.plan.planner import make_plan, refusal
+from train.recipe import recipe_for
+from train.start import stated_adapter
+from tests.model.support import mesh_of
+
+
+def estimated(target, name="llama3_8b.yaml", rows_per_chip=32, **overrides):
+    config, hardware = load_config(name, overrides), named_hardware(target)
+    architecture = stated_architecture(config)
+    recipe = recipe_for(config, architecture, stated_adapter(config, architecture), hardware.chip.platform)
+    return recipe, make_plan(recipe, config.parallel, hardware, rows_per_chip * hardware.chips, None)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in SHIPPED.glob("*8b*.yaml")))
+def test_the_8b_recipes_state_the_real_model(name):
+    assert estimated("v6e-8", name)[0].architecture.parameters == 8_030_261_248
+
+
+def test_a_gpu_target_is_estimated_and_says_so(command):
+    printed = command("plan", "--config", "llama3_8b.yaml", "--target", "h100-8", "--json")
+    facts = json.loads(printed.out)
+    assert (facts["fits"], facts["programs"], facts["attention"]) == (True, {}, "cudnn")
+    assert facts["memory_gib"] < facts["limit_gib"]
+    assert "estimated, not compiled" in printed.err
+
+
+def test_what_the_user_sets_is_kept():
+    layout = estimated("v6e-8", **{"parallel.mesh.tensor": 2, "parallel.remat": "full", "parallel.micro_rows": 3})[1].chosen.layout
+    assert (layout.mesh.tensor, layout.remat, layout.micro_rows) == (2, "full", 3)
+
+
+def test_spare_memory_is_spent_on_speed():
+    assert estimated("v5p-64")[1].chosen.layout.remat == "none"
+
+
+@pytest.mark.parametrize("target", ["v6e-16x2", "h100-16"])
+def test_only_the_data_axis_crosses_slow_links_when_memory_allows(target):
+    assert estimated(target)[1].chosen.layout.mesh.data % 2 == 0
+
+
+def test_fsdp_crosses_slow_links_when_it_must():
+    _, plan = estimated("a100_40gb-32", "llama3_70b.yaml")
+    assert plan.fits and plan.chosen.layout.mesh.fsdp * plan.chosen.layout.mesh.tensor > 8
+
+
+@pytest.mark.parametrize(("target", "advice"), [("v6e-1", r"is v6e-4\. .*try LoRA"), ("v5e-1", r"is v5e-\d+\. .*try QLoRA")])
+def test_a_misfit_names_a_larger_slice_and_a_lighter_method(target, advice):
+    import re
+
+    recipe, plan = estimated(target)
+    assert not plan.fits
+    assert re.search(advice, refusal(recipe, ParallelConfig(), plan))
+
+
+def test_the_next_layout_is_tried_when_the_compiler_finds_more_than_the_estimate(monkeypatch):
+    recipe, first = estimated("v6e-8")
+    monkeypatch.setattr(planner, "_compile", lambda _, chosen, hardware, __: planner.Plan(hardware, chosen, chosen.estimate.memory_bytes + 5 * GIB))
+    plan = make_plan(recipe, ParallelConfig(), first.hardware, 256, [])
+    assert plan.fits and plan.chosen.estimate.memory_bytes < first.memory_bytes
+
+
+def test_memory_counts_what_stays_on_the_chip_between_programs(config):
+    facts = api.plan(config, {"parallel.mesh": MeshShape(fsdp=8)._asdict()})
+    accumulate, state = facts["programs"]["accumulate"], facts["programs"]["apply"]["arguments"]
+    assert accumulate["other_resident"] == pytest.approx(state / 2, rel=0.01)  # the two moments, of four arrays
+    assert accumulate["unaliased_outputs"] < 1000
+
+
+def test_options_that_the_user_set_or_the_compiler_lacks_are_left_out(monkeypatch):
+    monkeypatch.setitem(flags.OPTIONS, "v6e", {"xla_cpu_enable_fast_math": False, "xla_cpu_enable_fast_min_max": False, "xla_gone": 1})
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_cpu_enable_fast_math=true")
+    assert flags.compiler_options(CHIPS["v6e"], mesh_of()) == {"xla_cpu_enable_fast_min_max": False}
+
+
+def test_collectives_are_counted_through_loops():
+    import jax
+    from jax.sharding import PartitionSpec as P
+
+    def gathers(x):
+        return jax.lax.map(lambda part: jax.lax.all_gather(part, "fsdp").sum(), x)
+
+    program = jax.jit(jax.shard_map(gathers, mesh=mesh_of(fsdp=4), in_specs=P(None, "fsdp"), out_specs=P(), check_vma=False))
+    assert bytes_received(program.lower(jax.numpy.ones((5, 400))).compile().as_text(), 1) == 5 * 300 * 4
+
+
+@pytest.mark.ci
+def test_the_8b_recipe_compiles_for_a_v6e_8_and_fits():
+    pytest.importorskip("libtpu")
+    from benchmarks.plan_table import inspect
+
+    facts = inspect("llama3_8b.yaml", "v6e-8")
+    assert (facts["fits"], facts["offload"], facts["attention"], facts["compilations"]) == (True, "none", "splash", 1)
+    assert facts["micro_tokens_per_chip"] >= 3584
+    assert facts["estimated_memory_gib"] == pytest.approx(facts["memory_gib"], rel=0.15)
+    assert facts["faults"] == []
