@@ -1,0 +1,61 @@
+"""Prints configuration.md from the schema. `make docs` writes it."""
+
+import dataclasses
+import json
+
+from model.architecture import Architecture, RopeScaling
+from train.config_file import schema_keys
+
+OPENING = """\
+# Configuration
+
+<!-- Written by `make docs` from train/config.py. -->
+
+A configuration is a YAML file of at most 1 MiB. `--config` takes a path or the bare name of a shipped recipe,
+and `KEY=VALUE` overrides a dotted key with a YAML value. Relative paths start at the working folder.
+
+```sh
+podtune init HuggingFaceTB/SmolLM2-135M-Instruct
+podtune preview --config tiny.yaml data.loss_on=all
+```
+
+A run saves its configuration as `config.yaml`, with each `auto` as the value that it became. `data.too_long`
+stays `auto` only if it both split text and dropped conversations.
+
+`batch` decides which rows make an update; `parallel` changes only speed and memory. With no size set, an epoch
+has about 200 updates, each of 2,048 to a million tokens. An update never crosses the end of an epoch, and the
+last, short one is trained. `sample:NAME` as a data path is a file of `configs/samples/`.
+
+| Exit status | Meaning |
+|---|---|
+| 0 | Finished |
+| 2 | Bad configuration or input. The message names the cause and the remedy |
+| 75 | Interrupted by a signal or a lost host. Run the same command again |
+| 1 | Anything else, such as five non-finite updates in a row or a full disk |
+
+## Keys
+
+| Key | Default | Meaning |
+|---|---|---|"""
+
+
+def _fields(kind: type) -> str:
+    return ", ".join(
+        f"`{field.name}`" + ("" if field.default is dataclasses.MISSING else f" ({json.dumps(field.default)})")
+        for field in dataclasses.fields(kind)
+    )
+
+
+def page() -> str:
+    lines = [OPENING]
+    for name, field in schema_keys():
+        if field.description and not name.startswith("data.eval."):
+            default = "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
+            lines.append(f"| `{name.replace('data.train.', 'data.train[].')}` | {default} | {field.description} |")
+    lines += ["", "## `model.architecture`", "", f"{_fields(Architecture)}.", ""]
+    lines += ["Defaults are in brackets, and a `head_dim` of 0 is `hidden_size / heads`.", ""]
+    return "\n".join([*lines, f"`rope_scaling` has {_fields(RopeScaling)}. `kind` is `linear`, `llama3` or `yarn`.", ""])
+
+
+if __name__ == "__main__":
+    print(page(), end="")

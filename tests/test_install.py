@@ -1,0 +1,51 @@
+"""The package as a stranger gets it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.train.support import ROOT, environment
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys; from train.cli import run_command; assert run_command(['--help']) == 0; print(*sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True).split()
+    assert "generate" in printed
+    assert not {"jax", "numpy", "pydantic", "torch"} & set(printed)
+
+
+def test_an_accelerator_that_was_asked_for_and_is_absent_is_an_error(tmp_path):
+    command = [sys.executable, "-m", "train", "--config", "tiny.yaml"]
+    done = subprocess.run(command, env=environment(JAX_PLATFORMS="rocm"), cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "tpu or cuda extra" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_an_installed_copy_works_beside_the_users_own_modules(kind, tmp_path):
+    variables = {name: value for name, value in environment().items() if name != "PYTHONPATH"}
+
+    def run(program, *arguments):
+        command = [tmp_path / "venv/bin" / program, *arguments]
+        return subprocess.run(command, cwd=tmp_path / "work", env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    for name in ("train.py", "data/__init__.py", "model/__init__.py"):
+        (tmp_path / "work" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "work" / name).write_text("raise SystemExit('the wrong module')")
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    if kind == "wheel":
+        run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    run("pip", "install", "--quiet", "--no-compile", next(tmp_path.glob("*.whl"), f"git+file://{ROOT}"))
+    assert "torch" not in run("pip", "list")
+
+    for steps in (2, 4):
+        run("podtune", "--config", "tiny.yaml", f"run.steps={steps}")
+    assert sorted(os.listdir(tmp_path / "work/runs/tiny/checkpoints")) == ["2", "4"]
+    run("podtune", "convert", "runs/tiny", "converted", "--to", "orbax")
+    answer = run("podtune", "generate", "converted", "--prompt", "Hi", "--max-new-tokens", "3", "--json")
+    assert len(json.loads(answer)["ids"]) == 3
+    assert json.loads(run("podtune", "plan", "--config", "llama3_8b.yaml", "--target", "v6e-8", "--json"))["fits"]
