@@ -42,7 +42,10 @@ class Log:
             peak = torch.cuda.max_memory_allocated()
         started, cls.ended = cls.ended, time.perf_counter()
         with (args.output / "metrics.jsonl").open("a") as lines:
-            print(json.dumps({"tokens": cls.tokens, "seconds": cls.ended - started, "peak_memory_gib": peak / 2**30}), file=lines)
+            print(
+                json.dumps({"tokens": cls.tokens, "seconds": cls.ended - started, "peak_memory_gib": peak / 2**30}),
+                file=lines,
+            )
         cls.tokens = 0
 
 
@@ -52,7 +55,9 @@ def with_trl(model):
 
     class Trainer(trl.SFTTrainer):
         def training_step(self, model, inputs, *rest, **named):
-            Log.tokens += int(inputs["attention_mask"].sum() if "attention_mask" in inputs else inputs["input_ids"].numel())
+            Log.tokens += int(
+                inputs["attention_mask"].sum() if "attention_mask" in inputs else inputs["input_ids"].numel()
+            )
             return super().training_step(model, inputs, *rest, **named)
 
     class Clock(transformers.TrainerCallback):
@@ -101,6 +106,8 @@ model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtyp
 if args.lora:
     import peft
 
-    model = peft.get_peft_model(model, peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear"))
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear")
+    )
 args.output.mkdir(parents=True)
 (with_trl if args.kind == "trl" else with_compiled_loop)(model)

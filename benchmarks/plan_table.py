@@ -1,6 +1,6 @@
 """The table of docs/planning.md: recipes against hardware. TPU rows are compiled, which takes minutes each.
 
-    python -m benchmarks.plan_table [ROW NUMBER ...]
+python -m benchmarks.plan_table [ROW NUMBER ...]
 """
 
 import contextlib
@@ -42,7 +42,11 @@ def faults(text: str, step) -> list[str]:
     found = set()
     for _, shape in set(shapes(text)):
         others = math.prod(shape) // (vocab // model_chips)
-        if vocab // model_chips in shape and others >= tokens * model_chips and shape[-2:] != (vocab // model_chips, architecture.hidden_size):
+        if (
+            vocab // model_chips in shape
+            and others >= tokens * model_chips
+            and shape[-2:] != (vocab // model_chips, architecture.hidden_size)
+        ):
             found |= {f"logits {shape}"} if others != architecture.hidden_size else set()
         if shape[-2:] == (length, length) and len(shape) > 2:
             found.add(f"attention matrix {shape}")
@@ -60,7 +64,9 @@ def inspect(name: str, target: str, overrides: str = "") -> dict:
     if plan.compiled:
         text, tokens = plan.compiled["accumulate"].as_text(), facts["micro_tokens_per_chip"]
         facts["bytes_per_token"] = bytes_received(text, math.ceil(tokens / plan.step.layout.head_chunk)) / tokens
-        facts["faults"] = [fault for program in plan.compiled.values() for fault in faults(program.as_text(), plan.step)]
+        facts["faults"] = [
+            fault for program in plan.compiled.values() for fault in faults(program.as_text(), plan.step)
+        ]
     return facts
 
 
@@ -83,7 +89,9 @@ def table_row(name: str, target: str, overrides: str) -> str:
 
 
 if __name__ == "__main__":
-    print("| Recipe | Target | Fits | Mesh, micro_rows, remat, offload | GiB, compiled | GiB, estimated | GiB a chip | MB moved a token | Tokens/s a chip, estimated |")
+    print(
+        "| Recipe | Target | Fits | Mesh, micro_rows, remat, offload | GiB, compiled | GiB, estimated | GiB a chip | MB moved a token | Tokens/s a chip, estimated |"
+    )
     print("|---" * 9 + "|")
     for number in map(int, sys.argv[1:] or range(1, len(CASES) + 1)):
         print(table_row(*CASES[number - 1]), flush=True)

@@ -15,12 +15,16 @@ import time
 from collections import Counter
 from pathlib import Path
 
-SETTINGS = "--config tiny.yaml run.steps=40 run.save_every=3 run.keep=2 batch.global_rows=1 log.samples=0 data.eval=null"
+SETTINGS = (
+    "--config tiny.yaml run.steps=40 run.save_every=3 run.keep=2 batch.global_rows=1 log.samples=0 data.eval=null"
+)
 
 
 def outcome(output: Path) -> tuple:
     lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    return [(line["step"], line["loss"]) for line in lines], [path.read_bytes() for path in sorted(output.glob("hf/*.safetensors"))]
+    return [(line["step"], line["loss"]) for line in lines], [
+        path.read_bytes() for path in sorted(output.glob("hf/*.safetensors"))
+    ]
 
 
 def attempt(output: Path, sight: str | None = None, delay: float = 0) -> bool:
@@ -74,4 +78,6 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        print(f"Killed at {dict(soak(args.kills, args.seed, Path(scratch)))}. Every run ended with the same losses and weights.")
+        print(
+            f"Killed at {dict(soak(args.kills, args.seed, Path(scratch)))}. Every run ended with the same losses and weights."
+        )

@@ -65,7 +65,11 @@ def needed_flops(model: str, target_share: float, lora: bool) -> float:
 def compare(name: str, args: argparse.Namespace, folder: Path, ceiling: float) -> None:
     base, _, method = name.partition("-")
     is_generated = base in workloads.SHAPES
-    work = workloads.generated(base, args.updates, folder) if is_generated else workloads.from_gsm8k(base, args.data, args.updates)
+    work = (
+        workloads.generated(base, args.updates, folder)
+        if is_generated
+        else workloads.from_gsm8k(base, args.data, args.updates)
+    )
     data, output = folder / "data.jsonl", folder / "run"
     data.write_text("".join(f"{json.dumps(record)}\n" for record in work.records))
     config = {
@@ -81,19 +85,28 @@ def compare(name: str, args: argparse.Namespace, folder: Path, ceiling: float) -
     peer = ["-m", "benchmarks.peer", *work.peer.split(), "--model", work.model, "--data", data, "--output", output]
     peer += ["--updates", args.updates, "--length", work.length, "--lora", 16 * bool(method)]
     peer += ["--precision", "bfloat16"] * (name in workloads.ON_A_GPU) + shlex.split(args.peer)
-    commands = {"podtune": ["-m", "train", "--config", folder / "config.yaml", *shlex.split(args.podtune)], "peer": peer}
+    commands = {
+        "podtune": ["-m", "train", "--config", folder / "config.yaml", *shlex.split(args.podtune)],
+        "peer": peer,
+    }
     runs: dict[str, list[dict]] = {side: [] for side in commands if side in args.sides}
     for _ in range(args.repeats):
         for side, found in runs.items():
             found.append(measure(commands[side], output, args.updates))
-            print(f"{name} {side}: {', '.join(f'{key} {value:,.2f}' for key, value in found[-1].items())}", file=sys.stderr)
+            print(
+                f"{name} {side}: {', '.join(f'{key} {value:,.2f}' for key, value in found[-1].items())}",
+                file=sys.stderr,
+            )
     if len(runs) < 2:
         return
     flops = needed_flops(work.model, runs["podtune"][0]["target share"], bool(method))
     for run in (*runs["podtune"], *runs["peer"]):
         run["% of ceiling"] = 100 * run["tokens/s"] * flops / ceiling
     rows = {key: (key, slice(None)) for key in ("tokens/s", "% of ceiling", "peak GiB")}
-    rows |= {"first update, cold, s": ("first update, s", slice(1)), "first update, warm, s": ("first update, s", slice(args.repeats > 1, None))}
+    rows |= {
+        "first update, cold, s": ("first update, s", slice(1)),
+        "first update, warm, s": ("first update, s", slice(args.repeats > 1, None)),
+    }
     print(f"\n{name:<24}{'podtune':>10}{'peer':>10}{'ratio':>8}")
     for label, (key, which) in rows.items():
         ours, theirs = (statistics.median(run[key] for run in runs[side][which]) for side in commands)
@@ -103,7 +116,9 @@ def compare(name: str, args: argparse.Namespace, folder: Path, ceiling: float) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path)
-    parser.add_argument("--workloads", nargs="+", choices=[*workloads.ON_A_CPU, *workloads.ON_A_GPU, "toy", "toy-lora", "toy-qlora"])
+    parser.add_argument(
+        "--workloads", nargs="+", choices=[*workloads.ON_A_CPU, *workloads.ON_A_GPU, "toy", "toy-lora", "toy-qlora"]
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--updates", type=int, help="3 with --data, else 8")
     parser.add_argument("--sides", nargs="+", default=["podtune", "peer"], help="one alone, to tune it")

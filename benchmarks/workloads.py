@@ -47,10 +47,18 @@ def generated(shape: str, updates: int, folder: Path) -> Workload:
     model, architecture = epath.Path(folder / shape), SHAPES[shape]
     if not model.exists():
         load_tokenizer("bytes").save(model)
-        hf.write(model, Stream(RandomModel(architecture), "bfloat16", dict.fromkeys(architecture.weights, "bfloat16"), id))
+        hf.write(
+            model, Stream(RandomModel(architecture), "bfloat16", dict.fromkeys(architecture.weights, "bfloat16"), id)
+        )
     rows, length = (4, 256) if shape == "toy" else (16, 2048)
     ids = np.random.default_rng(0).integers(256, size=(updates * rows, length))
-    return Workload(str(model), [{"input_ids": row} for row in ids.tolist()], length, rows, f"compiled --micro {4 if shape == '1b' else 2}")
+    return Workload(
+        str(model),
+        [{"input_ids": row} for row in ids.tolist()],
+        length,
+        rows,
+        f"compiled --micro {4 if shape == '1b' else 2}",
+    )
 
 
 def from_gsm8k(name: str, file: Path, updates: int) -> Workload:
@@ -58,10 +66,17 @@ def from_gsm8k(name: str, file: Path, updates: int) -> Workload:
     tokenizer = load_tokenizer(stored.folder)
     problems = [json.loads(line) for line in file.read_text().splitlines()]
     if name == "text":
-        ids = tokenizer.encode("\n\n".join(f"{each['question']}\n{each['answer']}" for each in problems[: 40 * updates]))
-        return Workload(SMOL, [{"input_ids": ids[2048 * n : 2048 * (n + 1)]} for n in range(updates)], 2048, 1, "trl --micro 1")
+        ids = tokenizer.encode(
+            "\n\n".join(f"{each['question']}\n{each['answer']}" for each in problems[: 40 * updates])
+        )
+        return Workload(
+            SMOL, [{"input_ids": ids[2048 * n : 2048 * (n + 1)]} for n in range(updates)], 2048, 1, "trl --micro 1"
+        )
     records = [
-        {"prompt": [{"role": "user", "content": each["question"]}], "completion": [{"role": "assistant", "content": each["answer"]}]}
+        {
+            "prompt": [{"role": "user", "content": each["question"]}],
+            "completion": [{"role": "assistant", "content": each["answer"]}],
+        }
         for each in problems[:2000]
     ]
     template = tokenizer.template(has_tools=False)

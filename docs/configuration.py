@@ -54,7 +54,9 @@ def page() -> str:
             lines.append(f"| `{name.replace('data.train.', 'data.train[].')}` | {default} | {field.description} |")
     lines += ["", "## `model.architecture`", "", f"{_fields(Architecture)}.", ""]
     lines += ["Defaults are in brackets, and a `head_dim` of 0 is `hidden_size / heads`.", ""]
-    return "\n".join([*lines, f"`rope_scaling` has {_fields(RopeScaling)}. `kind` is `linear`, `llama3` or `yarn`.", ""])
+    return "\n".join(
+        [*lines, f"`rope_scaling` has {_fields(RopeScaling)}. `kind` is `linear`, `llama3` or `yarn`.", ""]
+    )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,10 @@ def _rounded_product(subscripts: str, a: Array, b: Array) -> Array:
     if a.dtype == jnp.float32:
         return product(subscripts, a, b)
     return jax.lax.platform_dependent(
-        a, b, cpu=lambda a, b: product(subscripts, a, b).astype(a.dtype), default=lambda a, b: product(subscripts, a, b, a.dtype)
+        a,
+        b,
+        cpu=lambda a, b: product(subscripts, a, b).astype(a.dtype),
+        default=lambda a, b: product(subscripts, a, b, a.dtype),
     )
 
 

@@ -22,7 +22,7 @@ from model.decoder import Decoder, Execution
 from model.layers import Layer, LowRank, Weights
 from model.lora import Adapter, weight_specs
 from model.rope import rotation
-from model.sharding import RULES, VOCAB_AXES, gather, in_turn, weight_partition
+from model.sharding import RULES, VOCAB_AXES, gather, weight_partition
 
 PROMPT_CHUNK = 32  # one program reads prompts of any length, and one more adds a token
 FIRST_ROOM = 128  # for new tokens; a full cache doubles
@@ -108,7 +108,7 @@ class Generator:
         self, weights: Weights, cache: Cache, tokens_BT: np.ndarray, first_B: np.ndarray, at: int
     ) -> tuple[Array, Cache]:
         placed = (jax.make_array_from_callback(x.shape, self._rows, x.__getitem__) for x in (tokens_BT, first_B))
-        return in_turn(self._program(weights, cache, *placed, np.int32(at)), self.mesh)
+        return self._program(weights, cache, *placed, np.int32(at))
 
     def stream(
         self,

@@ -2,6 +2,9 @@
 
 The decoder runs inside `jax.shard_map`, so it sees one device's part of each array and every transfer is
 written here. Differentiation turns each gather into a scatter and back.
+
+A collective outside a loop must depend on, or feed, every loop that holds one. XLA's CPU runtime may otherwise
+start the two in a different order on each device, and hang.
 """
 
 import math
@@ -111,11 +114,6 @@ def abstract_sum(spec: WeightSpec, mesh: Mesh) -> jax.ShapeDtypeStruct:
     copies = tuple(axis for axis in mesh.axis_names if axis not in used)
     shape = (math.prod(mesh.shape[axis] for axis in copies), *spec.padded_shape)
     return jax.ShapeDtypeStruct(shape, np.float32, sharding=NamedSharding(mesh, P(copies, *weight_partition(spec))))
-
-
-def in_turn(results: Any, mesh: Mesh) -> Any:
-    """Wait for a program's results on virtual CPU devices, where the next one could take the threads that it needs."""
-    return jax.block_until_ready(results) if mesh.size > 1 and mesh.devices.flat[0].platform == "cpu" else results
 
 
 def gather(x: Array, mesh_axes: tuple[str, ...], axis: int = 0) -> Array:

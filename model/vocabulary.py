@@ -66,26 +66,29 @@ def label_log_probs(
 ) -> Array:
     """The log-probability of each wanted label, and 0 for the others, which cost no head product."""
     order = jnp.argsort(~wanted_N, stable=True)
-    busy_chunks = lax.pmax(-(-wanted_N.sum() // chunk), VOCAB_AXES)
     hidden = _chunks(hidden_ND.at[order].get(unique_indices=True), chunk)
-    found = _log_probs(vocab_size, hidden, table, _chunks(labels_N[order], chunk), busy_chunks)
+    found = _log_probs(vocab_size, hidden, table, _chunks(labels_N[order], chunk), wanted_N.sum())
     found_N = jnp.zeros(len(order)).at[order].set(found.reshape(-1)[: len(order)], unique_indices=True)
     return jnp.where(wanted_N, found_N, 0)
 
 
-def _forward(vocab_size: int, hidden: Array, table: Table, labels: Array, busy_chunks: Array) -> tuple[Array, Any]:
+def _forward(vocab_size: int, hidden: Array, table: Table, labels: Array, wanted: Array) -> tuple[Array, Any]:
     head = table.merged(hidden.dtype)
 
-    def one_chunk(i: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+    def one_chunk(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        _, i, log_probs, log_totals = state
         logits_GV = logits(gather(hidden[i], VOCAB_AXES), head, vocab_size)
         peak_G = lax.pmax(logits_GV.max(-1), VOCAB_AXES)
         total_C = scatter(jnp.exp(logits_GV - peak_G[:, None]).sum(-1), VOCAB_AXES)
         log_total_C = own_part(peak_G, VOCAB_AXES) + jnp.log(total_C)
         label_G1 = _own_lines(gather(labels[i], VOCAB_AXES), head)[:, None]
         picked_G = jnp.take_along_axis(logits_GV, label_G1, axis=1, mode="fill", fill_value=0)[:, 0]
-        return results[0].at[i].set(scatter(picked_G, VOCAB_AXES) - log_total_C), results[1].at[i].set(log_total_C)
+        log_probs = log_probs.at[i].set(scatter(picked_G, VOCAB_AXES) - log_total_C)
+        most_left = lax.pmax(wanted - (i + 1) * labels.shape[1], VOCAB_AXES)
+        return most_left > 0, i + 1, log_probs, log_totals.at[i].set(log_total_C)
 
-    log_probs, log_totals = lax.fori_loop(0, busy_chunks, one_chunk, (jnp.zeros(labels.shape),) * 2)
+    start = (jnp.bool_(True), jnp.int32(0), jnp.zeros(labels.shape), jnp.zeros(labels.shape))
+    _, busy_chunks, log_probs, log_totals = lax.while_loop(lambda state: state[0], one_chunk, start)
     return log_probs, (hidden, table, labels, busy_chunks, log_totals)
 
 
@@ -113,8 +116,8 @@ def _backward(vocab_size: int, saved: tuple[Any, ...], d_log_probs: Array) -> tu
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _log_probs(vocab_size: int, hidden: Array, table: Table, labels: Array, busy_chunks: Array) -> Array:
-    return _forward(vocab_size, hidden, table, labels, busy_chunks)[0]
+def _log_probs(vocab_size: int, hidden: Array, table: Table, labels: Array, wanted: Array) -> Array:
+    return _forward(vocab_size, hidden, table, labels, wanted)[0]
 
 
 _log_probs.defvjp(_forward, _backward)

@@ -11,7 +11,9 @@ from train.cli import run_command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCKS = {path.name: found for path in PAGES if (found := re.findall(r"```(sh|python)\n(.*?)```", path.read_text(), re.S))}
+BLOCKS = {
+    path.name: found for path in PAGES if (found := re.findall(r"```(sh|python)\n(.*?)```", path.read_text(), re.S))
+}
 
 
 def test_the_configuration_page_is_current():

@@ -31,7 +31,9 @@ def test_an_installed_copy_works_beside_the_users_own_modules(kind, tmp_path):
 
     def run(program, *arguments):
         command = [tmp_path / "venv/bin" / program, *arguments]
-        return subprocess.run(command, cwd=tmp_path / "work", env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout
+        return subprocess.run(
+            command, cwd=tmp_path / "work", env=variables, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
 
     for name in ("train.py", "data/__init__.py", "model/__init__.py"):
         (tmp_path / "work" / name).parent.mkdir(parents=True, exist_ok=True)

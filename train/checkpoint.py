@@ -9,6 +9,7 @@ checkpoints/STEP/weights     float32 master weights
 import itertools
 import json
 import math
+import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,11 +27,17 @@ from train.cluster import Cluster
 from train.console import warn
 from train.errors import ConfigError, TrainingError
 from train.step import Trained
-from train.storage import names
+from train.storage import is_remote, move_folder, names, write_whole
 
 VERSION = 1
 SMALLEST_CHUNK_BYTES, CHUNK_BYTES = 1 << 20, 64 << 20
 SAVE_TIMEOUT_SECONDS = 3600
+NEWER = "a newer podtune wrote it"
+NOT_DAMAGE = (
+    r"RESOURCE_EXHAUSTED|UNAVAILABLE|DEADLINE_EXCEEDED|UNAUTHENTICATED|(?i:permission.denied)|Unable to allocate"
+)
+# In a bucket a save has no temporary name. This file tells one that was cut short from a checkpoint that lost its marker.
+SAVING = ".saving"
 
 
 class Progress(BaseModel):
@@ -39,6 +46,7 @@ class Progress(BaseModel):
     rows: int = 0  # consumed so far, through all epochs
     applied: int = 0  # updates that were not skipped
     metrics_bytes: int = 0  # how much of metrics.jsonl belongs to this step and those before
+    owes_evaluation: bool = False  # one was due, but a signal left no time for it
     checksums: dict[str, int] = {}
 
 
@@ -116,6 +124,8 @@ class Checkpoints:
         }
         summary = ocp.args.JsonSave(progress.model_dump() | {"checksums": _checksums(trained)})
         arguments = ocp.args.Composite(**items, model=_Folder(model_files), progress=summary)
+        if is_remote(self.folder) and self.cluster.is_first:
+            write_whole(self.folder / SAVING, str(progress.step))
         self._writer.save(self.folder / str(progress.step), args=arguments)
         self._saving = self._background.submit(self._finish, progress.step)
 
@@ -127,8 +137,10 @@ class Checkpoints:
                 f"Checkpoint {step} could not be written to {self.folder}: {_reason(error)}\n"
                 "Earlier checkpoints are intact. Free some space or restore access, then run the same command again."
             ) from error
-        for old in complete_steps(self.folder)[: -self.keep] if self.cluster.is_first else ():
-            (self.folder / str(old)).rmtree()
+        if self.cluster.is_first:
+            (self.folder / SAVING).unlink(missing_ok=True)
+            for old in complete_steps(self.folder)[: -self.keep]:
+                (self.folder / str(old)).rmtree()
 
     def wait(self, *, block: bool = True) -> None:
         """Raises if the last save failed."""
@@ -148,6 +160,10 @@ class Checkpoints:
             except Exception as error:  # damage surfaces as many types, bare Exception among them
                 problem = _reason(error)
             problem = next(filter(None, self.cluster.share(problem)), None)
+            if problem and NEWER in problem:
+                raise ConfigError(f"Checkpoint {step} in {self.folder}: {problem}. Upgrade to resume it.")
+            if problem and re.search(NOT_DAMAGE, problem):
+                raise TrainingError(f"Checkpoint {step} in {self.folder} cannot be read at present: {problem}")
             if not problem and _checksums(trained) == progress.checksums:
                 return trained, progress
             warn(f"Checkpoint {step} is damaged: {problem or 'its arrays are not the ones that were saved'}")
@@ -159,7 +175,7 @@ class Checkpoints:
     def _read(self, abstract: dict[str, Trained], path: epath.Path) -> tuple[dict[str, Trained], Progress]:
         progress = Progress.model_validate(json.loads((path / "progress" / "progress.json").read_bytes()))
         if progress.version > VERSION:
-            raise ValueError("a newer podtune wrote it")
+            raise ValueError(NEWER)
         # The handler alone has no barriers, so a host that fails here leaves no other waiting.
         weights, moments = (
             self._arrays.restore(
@@ -172,15 +188,16 @@ class Checkpoints:
     def clear_after(self, step: int, reason: str) -> None:
         """Make way for the saves after `step`. Whatever might be of use is renamed, not deleted."""
         present, complete = names(self.folder), complete_steps(self.folder)
+        cut_short = {(self.folder / SAVING).read_text()} - set(map(str, complete)) if SAVING in present else set()
         for name in reversed(present):
-            if ".orbax-checkpoint-tmp" in name:
+            if ".orbax-checkpoint-tmp" in name or name in cut_short:
                 (self.folder / name).rmtree()
             elif name.isdecimal() and (int(name) > step or int(name) not in complete):
                 label = reason if int(name) in complete else "incomplete"
                 aside = next(
                     free for n in itertools.count(1) if (free := f"{name}.{label}{f'.{n}' * (n > 1)}") not in present
                 )
-                (self.folder / name).rename(self.folder / aside)
+                move_folder(self.folder / name, self.folder / aside)
                 warn(f"Checkpoint {name} is {label.replace('_', ' ')}. It is kept as {self.folder / aside}.")
 
 

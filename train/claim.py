@@ -70,7 +70,7 @@ def claimed(output: epath.Path) -> Iterator[str]:
 
     def refresh() -> None:
         while not released.wait(REFRESH_SECONDS):
-            with contextlib.suppress(OSError):  # a full disk is the checkpoint's to report
+            with contextlib.suppress(Exception):  # a full disk or a failing bucket is the checkpoint's to report
                 if read_claim(output).get("owner", owner) != owner:
                     leave(1, f"Another run has taken {output} over, so this one stops.")
                 write_whole(output / FILE, json.dumps(mine | {"time": time.time()}))

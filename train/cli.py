@@ -168,7 +168,7 @@ def run_command(arguments: list[str]) -> int:
             from train.cluster import RESUME, is_lost_host
 
             if is_lost_host(error):
-                status, message = RUN_AGAIN, f"Contact with another host was lost. {RESUME}"
+                status, message = RUN_AGAIN, f"{str(error)[:300]}\nContact with another host was lost. {RESUME}"
     console.say(message, on_every_host=True)
     return status
 

@@ -48,7 +48,8 @@ def launch_settings(
                 )
             local_rank = environment.get("OMPI_COMM_WORLD_LOCAL_RANK") or environment.get("MPI_LOCALRANKID")
             explicit = _explicit(coordinator, number(f"{prefix}_SIZE"), number(f"{prefix}_RANK"))
-            return explicit | {"local_device_ids": local_rank and [int(local_rank)]}
+            shares_host = max(number("OMPI_COMM_WORLD_LOCAL_SIZE"), number("MPI_LOCALNRANKS")) > 1
+            return explicit | {"local_device_ids": [int(local_rank)] if local_rank and shares_host else None}
     if (coordinator, processes, process_id) != (None, None, None):
         return _explicit(coordinator, processes, process_id)
     if tpu_hosts := environment.get("TPU_WORKER_HOSTNAMES"):
@@ -57,7 +58,7 @@ def launch_settings(
     if "TPU_ML_PLATFORM" in environment and "TPU_SKIP_MDS_QUERY" not in environment:
         return {}
     if "KUBERNETES_SERVICE_HOST" in environment and "JOB_COMPLETION_INDEX" in environment:
-        return {"cluster_detection_method": "k8s"}
+        return {}
     return None
 
 
@@ -102,7 +103,9 @@ def leave(status: int, message: str) -> NoReturn:
 
 def is_lost_host(error: BaseException) -> bool:
     """XLA has no type for it: a collective or a barrier fails with one of its transport's messages."""
-    signs = r"gloo|nccl|connection (closed|reset)|socket closed|UNAVAILABLE|DEADLINE_EXCEEDED|coordinat|barrier"
+    signs = (
+        r"gloo|remote process exited|connection (closed|reset)|socket closed|UNAVAILABLE:|DEADLINE_EXCEEDED:|heartbeat"
+    )
     return re.search(signs, str(error), re.IGNORECASE) is not None
 
 
@@ -206,5 +209,7 @@ class Watchdog:
         while not self.done.wait(max(0, self._deadline - time.monotonic())):
             if time.monotonic() >= self._deadline:
                 leave(
-                    RUN_AGAIN, f"No progress for {self.timeout:g} s (run.stall_timeout): a host has stalled. {RESUME}"
+                    RUN_AGAIN,
+                    f"No progress for {self.timeout:g} s (run.stall_timeout): a host has stalled, or a save is slow. "
+                    + RESUME,
                 )

@@ -13,7 +13,6 @@ from jax import Array
 
 from data.loader import load
 from data.packing import Rows
-from model.sharding import in_turn
 from train.objectives import Batch
 from train.step import Arrays, Step, Trained, shardings
 from train.updates import MicroBatches
@@ -51,9 +50,6 @@ class Evaluator:
     def __init__(self, step: Step, compiled: dict[str, Any], weights: Arrays) -> None:
         self.step, self.compiled, self.weights = step, compiled, weights
 
-    def _run(self, program: str, *arguments: Any) -> Any:
-        return in_turn(self.compiled[program](*arguments), self.step.mesh)
-
     def load(self, rows: Rows, ends: np.ndarray, references: np.ndarray | None) -> Generator[Batch, None, None]:
         """This host's part of each group of rows between consecutive `ends`, with a leading axis of micro-batches."""
         layout, mesh = self.step.layout, self.step.mesh
@@ -81,7 +77,7 @@ class Evaluator:
         ends = np.append(np.arange(first, end, 4 * layout.mesh.row_shards * layout.micro_rows), end)
         for loaded in self.load(rows, ends, references):
             yield from jax.device_get(
-                [self._run("evaluate", self.weights, each) for each in self._micro_batches(loaded)]
+                [self.compiled["evaluate"](self.weights, each) for each in self._micro_batches(loaded)]
             )
 
     def evaluate(
@@ -119,17 +115,19 @@ class Learner(Evaluator):
     def update(self, loaded: Batch, rate: np.float32) -> dict[str, Any]:
         """Dispatch a whole update, and only then wait for it. Returns its sums, norm and whether it was applied."""
         for batch in self._micro_batches(loaded):
-            self.sums, self.totals = self._run("accumulate", self.weights, batch, self.sums, self.totals)
-        self.sums, self.totals, found, verdict, self.applied = self._run("reduce", self.sums, self.totals, self.applied)
+            self.sums, self.totals = self.compiled["accumulate"](self.weights, batch, self.sums, self.totals)
+        self.sums, self.totals, found, verdict, self.applied = self.compiled["reduce"](
+            self.sums, self.totals, self.applied
+        )
         placed_rate = self._replicated(rate)
         for piece, names in self.step.pieces.items():
             weights, trained, sums = (
                 {name: tree[name] for name in names} for tree in (self.weights, self.trained, self.sums)
             )
             if self.step.offloaded:
-                weights, trained, sums = self._run(piece, weights, trained, sums, verdict, placed_rate)
+                weights, trained, sums = self.compiled[piece](weights, trained, sums, verdict, placed_rate)
             else:
-                trained, sums = self._run(piece, trained, sums, verdict, placed_rate)
+                trained, sums = self.compiled[piece](trained, sums, verdict, placed_rate)
                 weights = {name: state.weight for name, state in trained.items()}
             self.weights |= weights
             self.trained |= trained

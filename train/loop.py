@@ -56,8 +56,8 @@ class Loop:
     references: np.ndarray | None = None
     eval_references: np.ndarray | None = None
 
-    def run(self, done: int) -> None:
-        run, updates = self.config.run, self.updates
+    def run(self, progress: Progress) -> None:
+        run, updates, done = self.config.run, self.updates, progress.step
         rates = learning_rates(self.config.optimizer, updates.steps)
         saving, evaluating = Timer(run.save_every, updates), Timer(run.eval_every, updates)
         non_finite = 0
@@ -67,8 +67,8 @@ class Loop:
             contextlib.closing(self.learner.load(self.job.rows, updates.ends[done:], self.references)) as batches,
             contextlib.ExitStack() as profiling,
         ):
-            if done == 0:
-                self._evaluate(0, watchdog)
+            if done == 0 or progress.owes_evaluation:
+                self._evaluate(done, watchdog)
             ended = time.perf_counter()
             for step, loaded in enumerate(batches, done + 1):
                 if run.profile and step == min(done + 2, updates.steps):  # the first update also warms caches
@@ -92,12 +92,12 @@ class Loop:
                 stop, save, measure = self.cluster.any(
                     self.cluster.signalled, saving.is_due(step), evaluating.is_due(step)
                 )
-                if measure or last:
+                if last or (measure and not stop):  # after a signal, time is short
                     self._evaluate(step, watchdog)
                     evaluating.restart()
                 # During a run of skipped updates, a save would only push good checkpoints out.
                 if (save and not non_finite) or stop or last:
-                    self._save(step)
+                    self._save(step, owes_evaluation=measure and stop and not last)
                     saving.restart()
                     watchdog.progress()
                 if stop and not last:
@@ -129,8 +129,13 @@ class Loop:
         if self.metrics:
             self.metrics.write({"step": step, **results})
 
-    def _save(self, step: int) -> None:
-        progress = Progress(step=step, rows=int(self.updates.ends[step]), applied=int(self.learner.applied))
+    def _save(self, step: int, owes_evaluation: bool) -> None:
+        progress = Progress(
+            step=step,
+            rows=int(self.updates.ends[step]),
+            applied=int(self.learner.applied),
+            owes_evaluation=owes_evaluation,
+        )
         if self.metrics:
             self.metrics.flush()
             progress.metrics_bytes = self.metrics.size

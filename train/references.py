@@ -1,16 +1,21 @@
 """DPO's reference log-probabilities: computed once and kept with the run, so that no second model is held."""
 
 import io
+import time
 import zipfile
+from collections.abc import Callable
 
 import numpy as np
 from etils import epath
 
 from data.packing import Rows
+from train.cluster import RESUME, Cluster
+from train.errors import Interrupted
 from train.learner import Evaluator
 from train.storage import write_whole
 
 FILE, VERSION = "reference.npz", 1
+KEEP_SECONDS = 300
 
 
 class References:
@@ -26,7 +31,7 @@ class References:
         return rows[next((row for row in rows if np.isnan(self.values[self.rows.members(row)]).any()), len(rows)) :]
 
     def score(self, model: Evaluator, rows: range) -> None:
-        for row, sums in model.sequence_log_probs(self.rows, rows.start, rows.stop) if rows else ():
+        for row, sums in model.sequence_log_probs(self.rows, rows.start, rows.stop):
             members = self.rows.members(row)
             self.values[members] = sums[: 2 * len(members)].reshape(-1, 2)
 
@@ -47,3 +52,21 @@ def write_references(output: epath.Path, known: list[References], model: str) ->
     arrays = {each.rows.examples.fingerprint: each.values for each in known}
     np.savez(content, version=VERSION, model=model, allow_pickle=False, **arrays)
     write_whole(output / FILE, content.getvalue())
+
+
+def score_together(
+    cluster: Cluster, model: Evaluator, wanted: dict[References, range], keep: Callable[[], None], stall_seconds: float
+) -> None:
+    """This can take hours, so what is known is kept now and then, and when a signal comes."""
+    size, kept_at = 16 * model.step.batch.tokens.shape[0], time.monotonic()
+    parts = [(each, rows[start : start + size]) for each, rows in wanted.items() for start in range(0, len(rows), size)]
+    with cluster.deferring_signals(), cluster.watching(stall_seconds) as watchdog:
+        for number, (each, rows) in enumerate(parts, 1):
+            each.score(model, rows)
+            (stop,) = cluster.any(cluster.signalled)
+            if cluster.is_first and (stop or number == len(parts) or time.monotonic() > kept_at + KEEP_SECONDS):
+                keep()
+                kept_at = time.monotonic()
+            if stop:
+                raise Interrupted(f"Interrupted. {RESUME}")
+            watchdog.progress()

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import json
 import tempfile
 from pathlib import Path
@@ -16,7 +17,7 @@ from train import devices
 from train.checkpoint import Checkpoints, Progress
 from train.claim import claimed, read_claim
 from train.cluster import Cluster
-from train.config import Config, ParallelConfig
+from train.config import Config, ParallelConfig, seconds
 from train.config_file import config_text
 from train.console import say, warn
 from train.convert import check_exportable, convert
@@ -33,7 +34,7 @@ from train.plan.hardware import GIB
 from train.plan.planner import Plan, check_might_fit
 from train.recipe import Recipe, recipe_for
 from train.record import Record, fixed_settings, read_record, refuse_changes, with_settings
-from train.references import References, read_references, write_references
+from train.references import References, read_references, score_together, write_references
 from train.report import write_report
 from train.samples import Samples
 from train.settle import settle, summary
@@ -183,7 +184,7 @@ class Run:
         asked, earlier = config.parallel.model_dump(), self.record.plans.get(self.hardware.name)
         parallel = ParallelConfig(**earlier["chosen"]) if earlier and earlier["asked"] == asked else config.parallel
         plan = devices.plan_here(recipe, parallel, self.hardware, self.updates.usual_rows, self.cluster)
-        if remote and self.cluster.is_first:
+        if remote:  # JAX writes them on one host, which on a pod need not be the first
             copy_missing(
                 programs, remote / "programs", [name for name in names(epath.Path(programs)) if name[0] != "."]
             )
@@ -213,10 +214,10 @@ class Run:
                 model = frozen_model(config, job, self.reference, self.hardware, rows, quantize)
             else:
                 model = Evaluator(plan.step, plan.compiled, start.weights(plan.step, plan.step.weights))
-            for each, wanted in zip(known, unknown, strict=True):
-                each.score(model, wanted)
-            if self.cluster.is_first:
-                write_references(self.output, known, identity)
+            keep = functools.partial(write_references, self.output, known, identity)
+            score_together(
+                self.cluster, model, dict(zip(known, unknown, strict=True)), keep, seconds(config.run.stall_timeout)
+            )
         return [each.values for each in known]
 
     def _train_rest(self) -> None:
@@ -258,7 +259,7 @@ class Run:
             display = Display(progress.step, self.updates.steps, self.hardware, model_flops(recipe))
             opened.callback(display.close)
             parts = (self.config, job, self.updates, learner, cluster, checkpoints, model_files, metrics, display)
-            Loop(*parts, *references).run(progress.step)
+            Loop(*parts, *references).run(progress)
         samples.answer("after", writes_to)
 
     def _model_files(self, recipe: Recipe) -> Path:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -103,7 +104,8 @@ class Step:
         """The objective's sums, and each sequence's log-probability."""
         log_probs_BL, _ = self._log_probs(weights, batch, {}, None)
         by_sequence = gather(sequence_sums(log_probs_BL, batch.segments), RULES["rows"])
-        return lax.psum(self._totals(log_probs_BL, batch), RULES["rows"]), by_sequence
+        totals, unravel = ravel_pytree(self._totals(log_probs_BL, batch))  # one collective, which follows the layers
+        return unravel(lax.psum(totals, RULES["rows"])), by_sequence
 
     def _accumulate(self, weights: Arrays, batch: Batch, sums: Arrays, totals: Arrays) -> tuple[Arrays, Arrays]:
         dropout_keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.recipe.seed), batch.row)
@@ -115,7 +117,8 @@ class Step:
 
         _, pull, found = jax.vjp(loss, sums, has_aux=True)
         # Every tensor shard computes its rows' whole loss, so each answers for a share of the gradient.
-        (sums,) = pull((jnp.float32(1 / self.layout.mesh.tensor), sums))
+        # Adding 0 x loss orders the collectives, as `model.sharding` requires.
+        (sums,) = pull((1 / self.layout.mesh.tensor + 0 * found["loss"], sums))
         return sums, jax.tree.map(jnp.add, totals, found)
 
     def _reduce(self, sums: Arrays, totals: Arrays, count: Array) -> tuple[Arrays, Arrays, Arrays, Arrays, Array]:

@@ -3,7 +3,11 @@
 import os
 from pathlib import Path
 
+import fsspec.config
 from etils import epath
+
+# gcsfs would answer from its first listing of a folder for ever, and so miss what other hosts write.
+fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
 
 
 def is_remote(path: epath.Path) -> bool:
@@ -16,6 +20,11 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
     staged.write_bytes(content.encode() if isinstance(content, str) else content)
     if staged != path:
         os.replace(staged, path)
+
+
+def move_folder(source: epath.Path, destination: epath.Path) -> None:
+    """In a bucket this copies and then deletes, so an interruption may leave both."""
+    fsspec.url_to_fs(str(source))[0].mv(str(source), str(destination), recursive=True)
 
 
 def names(folder: epath.Path) -> list[str]:

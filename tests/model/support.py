@@ -39,7 +39,9 @@ def pack(rows, length):
             start, end = end, end + len(ids)
             tokens[row, start:end], segments[row, start:end], positions[row, start:end] = ids, segment, range(len(ids))
             targets[row, end - trained : end] = True
-    return Batch(tokens, segments, positions, targets, np.arange(len(rows), dtype=np.int32), np.zeros(tokens.shape, "f"))
+    return Batch(
+        tokens, segments, positions, targets, np.arange(len(rows), dtype=np.int32), np.zeros(tokens.shape, "f")
+    )
 
 
 def decoder_logits(architecture, read, batch, attention="blockwise"):
@@ -54,7 +56,20 @@ def decoder_logits(architecture, read, batch, attention="blockwise"):
     return np.asarray(found).reshape(*batch.tokens.shape, -1)[..., : architecture.vocab_size]
 
 
-def make_step(architecture, length, *, mesh=(1, 1, 1), micro_rows=1, remat="none", offload="none", attention="blockwise", dtype="float32", adapter=None, objective=next_token_loss, **optimizer):
+def make_step(
+    architecture,
+    length,
+    *,
+    mesh=(1, 1, 1),
+    micro_rows=1,
+    remat="none",
+    offload="none",
+    attention="blockwise",
+    dtype="float32",
+    adapter=None,
+    objective=next_token_loss,
+    **optimizer,
+):
     recipe = Recipe(architecture, dtype, length, OptimizerConfig(**optimizer), objective, adapter, "float32")
     return Step(recipe, Layout(MeshShape(*mesh), micro_rows, remat, offload, attention, 24), mesh_of(*mesh))
 
@@ -63,7 +78,9 @@ def make_learner(step, read):
     def weight(name, spec, mesh, dtype):
         return load_weight(read, name, spec, mesh, dtype)
 
-    frozen = {name: weight(name, step.recipe.specs[name], step.mesh, dtype) for name, dtype in step.recipe.frozen.items()}
+    frozen = {
+        name: weight(name, step.recipe.specs[name], step.mesh, dtype) for name, dtype in step.recipe.frozen.items()
+    }
     programs = {name: program.jitted for name, program in step.programs().items()}
     return Learner(step, programs, frozen, fresh_state(step, weight), 0)
 
@@ -83,4 +100,6 @@ def trained_arrays(learner, part="weight"):
 def distance(found, expected, start=None):
     """The relative L2 distance between two tables of arrays, or between their changes from `start`."""
     error = sum(np.square(np.float64(found[name]) - expected[name]).sum() for name in expected)
-    return np.sqrt(error / sum(np.square(np.float64(expected[name]) - (start[name] if start else 0)).sum() for name in expected))
+    return np.sqrt(
+        error / sum(np.square(np.float64(expected[name]) - (start[name] if start else 0)).sum() for name in expected)
+    )

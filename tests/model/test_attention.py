@@ -22,7 +22,9 @@ def torch_attention(q, k, v, d_out, window):
             own = torch.tensor(segments == segment)
             mask = torch.ones(int(own.sum()), int(own.sum())).tril().triu(1 - (window or 10**6)).bool()
             parts = (x[row, own].transpose(0, 1) for x in inputs)
-            out[row, own] = torch.nn.functional.scaled_dot_product_attention(*parts, mask, enable_gqa=True).transpose(0, 1)
+            out[row, own] = torch.nn.functional.scaled_dot_product_attention(*parts, mask, enable_gqa=True).transpose(
+                0, 1
+            )
     return [x.detach().numpy() for x in (out, *torch.autograd.grad(out, inputs, torch.tensor(d_out)))]
 
 

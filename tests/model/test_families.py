@@ -33,7 +33,12 @@ def test_logits_and_gradients_of_a_packed_row(family, tmp_path):
 
     for ids, trained in ((FIRST, 20), (SECOND, 59)):
         ids = torch.tensor(ids)
-        (torch.nn.functional.cross_entropy(model(ids[None]).logits[0, -trained - 1 : -1], ids[-trained:], reduction="sum") / 79).backward()
+        (
+            torch.nn.functional.cross_entropy(
+                model(ids[None]).logits[0, -trained - 1 : -1], ids[-trained:], reduction="sum"
+            )
+            / 79
+        ).backward()
     for weight in model.parameters():
         weight.data = weight.grad
     model.save_pretrained(tmp_path / "gradients")
@@ -59,7 +64,9 @@ def test_parallel_residual_equals_transformers_blocks_wired_that_way(shared_norm
 
         def forward(x, *, layer=layer, attention_mask, position_embeddings, **_):
             normed = layer.input_layernorm(x)
-            attended, _ = layer.self_attn(normed, attention_mask=attention_mask, position_embeddings=position_embeddings)
+            attended, _ = layer.self_attn(
+                normed, attention_mask=attention_mask, position_embeddings=position_embeddings
+            )
             return x + attended + layer.mlp(normed if shared_norm else layer.post_attention_layernorm(x))
 
         layer.forward = forward

@@ -24,7 +24,9 @@ def test_greedy_answers_equal_transformers_alone_and_in_a_batch(family, mesh, tm
     monkeypatch.setattr(sampling, "FIRST_ROOM", 0)  # so that the cache has to grow
     model = save_family(family, tmp_path)
     expected = [
-        model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=20, eos_token_id=999)[0, len(prompt) :].tolist()
+        model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=20, eos_token_id=999)[
+            0, len(prompt) :
+        ].tolist()
         for prompt in PROMPTS
     ]
     architecture = open_model(str(tmp_path)).architecture

@@ -31,7 +31,9 @@ def summed_loss(model, ids, start, end):
 
 def mean_loss(model, examples):
     with torch.no_grad():
-        return sum(summed_loss(model, *example).item() for example in examples) / sum(end - start for _, start, end in examples)
+        return sum(summed_loss(model, *example).item() for example in examples) / sum(
+            end - start for _, start, end in examples
+        )
 
 
 def adamw_loop(model, updates, rate):
@@ -44,7 +46,9 @@ def adamw_loop(model, updates, rate):
         for example in examples:
             (part := summed_loss(model, *example) / count).backward()
             loss += part.item()
-        lines.append({"loss": loss, "grad_norm": torch.nn.utils.clip_grad_norm_(trained, OPTIMIZER["clip_norm"]).item()})
+        lines.append(
+            {"loss": loss, "grad_norm": torch.nn.utils.clip_grad_norm_(trained, OPTIMIZER["clip_norm"]).item()}
+        )
         optimizer.step()
         optimizer.zero_grad()
     return lines
@@ -52,7 +56,9 @@ def adamw_loop(model, updates, rate):
 
 def assert_same_curve(ours, theirs):
     errors = {name: np.subtract(column(ours, name), column(theirs, name)) for name in ("loss", "grad_norm")}
-    print(f"loss within {np.abs(errors['loss']).max():.1e}, norm within {np.abs(errors['grad_norm'] / column(theirs, 'grad_norm')).max():.1e}")
+    print(
+        f"loss within {np.abs(errors['loss']).max():.1e}, norm within {np.abs(errors['grad_norm'] / column(theirs, 'grad_norm')).max():.1e}"
+    )
     np.testing.assert_allclose(column(ours, "loss"), column(theirs, "loss"), atol=2e-3, rtol=0)
     np.testing.assert_allclose(column(ours, "grad_norm"), column(theirs, "grad_norm"), rtol=0.01)
     assert max(column(theirs, "grad_norm")) > OPTIMIZER["clip_norm"]
@@ -100,6 +106,8 @@ def trl_dpo(source, model, pairs, rate, rows, folder):
         report_to=[],
         disable_tqdm=True,
     )
-    trainer = Trainer(model, load(source), arguments, train_dataset=datasets.Dataset.from_list(texts), processing_class=tokenizer)
+    trainer = Trainer(
+        model, load(source), arguments, train_dataset=datasets.Dataset.from_list(texts), processing_class=tokenizer
+    )
     trainer.train()
     return trainer.state.log_history

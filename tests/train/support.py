@@ -27,7 +27,11 @@ def chats(count, seed=0):
 def pairs(count, seed=0):
     for chat in chats(count, seed):
         question, answer = chat["messages"]
-        yield {"prompt": [question], "chosen": [answer], "rejected": [answer | {"content": "no " * (len(answer["content"]) % 4 + 1)}]}
+        yield {
+            "prompt": [question],
+            "chosen": [answer],
+            "rejected": [answer | {"content": "no " * (len(answer["content"]) % 4 + 1)}],
+        }
 
 
 def write_lines(path, records):
@@ -52,7 +56,10 @@ def column(lines, name):
 
 def results(output):
     """The metrics that do not depend on the clock or the machine."""
-    return [{name: value for name, value in line.items() if name not in ("seconds", "peak_memory_gib")} for line in metrics(output)]
+    return [
+        {name: value for name, value in line.items() if name not in ("seconds", "peak_memory_gib")}
+        for line in metrics(output)
+    ]
 
 
 def assert_close_runs(output, expected):
@@ -76,7 +83,9 @@ def environment(devices=1, *, optimised=False, **more):
 def podtune(*arguments, status=0, timeout=900, **settings):
     """Run a command to its end in a process of its own, compiled as a user's would be."""
     command = [sys.executable, "-m", "train", *map(str, arguments)]
-    done = subprocess.run(command, env=environment(optimised=True, **settings), capture_output=True, text=True, timeout=timeout)
+    done = subprocess.run(
+        command, env=environment(optimised=True, **settings), capture_output=True, text=True, timeout=timeout
+    )
     assert done.returncode == status, done.stderr
     return done
 
@@ -93,7 +102,11 @@ class Hosts:
             command = [sys.executable, "-m", "train", *arguments, *(each or {}).get(index, []), *cluster * (count > 1)]
             with log.open("w") as stream:
                 process = subprocess.Popen(
-                    list(map(str, command)), env=environment(**variables), cwd=folders[index] if folders else logs, stdout=stream, stderr=stream
+                    list(map(str, command)),
+                    env=environment(**variables),
+                    cwd=folders[index] if folders else logs,
+                    stdout=stream,
+                    stderr=stream,
                 )
             self.processes.append(process)
 

@@ -22,7 +22,9 @@ def loss_in_transformers(folder, model=None):
 
 def test_a_new_adapter_is_the_base_and_only_its_targets_change(config, inputs, tmp_path):
     lines = api.train(config, {"lora": {"rank": 4, "targets": ["q_proj", "key"]}}, eval_data=CHATS)
-    assert column(lines, "eval_loss") == pytest.approx([loss_in_transformers(inputs / "base"), loss_in_transformers(tmp_path / "run/hf")], abs=1e-5)
+    assert column(lines, "eval_loss") == pytest.approx(
+        [loss_in_transformers(inputs / "base"), loss_in_transformers(tmp_path / "run/hf")], abs=1e-5
+    )
     base, merged = read_all(inputs / "base"), read_all(tmp_path / "run/hf")
     assert {name for name in base if (base[name] != merged[name]).any()} == {"query", "key"}
     assert read_json(tmp_path / "run/adapter/adapter_config.json")["lora_alpha"] == 8
@@ -39,7 +41,9 @@ def test_a_new_adapter_is_the_base_and_only_its_targets_change(config, inputs, t
 @pytest.mark.parametrize(("tied", "also_train"), [(True, ["A", "<|im_end|>"]), (False, ["lm_head", "A"])])
 def test_trained_rows_and_heads_reach_both_exports(tied, also_train, config, tmp_path, capsys):
     base = write_model(tmp_path / "base", tiny(tied_head=tied), tokenizer=TOKENIZER)
-    lines = api.train(config, {"model.source": tmp_path / "base", "lora": {"rank": 2, "also_train": also_train}}, eval_data=CHATS)
+    lines = api.train(
+        config, {"model.source": tmp_path / "base", "lora": {"rank": 2, "also_train": also_train}}, eval_data=CHATS
+    )
     assert "vLLM cannot serve it alone" in capsys.readouterr().err
     changed = (read_all(tmp_path / "run/hf")["embedding"] != base["embedding"]).any(1)
     assert set(map(TOKENIZER.token, np.flatnonzero(changed))) == set(also_train) - {"lm_head"}
@@ -66,7 +70,9 @@ def test_a_base_model_with_untrained_turn_tokens_learns_to_stop(lora, config, tm
     start, end = TOKENIZER.encode("<|im_start|><|im_end|>")
     for name in ("embedding", "head"):
         arrays[name][[start, end]] *= 1e-6
-    edit_tensors(tmp_path / "base", {"model.embed_tokens.weight": arrays["embedding"], "lm_head.weight": arrays["head"]})
+    edit_tensors(
+        tmp_path / "base", {"model.embed_tokens.weight": arrays["embedding"], "lm_head.weight": arrays["head"]}
+    )
     changes = {"model.source": tmp_path / "base", "lora": lora, "run.steps": 80, "optimizer.learning_rate": 2e-2}
     lines = api.train(config, changes, data=CHATS[:1])
     assert "never trained on: <|im_start|> <|im_end|>" in capsys.readouterr().err

@@ -19,7 +19,14 @@ def arguments(settings, inputs, tmp_path_factory):
     """Five rows an update and three to evaluate, so that some hosts have none."""
     file = write_config(tmp_path_factory.mktemp("hosts") / "config.yaml", settings)
     changes = [f"data.eval={inputs / 'eval.jsonl'}", "batch.global_rows=5", f"run.steps={STEPS}", "run.save_every=7"]
-    return ["--config", file, *changes, "run.eval_every=20", "parallel.mesh={data: 1, tensor: 1}", "optimizer.learning_rate=3e-4"]
+    return [
+        "--config",
+        file,
+        *changes,
+        "run.eval_every=20",
+        "parallel.mesh={data: 1, tensor: 1}",
+        "optimizer.learning_rate=3e-4",
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +65,9 @@ def test_any_number_of_hosts_gives_the_same_run(count, arguments, unbroken, tmp_
 
 
 @pytest.mark.ci
-def test_ctrl_c_on_one_host_saves_on_all_and_fresh_hosts_resume_from_the_bucket(arguments, unbroken, inputs, bucket, tmp_path):
+def test_ctrl_c_on_one_host_saves_on_all_and_fresh_hosts_resume_from_the_bucket(
+    arguments, unbroken, inputs, bucket, tmp_path
+):
     for file in [*(inputs / "base").iterdir(), inputs / "train.jsonl"]:
         (epath.Path(bucket) / file.relative_to(inputs)).write_bytes(file.read_bytes())
     remote = [f"output={bucket}/run", f"model.source={bucket}/base", f"data.train={bucket}/train.jsonl"]
@@ -119,7 +128,9 @@ def test_hosts_that_disagree_all_say_so_before_compiling(fault, message, argumen
         write_lines(folders[1] / "own.jsonl", [*chats(20), *(chats(1) if fault == "data" else [{"messages": 3}])])
     output = "run" if fault == "disk" else tmp_path / "run"
     each = {1: ["seed=1"]} if fault == "setting" else None
-    with Hosts(2, tmp_path, *arguments, f"output={output}", "data.train=own.jsonl", each=each, folders=folders) as hosts:
+    with Hosts(
+        2, tmp_path, *arguments, f"output={output}", "data.train=own.jsonl", each=each, folders=folders
+    ) as hosts:
         assert hosts.statuses() == [2, 2], hosts.said()
         assert message in hosts.said(0) and message in hosts.said(1)
         assert "Compiling" not in hosts.said()
@@ -135,7 +146,7 @@ def test_hosts_that_disagree_all_say_so_before_compiling(fault, message, argumen
         ({"TPU_WORKER_HOSTNAMES": "a,b"}, None),
         ({"SLURM_STEP_NUM_TASKS": "4"}, "slurm"),
         ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_MCA_orte_hnp_uri": "x"}, "ompi"),
-        ({"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "0"}, "k8s"),
+        ({"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "0"}, None),
     ],
 )
 def test_only_an_environment_that_names_several_hosts_starts_a_cluster(variables, method):

@@ -140,7 +140,9 @@ def test_a_mistake_is_explained(line, folder, command, monkeypatch):
     assert (printed.out, compiled) == ("", [])
 
 
-@pytest.mark.parametrize("encode", [lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(), lambda text: text.encode("utf-16")])
+@pytest.mark.parametrize(
+    "encode", [lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(), lambda text: text.encode("utf-16")]
+)
 def test_a_configuration_saved_on_windows_is_the_same(encode, config, tmp_path):
     (tmp_path / "saved.yaml").write_bytes(encode(yaml.safe_dump(config).replace("0.003", "3e-3")))
     assert load_config(str(tmp_path / "saved.yaml"), {}) == load_config(config, {})

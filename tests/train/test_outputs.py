@@ -20,7 +20,10 @@ from train import api
 from train.display import Display
 
 MARKUP = "<script>alert(1)</script>\x1b[2J"
-HELD_OUT = [{"messages": [{"role": "user", "content": MARKUP}, {"role": "assistant", "content": "</td><b>"}]}, *chats(6, 2)]
+HELD_OUT = [
+    {"messages": [{"role": "user", "content": MARKUP}, {"role": "assistant", "content": "</td><b>"}]},
+    *chats(6, 2),
+]
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +74,12 @@ def test_users_text_stays_text_in_the_report(run):
 
 @pytest.mark.parametrize("micro_rows", [1, 2])
 def test_eval_gives_the_runs_loss_and_that_of_transformers(micro_rows, run, command):
-    changes = [f"model.source={run}", f"parallel.micro_rows={micro_rows}", f"parallel.mesh.tensor={micro_rows}", "parallel.mesh.data=auto"]
+    changes = [
+        f"model.source={run}",
+        f"parallel.micro_rows={micro_rows}",
+        f"parallel.mesh.tensor={micro_rows}",
+        "parallel.mesh.data=auto",
+    ]
     found = json.loads(command("eval", "--config", run / "config.yaml", *changes, "--json").out)
     examples = list(oracles.chat_examples(run / "hf", [chat["messages"] for chat in HELD_OUT]))
     assert found["target_tokens"] == sum(end - start for _, start, end in examples)
@@ -81,12 +89,16 @@ def test_eval_gives_the_runs_loss_and_that_of_transformers(micro_rows, run, comm
 
 def test_generate_answers_a_prompt_a_file_and_a_chat_as_transformers_does(run, command, tmp_path, monkeypatch):
     def expected(*turns):
-        messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate([*turns, ""])]
+        messages = [
+            {"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate([*turns, ""])
+        ]
         ((ids, start, _),) = oracles.chat_examples(run / "hf", [messages])
         return in_transformers(run / "hf").generate(ids[None, :start], max_new_tokens=9)[0, start:].tolist()
 
     def answers(*arguments):
-        printed = command("generate", run, "--max-new-tokens", 9, "--temperature", 0, "--dtype", "float32", *arguments).out
+        printed = command(
+            "generate", run, "--max-new-tokens", 9, "--temperature", 0, "--dtype", "float32", *arguments
+        ).out
         return [json.loads(line) for line in printed.splitlines()] if "--json" in arguments else printed
 
     (tmp_path / "prompts.txt").write_text("abcdefgabc\nfed\n")
@@ -116,7 +128,12 @@ def test_nothing_compiles_after_the_first_update_and_evaluation(config, inputs, 
 
 
 def test_accumulation_counts_micro_batches_on_each_device(config):
-    changes = {"batch.global_rows": None, "batch.accumulation": {0: 1, 2: 2}, "batch.packing": False, "data.shuffle": False}
+    changes = {
+        "batch.global_rows": None,
+        "batch.accumulation": {0: 1, 2: 2},
+        "batch.packing": False,
+        "data.shuffle": False,
+    }
     lengths = [len(chat["messages"][1]["content"]) + 1 for chat in chats(40)]
     expected = [sum(part) for part in np.split(lengths, [8, 16, 32])]
     assert column(api.train(config, changes), "target_tokens") == expected
@@ -128,7 +145,9 @@ def test_the_rate_follows_transformers_decay_after_a_warm_up_that_is_never_zero(
 
     lines = api.train(config, {"run.steps": 12, "optimizer.schedule": schedule, "optimizer.warmup_steps": 3})
     theirs = transformers.get_scheduler(schedule, torch.optim.SGD([torch.zeros(1)], lr=1), 3, 12).lr_lambdas[0]
-    assert column(lines, "learning_rate") == pytest.approx([3e-3 * theirs(step) for step in (1, 2, 3, *range(3, 12))], rel=1e-5)
+    assert column(lines, "learning_rate") == pytest.approx(
+        [3e-3 * theirs(step) for step in (1, 2, 3, *range(3, 12))], rel=1e-5
+    )
 
 
 def test_a_custom_objective_is_minimised_and_its_sums_are_logged(config):
@@ -153,7 +172,9 @@ def test_weights_and_biases_gets_each_loss_offline(config, tmp_path):
     stream, losses = io.BytesIO(log.read_bytes()[7:]), []
     while (header := stream.read(7)) and header[6] == 1:  # whole records, which is all that a short run has
         record = Record.FromString(stream.read(int.from_bytes(header[4:6], "little")))
-        losses += [json.loads(item.value_json) for item in record.history.item if "loss" in (item.key, *item.nested_key)]
+        losses += [
+            json.loads(item.value_json) for item in record.history.item if "loss" in (item.key, *item.nested_key)
+        ]
     assert losses == column(metrics(tmp_path / "run"), "loss")
 
 
@@ -168,7 +189,9 @@ def test_the_tiny_recipe_trains_from_scratch(command, tmp_path, monkeypatch):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("name", ["alpaca_en_demo.json", "c4_demo.jsonl", "glaive_toolcall_en_demo.json", "gsm8k_train.jsonl"])
+@pytest.mark.parametrize(
+    "name", ["alpaca_en_demo.json", "c4_demo.jsonl", "glaive_toolcall_en_demo.json", "gsm8k_train.jsonl"]
+)
 def test_public_data_trains_as_it_is(name, config, shared):
     changes = {"data.train": shared / "data" / name, "batch.length": 4096, "run.steps": 2, "parallel.attention": "auto"}
     assert all(0 < loss < 10 for loss in column(api.train(config, changes), "loss"))

@@ -29,7 +29,9 @@ def smol_folder():
 
 def gsm8k(shared):
     rows = map(json.loads, (shared / "data/gsm8k_train.jsonl").read_text().splitlines())
-    return [[{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}] for row in rows]
+    return [
+        [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}] for row in rows
+    ]
 
 
 @pytest.fixture
@@ -43,7 +45,12 @@ def case(request, inputs, tmp_path):
         config = {
             "output": str(tmp_path / "run"),
             "model": {"source": str(source), "compute_dtype": "float32"},
-            "data": {"train": write_lines(tmp_path / "data.jsonl", records or ({"messages": each} for each in conversations)), "shuffle": False},
+            "data": {
+                "train": write_lines(
+                    tmp_path / "data.jsonl", records or ({"messages": each} for each in conversations)
+                ),
+                "shuffle": False,
+            },
             "batch": {"length": length, "global_rows": ROWS, "packing": False},
             "optimizer": oracles.OPTIMIZER | {"learning_rate": rate},
             "export": {"dtype": "float32"},
@@ -55,7 +62,9 @@ def case(request, inputs, tmp_path):
 
     examples = list(oracles.chat_examples(source, conversations))
     updates = [examples[start : start + ROWS] for start in range(0, 5 * ROWS, ROWS)]
-    return SimpleNamespace(source=source, train=train, updates=updates, conversations=conversations, is_tiny=request.param == "tiny")
+    return SimpleNamespace(
+        source=source, train=train, updates=updates, conversations=conversations, is_tiny=request.param == "tiny"
+    )
 
 
 def on_both_models(tier):
@@ -97,7 +106,9 @@ def test_bfloat16_stays_within_two_percent(case):
 def test_lora_equals_peft_from_the_same_adapter(case, tmp_path):
     rate = 1e-2 if case.is_tiny else 2e-3
     torch.manual_seed(0)
-    model = peft.get_peft_model(oracles.load(case.source), peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear"))
+    model = peft.get_peft_model(
+        oracles.load(case.source), peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear")
+    )
     model.save_pretrained(tmp_path / "start")
     ours = case.train(rate, lora={"init": str(tmp_path / "start")})
     oracles.assert_same_curve(ours, oracles.adamw_loop(model, case.updates, rate))
@@ -119,7 +130,11 @@ def test_dpo_equals_trl(case, tmp_path):
     else:
         rate = 1e-5
         records = [
-            {"prompt": [question], "chosen": [answer], "rejected": [answer | {"content": answer["content"].rpartition("#")[2].strip()}]}
+            {
+                "prompt": [question],
+                "chosen": [answer],
+                "rejected": [answer | {"content": answer["content"].rpartition("#")[2].strip()}],
+            }
             for question, answer in case.conversations
         ]
     ours, model = case.train(rate, records, objective="dpo"), oracles.load(case.source)

@@ -37,7 +37,9 @@ def test_a_gpu_target_is_estimated_and_says_so(command):
 
 
 def test_what_the_user_sets_is_kept():
-    layout = estimated("v6e-8", **{"parallel.mesh.tensor": 2, "parallel.remat": "full", "parallel.micro_rows": 3})[1].chosen.layout
+    layout = estimated("v6e-8", **{"parallel.mesh.tensor": 2, "parallel.remat": "full", "parallel.micro_rows": 3})[
+        1
+    ].chosen.layout
     assert (layout.mesh.tensor, layout.remat, layout.micro_rows) == (2, "full", 3)
 
 
@@ -55,7 +57,9 @@ def test_fsdp_crosses_slow_links_when_it_must():
     assert plan.fits and plan.chosen.layout.mesh.fsdp * plan.chosen.layout.mesh.tensor > 8
 
 
-@pytest.mark.parametrize(("target", "advice"), [("v6e-1", r"is v6e-4\. .*try LoRA"), ("v5e-1", r"is v5e-\d+\. .*try QLoRA")])
+@pytest.mark.parametrize(
+    ("target", "advice"), [("v6e-1", r"is v6e-4\. .*try LoRA"), ("v5e-1", r"is v5e-\d+\. .*try QLoRA")]
+)
 def test_a_misfit_names_a_larger_slice_and_a_lighter_method(target, advice):
     import re
 
@@ -66,7 +70,11 @@ def test_a_misfit_names_a_larger_slice_and_a_lighter_method(target, advice):
 
 def test_the_next_layout_is_tried_when_the_compiler_finds_more_than_the_estimate(monkeypatch):
     recipe, first = estimated("v6e-8")
-    monkeypatch.setattr(planner, "_compile", lambda _, chosen, hardware, __: planner.Plan(hardware, chosen, chosen.estimate.memory_bytes + 5 * GIB))
+    monkeypatch.setattr(
+        planner,
+        "_compile",
+        lambda _, chosen, hardware, __: planner.Plan(hardware, chosen, chosen.estimate.memory_bytes + 5 * GIB),
+    )
     plan = make_plan(recipe, ParallelConfig(), first.hardware, 256, [])
     assert plan.fits and plan.chosen.estimate.memory_bytes < first.memory_bytes
 
@@ -79,7 +87,9 @@ def test_memory_counts_what_stays_on_the_chip_between_programs(config):
 
 
 def test_options_that_the_user_set_or_the_compiler_lacks_are_left_out(monkeypatch):
-    monkeypatch.setitem(flags.OPTIONS, "v6e", {"xla_cpu_enable_fast_math": False, "xla_cpu_enable_fast_min_max": False, "xla_gone": 1})
+    monkeypatch.setitem(
+        flags.OPTIONS, "v6e", {"xla_cpu_enable_fast_math": False, "xla_cpu_enable_fast_min_max": False, "xla_gone": 1}
+    )
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_cpu_enable_fast_math=true")
     assert flags.compiler_options(CHIPS["v6e"], mesh_of()) == {"xla_cpu_enable_fast_min_max": False}
 
@@ -91,7 +101,9 @@ def test_collectives_are_counted_through_loops():
     def gathers(x):
         return jax.lax.map(lambda part: jax.lax.all_gather(part, "fsdp").sum(), x)
 
-    program = jax.jit(jax.shard_map(gathers, mesh=mesh_of(fsdp=4), in_specs=P(None, "fsdp"), out_specs=P(), check_vma=False))
+    program = jax.jit(
+        jax.shard_map(gathers, mesh=mesh_of(fsdp=4), in_specs=P(None, "fsdp"), out_specs=P(), check_vma=False)
+    )
     assert bytes_received(program.lower(jax.numpy.ones((5, 400))).compile().as_text(), 1) == 5 * 300 * 4
 
 

@@ -16,7 +16,9 @@ DATA = {"data": list(pairs(24)), "eval_data": list(pairs(5, seed=1))}
 def test_the_reference_stays_the_starting_model(config, tmp_path, stop_at, capsys):
     changes = DPO | {"run.steps": 8, "optimizer.schedule": "constant"}
     whole = api.train(config, changes | {"output": tmp_path / "whole"}, **DATA)
-    assert (whole[0]["eval_loss"], whole[1]["loss"], whole[1]["reward_margin"]) == pytest.approx([math.log(2), math.log(2), 0], abs=1e-6)
+    assert (whole[0]["eval_loss"], whole[1]["loss"], whole[1]["reward_margin"]) == pytest.approx(
+        [math.log(2), math.log(2), 0], abs=1e-6
+    )
     assert whole[-1]["eval_loss"] < 0.6
 
     stop_at(1)
@@ -49,7 +51,9 @@ def test_another_model_as_the_reference(config, inputs, tmp_path):
         examples = oracles.chat_examples(source, [pair["prompt"] + pair[side] for pair in DATA["eval_data"]])
         return [-oracles.summed_loss(oracles.load(source), *example).item() for example in examples]
 
-    sums = [log_probs(source, side) for source in (inputs / "base", tmp_path / "other") for side in ("chosen", "rejected")]
+    sums = [
+        log_probs(source, side) for source in (inputs / "base", tmp_path / "other") for side in ("chosen", "rejected")
+    ]
     margins = [0.3 * (a - b - c + d) for a, b, c, d in zip(*sums, strict=True)]
     assert lines[0]["eval_reward_margin"] == pytest.approx(sum(margins) / 5, abs=1e-4)
     assert lines[0]["eval_reward_accuracy"] == sum(margin > 0 for margin in margins) / 5

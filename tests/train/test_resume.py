@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.formats.support import assert_identical, read_all
+from tests.formats.support import assert_identical, edit_json, read_all
 from tests.train.support import assert_close_runs, chats, column, metrics, results, write_lines
 from train import api, checkpoint
 from train.claim import claimed
@@ -111,7 +111,10 @@ def test_a_longer_run_keeps_its_warm_up_and_stretches_the_decay(config, run, unb
 @pytest.mark.parametrize("damage", ["flipped", "truncated", "incomplete"])
 def test_a_damaged_checkpoint_is_kept_and_the_one_before_is_used(damage, config, run, unbroken, capsys):
     shutil.rmtree(run / "hf")
-    largest = max((path for path in (run / "checkpoints/6/optimizer").rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    largest = max(
+        (path for path in (run / "checkpoints/6/optimizer").rglob("*") if path.is_file()),
+        key=lambda path: path.stat().st_size,
+    )
     content = largest.read_bytes()
     if damage == "incomplete":
         (run / "checkpoints/6/commit_success.txt").unlink()
@@ -159,3 +162,32 @@ def test_a_live_claim_refuses_a_second_run_and_a_dead_one_does_not(config, run):
     (run / ".claim").write_text(json.dumps(dead))
     assert api.train(config, SAVING | {"run.steps": 7})[-1]["step"] == 7
     assert not (run / ".claim").exists()
+
+
+def test_an_evaluation_that_a_signal_put_off_is_made_on_resuming(config, inputs, tmp_path, stop_at):
+    changes = SAVING | {"data.eval": inputs / "eval.jsonl", "run.eval_every": 2}
+    api.train(config, changes | {"output": tmp_path / "whole"})
+    stop_at(2)
+    with pytest.raises(Interrupted):
+        api.train(config, changes)
+    assert len(column(metrics(tmp_path / "run"), "eval_loss")) == 1
+    api.train(config, changes)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_checkpoint_of_a_later_version_is_not_taken_for_damage(config, run):
+    edit_json(run / "checkpoints/6/progress/progress.json", version=2)
+    with pytest.raises(ConfigError, match="Upgrade"):
+        api.train(config, SAVING | {"run.steps": 7})
+    assert folders(run) == ["2", "4", "6"]
+
+
+def test_a_run_in_a_bucket_rolls_back_and_drops_only_a_save_that_was_cut_short(config, bucket, unbroken):
+    run, changes = api.epath.Path(bucket), SAVING | {"output": bucket}
+    api.train(config, changes)
+    (run / "checkpoints/8/weights/part").write_text("half")
+    (run / "checkpoints/.saving").write_text("8")
+    api.train(config, changes | {"run.resume": 4})
+    assert folders(run) == ["2", "4", "6", "6.rolled_back"]
+    assert_same_run(run, unbroken)
+    assert_identical(read_all(run / "checkpoints/6.rolled_back"), read_all(unbroken / "hf"))

@@ -96,8 +96,14 @@ def _memory(recipe: Recipe, layout: Layout) -> tuple[dict[str, float], float]:
     )
     head = 8 * layout.head_chunk * architecture.vocab_size + 1.5 * table + 12 * tokens * hidden
     # The compiler rounds all layers' master weights at once, ahead of the loop over them.
-    rounded = sum(size / 2 for name, size in shard.items() if recipe.specs[name].stacked) * (item == 2 and not offloaded)
-    forward_and_backward = {"weights in bfloat16": rounded, "saved activations": saved, "working space": max(layer, head) + table}
+    rounded = sum(size / 2 for name, size in shard.items() if recipe.specs[name].stacked) * (
+        item == 2 and not offloaded
+    )
+    forward_and_backward = {
+        "weights in bfloat16": rounded,
+        "saved activations": saved,
+        "working space": max(layer, head) + table,
+    }
     applying = {"working space": 4 * max(shard.values(), default=0) * offloaded}
     state = {
         "frozen weights": frozen,
