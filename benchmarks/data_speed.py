@@ -130,15 +130,15 @@ def main() -> None:
             report(f"loader, GSM8K in rows of {LENGTH}", loader, model, options.gsm8k, folder)
         if "trl" in parts:
             write_chats(options.gsm8k, chats, COMPARED_MEGABYTES)
-            report(f"podtune, {COMPARED_MEGABYTES} MB", ours, model, chats, folder)
+            report(f"podtune, {COMPARED_MEGABYTES} MB", ours, model, chats, folder / "compared")
             report(f"TRL, {COMPARED_MEGABYTES} MB", trl, model, chats, folder / "one", None)
             cores = multiprocessing.cpu_count()
             report(f"TRL on {cores} processes", trl, model, chats, folder / "all", cores)
         if "scale" in parts:
             for megabytes in (options.megabytes / 10, options.megabytes):
                 write_chats(options.gsm8k, chats, megabytes)
-                report(f"podtune, {megabytes:g} MB", ours, model, chats, folder)
-            report("the same from the cache", ours, model, chats, folder)
+                report(f"podtune, {megabytes:g} MB", ours, model, chats, folder / "scale")
+            report("the same from the cache", ours, model, chats, folder / "scale")
 
 
 if __name__ == "__main__":
