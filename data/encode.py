@@ -1,7 +1,7 @@
 """Turn one source's records into sequences of ids and targets, and count all that happens to them."""
 
 import bisect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -213,7 +213,8 @@ class Encoder:
 
     def _chat_tokens(self, draft: Draft, encoding: Encoding) -> tuple[np.ndarray, list[int]]:
         ids, added = encoding.ids, self._tokenizer.added
-        indices, place = range(len(ids)), encoding.token_to_chars  # Cheaper than listing every token's offsets.
+        indices = range(len(ids))
+        place: Callable[[int], Any] = encoding.token_to_chars  # Cheaper than listing every token's offsets.
 
         def overlapping(turn: Turn) -> slice:
             first = bisect.bisect_right(indices, turn.start, key=lambda index: place(index)[1])

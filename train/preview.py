@@ -26,10 +26,10 @@ def preview(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, *, examples: int |
     console = Console(stderr=as_json, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if as_json:
         for sequences in shown:
-            line = {}
+            record: dict[str, list[int]] = {}
             for side, (ids, targets) in zip(("", "rejected_"), sequences, strict=False):
-                line |= {f"{side}ids": ids.tolist(), f"{side}targets": targets.astype(int).tolist()}
-            sys.stdout.write(json.dumps(line) + "\n")
+                record |= {f"{side}ids": ids.tolist(), f"{side}targets": targets.astype(int).tolist()}
+            sys.stdout.write(json.dumps(record) + "\n")
     else:
         coloured = console.color_system is not None and not console.no_color
         console.print(f"Trained tokens are {'green' if coloured else 'between ⟦ and ⟧'}.")
