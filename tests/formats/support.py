@@ -29,7 +29,8 @@ FAMILIES = {
     "qwen2.5": ("Qwen2", {"rope_theta": 1e6, "rope_scaling": {"rope_type": "yarn", "factor": 8.0, **ORIGINAL}}),
     "qwen3": ("Qwen3", {"head_dim": 16, "rope_theta": 1e6}),
 }
-IDS = np.random.default_rng(0).integers(TINY.vocab_size, size=(1, 64))  # past the window and the rope's first length
+# Past the window and the rope's first length. None is 0, the NUL byte, which Eole takes for padding.
+IDS = np.random.default_rng(0).integers(TINY.vocab_size, size=(1, 64)).clip(1)
 
 
 def tiny(**changes):
