@@ -34,7 +34,7 @@ class Corpus:
     ) -> None:
         self._limit = settings.max_length
         self._tokenizer_warnings = tokenizer.warnings
-        self._sources = train + evaluation
+        self.sources = train + evaluation
         fraction = settings.eval if isinstance(settings.eval, float) else 0.0
         kept, held = [], [Part(each.entry, np.arange(len(each.entry.lengths))) for each in evaluation]
         for each in train:
@@ -52,13 +52,13 @@ class Corpus:
         self.stop_ids = sorted(stops, key=lambda token: (-stops[token], token))
         self.skipped = [
             f"{each.names[file]}:{line}: {cause}"
-            for each in self._sources
+            for each in self.sources
             for (file, line), cause in each.entry.tally.faults
         ]
 
     def summary(self) -> list[str]:
         lines = []
-        for index, each in enumerate(self._sources):
+        for index, each in enumerate(self.sources):
             tally = each.entry.tally
             facts = [f"kept {tally.records - tally.lost:,} of {counted(tally.records, 'example')}"]
             facts += [f"dropped {', '.join(tally.describe_losses(self._limit))}"] if tally.lost else []
@@ -78,7 +78,7 @@ class Corpus:
 
     def warnings(self) -> list[str]:
         warnings = list(self._tokenizer_warnings)
-        for each in self._sources:
+        for each in self.sources:
             tally = each.entry.tally
             if tally.too_long:
                 dropped = counted(tally.too_long.total(), "example")

@@ -81,7 +81,7 @@ class Decoder(nnx.Module):
     def embed(self, tokens_BL: Array, sums: Sums) -> tuple[Array, Sums]:
         tokens_BS = own_part(tokens_BL, RULES["length"], axis=1)
         table, sums = self._table("embedding", sums)
-        x_ND = vocabulary.embed(table, tokens_BS.reshape(-1), self.execution.dtype, self.execution.head_chunk)
+        x_ND = vocabulary.embed(table, tokens_BS.reshape(-1), self.execution.dtype)
         return x_ND.reshape(*tokens_BS.shape, -1), sums
 
     def head(self, x_ND: Array, sums: Sums) -> tuple[Array, vocabulary.Table, Sums]:

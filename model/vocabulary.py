@@ -16,6 +16,9 @@ from model.products import product
 from model.sharding import VOCAB_AXES, gather, own_part, scatter
 
 
+LOOKED_UP_AT_ONCE = 4096  # every device briefly holds these tokens' vectors, and sorts them for the gradient
+
+
 def _chunks(x_N: Array, chunk: int) -> Array:
     padded = jnp.pad(x_N, [(0, -len(x_N) % chunk)] + [(0, 0)] * (x_N.ndim - 1))
     return padded.reshape(-1, chunk, *x_N.shape[1:])
@@ -39,13 +42,12 @@ class Table(NamedTuple):
         return replaced.set(self.rows_TD.astype(dtype), mode="drop")
 
 
-def embed(table: Table, ids_N: Array, dtype: Any, chunk: int) -> Array:
+def embed(table: Table, ids_N: Array, dtype: Any) -> Array:
     def look_up(ids: Array) -> Array:
         own = _own_lines(gather(ids, VOCAB_AXES), table.lines_VD)
         return scatter(table.lines_VD.at[own].get(mode="fill", fill_value=0).astype(dtype), VOCAB_AXES)
 
-    # Every device briefly holds the vectors of all, hence the chunks.
-    if lax.axis_size(VOCAB_AXES) == 1:
+    if len(ids_N) <= (chunk := max(1, LOOKED_UP_AT_ONCE // lax.axis_size(VOCAB_AXES))):
         x_ND = look_up(ids_N)
     else:
         x_ND = lax.map(look_up, _chunks(ids_N, chunk)).reshape(-1, table.lines_VD.shape[1])[: len(ids_N)]
@@ -66,10 +68,19 @@ def label_log_probs(
 ) -> Array:
     """The log-probability of each wanted label, and 0 for the others, which cost no head product."""
     order = jnp.argsort(~wanted_N, stable=True)
-    hidden = _chunks(hidden_ND.at[order].get(unique_indices=True), chunk)
+    places = jnp.where(wanted_N, wanted_N.cumsum(), wanted_N.sum() + (~wanted_N).cumsum()) - 1
+    hidden = _chunks(_permuted(hidden_ND, order, places), chunk)
     found = _log_probs(vocab_size, hidden, table, _chunks(labels_N[order], chunk), wanted_N.sum())
-    found_N = jnp.zeros(len(order)).at[order].set(found.reshape(-1)[: len(order)], unique_indices=True)
-    return jnp.where(wanted_N, found_N, 0)
+    return jnp.where(wanted_N, _permuted(found.reshape(-1)[: len(order)], places, order), 0)
+
+
+@jax.custom_vjp
+def _permuted(x_N: Array, order: Array, inverse: Array) -> Array:
+    """Its derived gradient would be a scatter, which takes a TPU minutes to compile."""
+    return x_N[order]
+
+
+_permuted.defvjp(lambda x, order, inverse: (x[order], inverse), lambda inverse, d: (d[inverse], None, None))
 
 
 def _forward(vocab_size: int, hidden: Array, table: Table, labels: Array, wanted: Array) -> tuple[Array, Any]:

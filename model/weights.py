@@ -145,7 +145,12 @@ class Adapted:
             shape = self.adapter.weights(self.architecture)[name].shape[1:]
             bound = shape[1] ** -0.5 if part == "a" else 0
             return _seed(self.seed, name, index[0].start).uniform(-bound, bound, shape)[None, index[1], index[2]]
-        return self.base(name, index)
+        values = self.base(name, index)
+        if self.earlier and f"{name}_rows" in self.earlier[0].weights(self.architecture):
+            values = values.astype(np.float32)
+            for token in set(self.earlier[0].token_ids).intersection(range(index[0].start, index[0].stop)):
+                values[token - index[0].start] = self._row(name, token)
+        return values
 
     def _row(self, table: str, token: int) -> np.ndarray:
         if self.earlier and token in self.earlier[0].token_ids:

@@ -82,3 +82,20 @@ def storage_emulator(tmp_path_factory):
 def bucket(storage_emulator):
     """An empty gs:// folder, on an emulator on loopback."""
     return f"gs://podtune/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def visible_devices():
+    """Runs in this process see one device, since each further one repeats the work. `eight_devices` shows all."""
+    import jax
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "devices", lambda *_: jax.local_devices()[:1])
+        yield
+
+
+@pytest.fixture
+def eight_devices(visible_devices, monkeypatch):
+    import jax
+
+    monkeypatch.setattr(jax, "devices", jax.local_devices)

@@ -30,7 +30,7 @@ def test_links_and_make_targets_exist(path):
 
 @pytest.mark.ci
 @pytest.mark.parametrize("name", BLOCKS)
-def test_the_commands_run(name, tmp_path, monkeypatch, capsys):
+def test_the_commands_run(name, visible_devices, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for language, block in BLOCKS[name]:
         if language == "python":

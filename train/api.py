@@ -3,6 +3,9 @@
 import hashlib
 import json
 import os
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +15,11 @@ from etils import epath
 from data.errors import DataError
 from data.prompts import prompt_ids
 from model.errors import ModelError
-from train import inference, run
+from train import devices, inference, run
 from train.config import Config
-from train.config_file import load_config
+from train.config_file import config_text, load_config
 from train.convert import convert
-from train.errors import ConfigError, Interrupted, TrainingError
+from train.errors import BAD_INPUT, ConfigError, Interrupted, TrainingError
 from train.generate import Speaker
 from train.inspection import preview_job
 from train.job import default_cache, output_folder
@@ -63,6 +66,7 @@ def _as_file(records: Iterable[Mapping[str, Any]], cache: Path) -> str:
 
 
 def _config(source: ConfigSource, overrides: Overrides, data: Records = None, eval_data: Records = None) -> Config:
+    devices.configure_process()
     given = {"data.train": data, "data.eval": eval_data}
     files = {name: _as_file(records, default_cache()) for name, records in given.items() if records is not None}
     return load_config(source if isinstance(source, Mapping) else os.fspath(source), {**(overrides or {}), **files})
@@ -94,7 +98,21 @@ def preview(config: ConfigSource, overrides: Overrides = None, *, data: Records 
 
 def plan(config: ConfigSource, overrides: Overrides = None, *, target: str | None = None) -> dict[str, Any]:
     """What `podtune plan --json` prints."""
-    return plan_facts(*plan_for(_config(config, overrides), target))
+    resolved = _config(config, overrides)
+    if target is None:
+        return plan_facts(*plan_for(resolved, None))
+    # Compiling for chips that are absent changes the state of JAX and libtpu, so it gets a process of its own.
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        print(config_text(resolved), file=file, flush=True)
+        command = [sys.executable, "-P", "-m", "train", "plan", "--config", file.name, "--target", target, "--json"]
+        done = subprocess.run(
+            command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, capture_output=True, text=True
+        )
+    if done.returncode:
+        raise (ConfigError if done.returncode == BAD_INPUT else TrainingError)(
+            done.stderr.strip().removeprefix("Error: ")
+        )
+    return json.loads(done.stdout)
 
 
 def generate(

@@ -82,16 +82,22 @@ def _items(trained: dict[str, Trained]) -> dict[str, Any]:
 
 
 @jax.jit
-def _checksum(state: Trained) -> Array:
+def _sums_of_bits(trained: dict[str, Trained]) -> dict[str, Array]:
+    def total(array: Array) -> Array:
+        return jax.lax.bitcast_convert_type(array, jnp.uint32).sum(dtype=jnp.uint32)
+
+    on_chip = jax.device_put(trained, jax.memory.Space.Device)
+    return {name: total(weight) + total(mu) + total(nu) for name, (weight, mu, nu) in on_chip.items()}
+
+
+def _is_on_host(trained: dict[str, Trained]) -> bool:
+    return any(state.weight.sharding.memory_kind == "pinned_host" for state in trained.values())
+
+
+def checksums(trained: dict[str, Trained]) -> dict[str, int]:
     """The same on every mesh. Storage checks its own indexes, but not the bytes of an uncompressed chunk."""
-    on_chip = jax.device_put(state, jax.memory.Space.Device)
-    return sum(
-        (jax.lax.bitcast_convert_type(part, jnp.uint32).sum(dtype=jnp.uint32) for part in on_chip), jnp.uint32(0)
-    )
-
-
-def _checksums(trained: dict[str, Trained]) -> dict[str, int]:
-    return {name: int(_checksum(state)) for name, state in trained.items()}
+    pieces = [{name: state} for name, state in trained.items()] if _is_on_host(trained) else [trained]
+    return {name: int(total) for piece in pieces for name, total in _sums_of_bits(piece).items()}
 
 
 def _chunking(array: Array) -> ocp.SaveArgs:
@@ -105,7 +111,12 @@ def _chunking(array: Array) -> ocp.SaveArgs:
 class Checkpoints:
     def __init__(self, output: epath.Path, keep: int, cluster: Cluster) -> None:
         self.folder, self.keep, self.cluster = output / "checkpoints", keep, cluster
-        self._arrays = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False)
+        # Splitting the writing among copies would compile programs, and use memory that the plan did not count.
+        whole_shards = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
+        registry = ocp.type_handlers.create_type_handler_registry((jax.Array, whole_shards))
+        self._arrays = ocp.PyTreeCheckpointHandler(
+            use_zarr3=True, use_compression=False, type_handler_registry=registry
+        )
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         for item in ("weights", "optimizer"):
             handlers.add(item, ocp.args.PyTreeSave, self._arrays)
@@ -120,14 +131,17 @@ class Checkpoints:
         """Returns once the arrays are in host memory."""
         self.wait()
         items = {
-            name: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree)) for name, tree in _items(trained).items()
+            name: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree), enable_pinned_host_transfer=False)
+            for name, tree in _items(trained).items()
         }
-        summary = ocp.args.JsonSave(progress.model_dump() | {"checksums": _checksums(trained)})
+        summary = ocp.args.JsonSave(progress.model_dump() | {"checksums": checksums(trained)})
         arguments = ocp.args.Composite(**items, model=_Folder(model_files), progress=summary)
         if is_remote(self.folder) and self.cluster.is_first:
             write_whole(self.folder / SAVING, str(progress.step))
         self._writer.save(self.folder / str(progress.step), args=arguments)
         self._saving = self._background.submit(self._finish, progress.step)
+        if _is_on_host(trained):  # the writer then reads the very buffers that the next update would overwrite
+            self.wait()
 
     def _finish(self, step: int) -> None:
         try:
@@ -164,7 +178,7 @@ class Checkpoints:
                 raise ConfigError(f"Checkpoint {step} in {self.folder}: {problem}. Upgrade to resume it.")
             if problem and re.search(NOT_DAMAGE, problem):
                 raise TrainingError(f"Checkpoint {step} in {self.folder} cannot be read at present: {problem}")
-            if not problem and _checksums(trained) == progress.checksums:
+            if not problem and checksums(trained) == progress.checksums:
                 return trained, progress
             warn(f"Checkpoint {step} is damaged: {problem or 'its arrays are not the ones that were saved'}")
         raise ConfigError(

@@ -12,7 +12,7 @@ from train.cluster import Cluster
 from train.config import ParallelConfig
 from train.console import warn
 from train.errors import ConfigError
-from train.plan.hardware import GPU_MEMORY_SHARE, Hardware, present_hardware
+from train.plan.hardware import GPU_MEMORY_SHARE, Hardware, host_memory_bytes, present_hardware
 from train.plan.planner import Plan, make_plan, refusal
 from train.plan.search import kernel_for
 from train.recipe import Recipe
@@ -25,6 +25,9 @@ def configure_process() -> None:
     """Settings for the whole process, which must precede its first use of a device."""
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
+    os.environ.setdefault(
+        "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(host_memory_bytes() >> 30)
+    )  # for offloading; else 64
     # One arena, so that `keep_freed_memory` also reaches XLA's threads.
     if platform.libc_ver()[0] == "glibc" and (os.cpu_count() or 1) <= 32:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -49,7 +49,7 @@ class Speaker:
         self.stored = open_model(source)
         if not (tokenizer := tokenizer_of(self.stored.folder)):
             raise ConfigError(f"{source} has no tokenizer. Put its tokenizer.json beside the weights.")
-        self.tokenizer, self._random = tokenizer, np.random.default_rng(seed)
+        self.tokenizer = tokenizer
         own = {name: value for name, value in self.stored.generation.items() if value is not None}
         self.stop_ids = [*own["eos_token_id"], *{tokenizer.eos_id, end_of_turn(tokenizer)} - {None}]
         self._new_tokens = max_new_tokens or own.get("max_new_tokens")
@@ -59,7 +59,8 @@ class Speaker:
         self._sampling = Sampling(
             temperature, top_p or own.get("top_p", 1.0), own.get("top_k", 0), own.get("repetition_penalty", 1.0)
         )
-        hardware = devices.start_devices()
+        self._hardware = hardware = devices.start_devices()
+        self._random = np.random.default_rng(seed if jax.process_count() == 1 else seed or 0)  # hosts must choose alike
         dtype = dtype_for(dtype, hardware.chip.platform)
         mesh = make_mesh(self._mesh_shape(hardware, dtype), jax.devices())
         self._generator = Generator(self.stored.architecture, None, dtype, mesh)
@@ -89,6 +90,16 @@ class Speaker:
             )
         return limit
 
+    def _batch_size(self, length: int) -> int:
+        """As many as have room to reach `length`. While a cache doubles, the old one is still there."""
+        generator, architecture = self._generator, self.stored.architecture
+        weights = sum(weight.addressable_data(0).nbytes for weight in self._weights.values())
+        slot = (
+            2 * architecture.layers * architecture.kv_heads * architecture.head_dim * np.dtype(generator.dtype).itemsize
+        )
+        room = (0.9 * self._hardware.chip.memory_gib * GIB - weights) // (1.5 * slot * 2 ** length.bit_length())
+        return int(np.clip(room, 1, BATCH_FOR_EACH_DEVICE)) * generator.mesh.size
+
     def answer(self, prompts: list[list[int]], show: Callable[[list[int]], None] | None = None) -> list[dict[str, Any]]:
         """For each prompt, `ids` and `message`. `show` sees an answer grow."""
         limits, generator = list(map(self._limit, prompts)), self._generator
@@ -99,7 +110,7 @@ class Speaker:
                 self._weights[name] = load_weight(self.stored.read, name, spec, generator.mesh, dtype)
         answers: list[list[int]] = [[] for _ in prompts]
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # so that little is padding
-        size = BATCH_FOR_EACH_DEVICE * generator.mesh.size
+        size = self._batch_size(max(map(len, prompts), default=0) + max(limits, default=1))
         for batch in (order[start : start + size] for start in range(0, len(order), size)):
             chosen = [prompts[index] for index in batch], [limits[index] for index in batch]
             for place, token in generator.stream(self._weights, *chosen, self.stop_ids, self._sampling, self._random):

@@ -17,6 +17,7 @@ from train.job import Job, cache_folder, open_source, output_folder, prepare_job
 from train.learner import Evaluator
 from train.plan.hardware import Hardware
 from train.recipe import recipe_for
+from train.record import read_record
 from train.references import References, read_references
 from train.start import stored_dtype
 
@@ -47,6 +48,11 @@ def frozen_model(
     return Evaluator(step, plan.compiled, {name: load_weight(read, *each) for name, each in shapes.items()})
 
 
+def reference_model(config: Config, job: Job, reference: StoredModel, hardware: Hardware, rows: int) -> Evaluator:
+    """Quantised as the trained model is, so that it fits where that does, and equals it if they have one source."""
+    return frozen_model(config, job, reference, hardware, rows, config.lora and config.lora.quantize)
+
+
 def open_reference(config: Config, job: Job) -> StoredModel | None:
     if config.dpo.reference is None:
         return None
@@ -65,7 +71,8 @@ def evaluate(config: Config) -> dict[str, Any]:
     if config.data.eval is None:
         raise ConfigError("data.eval is not set. Name the held-out data, or a fraction of data.train such as 0.05.")
     hardware = devices.start_devices()
-    job = prepare_job(config, *open_source(config), datetime.date.today(), publish=False)
+    record = read_record(output_folder(config)) if config.objective == "dpo" else None  # its scores rest on its date
+    job = prepare_job(config, *open_source(config), record.date if record else datetime.date.today(), publish=False)
     rows = job.eval_rows
     assert rows
     for line in job.corpus.summary():
@@ -76,7 +83,7 @@ def evaluate(config: Config) -> dict[str, Any]:
     devices.cache_programs(cache_folder(config) / "programs")
     known = References(rows) if config.objective == "dpo" else None
     if known and reference:
-        known.score(frozen_model(config, job, reference, hardware, rows.per_epoch), range(rows.per_epoch))
+        known.score(reference_model(config, job, reference, hardware, rows.per_epoch), range(rows.per_epoch))
     elif known:
         read_references(output_folder(config), [known], None)
     model = frozen_model(config, job, job.stored, hardware, rows.per_epoch)

@@ -33,7 +33,7 @@ class Record(BaseModel):
     resolved: dict[str, Any]  # the same, as they became
     date: datetime.date  # what chat templates see as today
     contents: dict[str, Any] = {}  # fingerprints of what the settings name
-    base: str | None = None  # a fingerprint of the starting weights
+    weights: dict[str, str] = {}  # the same for weights, which a resumed run may not need to fetch
     plans: dict[str, Any] = {}  # by hardware: the `parallel` that was asked for, and the one that was chosen
     rolled_back_to: int | None = None
     exported: dict[str, Any] | None = None

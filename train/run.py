@@ -14,7 +14,7 @@ from etils import epath
 from model.formats.orbax import complete_steps, describe
 from model.formats.stored import fingerprint
 from train import devices
-from train.checkpoint import Checkpoints, Progress
+from train.checkpoint import Checkpoints, Progress, checksums
 from train.claim import claimed, read_claim
 from train.cluster import Cluster
 from train.config import Config, ParallelConfig, seconds
@@ -23,7 +23,7 @@ from train.console import say, warn
 from train.convert import check_exportable, convert
 from train.display import Display
 from train.errors import ConfigError
-from train.inference import frozen_model, open_reference
+from train.inference import open_reference, reference_model
 from train.job import Job, cache_folder, open_source, output_folder, prepare_job, remote_cache, stated_architecture
 from train.learner import Evaluator, Learner, fresh_state
 from train.loop import Loop
@@ -38,7 +38,7 @@ from train.references import References, read_references, score_together, write_
 from train.report import write_report
 from train.samples import Samples
 from train.settle import settle, summary
-from train.start import Start, stated_adapter, stored_dtype
+from train.start import Start, named_tokens, stated_adapter, stored_dtype
 from train.storage import copy_missing, names, write_whole
 
 EXPORTS = {"hf": ("hf", "config.json"), "adapter": ("peft", "adapter_config.json")}  # the format, and its last file
@@ -82,10 +82,8 @@ class Run:
     def _recall(self, today: datetime.date) -> None:
         """Take up the folder's run, with the values that its `auto`s became."""
         record, self.saved = read_record(self.output), complete_steps(self.output / "checkpoints")
-        changes = record.changes(self.given) if record else []
-        if self.saved:
-            refuse_changes(self.output, changes)
-        if record and not changes:
+        if record and self.saved:
+            refuse_changes(self.output, record.changes(self.given))
             # The token cache is keyed on the rule as it was given.
             too_long = {"data.too_long": record.given["data"]["too_long"]}
             self.config = with_settings(self.given, record.resolved).replace(too_long)
@@ -106,6 +104,7 @@ class Run:
         job = prepare_job(config, stored, architecture, self.record.date, publish=self.cluster.is_first)
         self.adapter = stated_adapter(config, job.architecture)
         check_might_fit(recipe_for(config, job.architecture, self.adapter, platform), config.parallel, self.hardware)
+        named_tokens(config, job)
         self.reference = open_reference(config, job)
         return job
 
@@ -168,12 +167,14 @@ class Run:
         job = self.job
         recipe = recipe_for(self.config, job.architecture, start.adapter, self.hardware.chip.platform)
         recipe = dataclasses.replace(recipe, objective=self.objective or recipe.objective)
+        found = {}
         if job.stored and (start.adapter or not done):
-            base = fingerprint(job.stored)
-            if done and base != self.record.base:
-                refuse_changes(self.output, [f"the weights of {job.stored.pinned} are not those that it started with"])
-            self.record.base = base
-            recipe = dataclasses.replace(recipe, stored_dtype=stored_dtype(job.stored))
+            found, recipe = start.fingerprints(), dataclasses.replace(recipe, stored_dtype=stored_dtype(job.stored))
+        if self.reference and epath.Path(self.reference.pinned).exists():  # a Hub commit cannot change
+            found["dpo.reference"] = fingerprint(self.reference)
+        changed = [name for name in found if done and found[name] != self.record.weights.get(name)]
+        refuse_changes(self.output, [f"the weights of {name} are not those that it started with" for name in changed])
+        self.record.weights |= found
         return recipe
 
     def _plan(self, recipe: Recipe) -> Plan:
@@ -200,7 +201,7 @@ class Run:
         job, config = self.job, self.config
         known = [References(rows) for rows in (job.rows, job.eval_rows) if rows]
         identity = json.dumps(
-            [self.record.resolved[name] for name in ("model", "lora", "dpo", "seed")] + [self.record.base]
+            [self.record.resolved[name] for name in ("model", "lora", "dpo", "seed")] + [self.record.weights]
         )
         read_references(self.output, known, identity)
         ends = (int(self.updates.ends[-1]), job.eval_rows.per_epoch if job.eval_rows else 0)
@@ -210,8 +211,7 @@ class Run:
             say(f"Scoring {sum(map(len, unknown)):,} rows with the reference model.")
             assert plan.step
             if self.reference:
-                rows, quantize = self.updates.usual_rows, config.lora and config.lora.quantize
-                model = frozen_model(config, job, self.reference, self.hardware, rows, quantize)
+                model = reference_model(config, job, self.reference, self.hardware, self.updates.usual_rows)
             else:
                 model = Evaluator(plan.step, plan.compiled, start.weights(plan.step, plan.step.weights))
             keep = functools.partial(write_references, self.output, known, identity)
@@ -242,6 +242,7 @@ class Run:
             say(f"Resuming after update {progress.step}.")
         else:
             trained, progress = fresh_state(step, start.weight), Progress()
+            checksums(trained)  # compiled now, so that the first save does not wait for it
         learner = Learner(step, plan.compiled, start.weights(step, recipe.frozen), trained, progress.applied)
         with cluster.together():
             if cluster.is_first:
@@ -275,7 +276,7 @@ class Run:
             job.stored.family if job.stored else None,
             adapter=recipe.adapter,
             base=self.config.model.source,
-            base_fingerprint=self.record.base,
+            base_fingerprint=self.record.weights.get("model.source"),
             merge_into=export.merge_into,
         )
         return folder

@@ -18,7 +18,7 @@ LEARNING_RATES = {("sft", False): 2e-5, ("sft", True): 2e-4, ("dpo", False): 5e-
 
 def _rule_for_long_examples(job: Job) -> str:
     """Auto stays only where it both split text and dropped conversations, which no other value does."""
-    tallies = [source.entry.tally for source in job.corpus._sources]
+    tallies = [source.entry.tally for source in job.corpus.sources]
     if not any(tally.split for tally in tallies):
         return "drop"
     return "auto" if any(tally.too_long for tally in tallies) else "split"

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
+import hashlib
 from typing import Any
 
 from jax import Array
 from jax.sharding import Mesh
 
 from model.architecture import Architecture, WeightSpec
-from model.formats.peft import open_adapter
-from model.formats.stored import StoredModel
+from model.formats.peft import StoredAdapter, open_adapter
+from model.formats.stored import StoredModel, fingerprint
 from model.lora import PROJECTIONS, TABLES, Adapter
 from model.weights import Adapted, FreshTokens, Reader, load_weight, random_weight
 from train.config import Config
@@ -46,6 +47,16 @@ def stated_adapter(config: Config, architecture: Architecture) -> Adapter | None
     return dataclasses.replace(earlier, dropout=lora.dropout, also_train=also_train, quantize=lora.quantize)
 
 
+def named_tokens(config: Config, job: Job) -> list[int]:
+    names = sorted(set(config.lora.also_train if config.lora else ()) - TABLE_NAMES.keys())
+    tokens = [job.tokenizer.backend.token_to_id(name) for name in names]
+    if None in tokens:
+        raise ConfigError(
+            f"lora.also_train: {names[tokens.index(None)]!r} is not embedding, head or a token of the tokenizer."
+        )
+    return tokens
+
+
 def stored_dtype(stored: StoredModel) -> str:
     """The type that holds all of a fetched model's matrices exactly."""
     matrices = ((name, spec) for name, spec in stored.architecture.weights.items() if spec.is_matrix)
@@ -78,21 +89,34 @@ class Start:
         job, adapter = self.job, stated_adapter(self.config, self.job.architecture)
         if not (adapter and self.config.lora):
             return None
-        tokens = {*adapter.token_ids, *self._fresh.untrained_ids}
+        tokens = {*adapter.token_ids, *named_tokens(self.config, job), *self._fresh.untrained_ids}
         tokens.update(range(self._fresh.stored.vocab_size, job.architecture.vocab_size))
-        for name in sorted(set(self.config.lora.also_train) - TABLE_NAMES.keys()):
-            if (token := job.tokenizer.backend.token_to_id(name)) is None:
-                raise ConfigError(f"lora.also_train: {name!r} is not embedding, head or a token of the tokenizer.")
-            tokens.add(token)
         return dataclasses.replace(adapter, token_ids=tuple(sorted(tokens)))
+
+    @functools.cached_property
+    def _earlier(self) -> StoredAdapter | None:
+        lora = self.config.lora
+        return open_adapter(lora.init, self.job.architecture) if lora and lora.init else None
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of the starting weights, by the key that names them."""
+        assert self.job.stored
+        found = {"model.source": fingerprint(self.job.stored)}
+        if earlier := self._earlier:
+            if earlier.base_fingerprint not in (None, found["model.source"]):
+                warn(
+                    "lora.init was trained on other weights than model.source, which should be its base, not its merged model."
+                )
+            lines = b"".join(earlier.read(name, (slice(0, 1),)).tobytes() for name in sorted(earlier.specs))
+            found["lora.init"] = hashlib.sha256(lines).hexdigest()[:32]
+        return found
 
     @functools.cached_property
     def read(self) -> Reader | None:
         """None for random weights."""
-        if not (self.adapter and self.config.lora):
+        if not self.adapter:
             return self._fresh.read if self.job.stored else None
-        init = self.config.lora.init and open_adapter(self.config.lora.init, self.job.architecture)
-        earlier = (init.adapter, init.read) if init else None
+        earlier = (self._earlier.adapter, self._earlier.read) if self._earlier else None
         return Adapted(self._fresh.read, self.job.architecture, self.adapter, self.config.seed, earlier).read
 
     def weight(self, name: str, spec: WeightSpec, mesh: Mesh, dtype: Any) -> Array:

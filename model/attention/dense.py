@@ -30,7 +30,11 @@ def reference(q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, w
 
 
 def cudnn(q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
+    length = q_BLHE.shape[1]
+    # With a mask, cuDNN's gradient needs an even length.
+    q, k, v, segments = (
+        jnp.pad(x, [(0, 0), (0, length % 2)] + [(0, 0)] * (x.ndim - 2)) for x in (q_BLHE, k_BLKE, v_BLKE, segments_BL)
+    )
     # The public interface keeps examples apart only with a mask. `is_causal` still skips half of the blocks.
-    mask = _visible(segments_BL, window)
-    out = jax.nn.dot_product_attention(q_BLHE, k_BLKE, v_BLKE, mask=mask, is_causal=True, implementation="cudnn")
-    return checkpoint_name(out, "context")
+    out = jax.nn.dot_product_attention(q, k, v, mask=_visible(segments, window), is_causal=True, implementation="cudnn")
+    return out[:, :length]  # JAX does not name the kernel's own state, so the backward pass always runs it again

@@ -18,7 +18,7 @@ from train.updates import MicroBatches
 
 
 def mesh_of(data=1, fsdp=1, tensor=1):
-    return make_mesh(MeshShape(data, fsdp, tensor), jax.devices()[: data * fsdp * tensor])
+    return make_mesh(MeshShape(data, fsdp, tensor), jax.local_devices()[: data * fsdp * tensor])
 
 
 def reader(arrays):

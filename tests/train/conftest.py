@@ -18,7 +18,7 @@ def inputs(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def settings(inputs):
+def settings(inputs, visible_devices):
     """Most tests keep these shapes, and so share their compiled programs."""
     return {
         "model": {"source": str(inputs / "base"), "compute_dtype": "float32"},

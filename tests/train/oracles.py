@@ -17,7 +17,8 @@ def load(source):
 
 def chat_examples(source, conversations):
     """Ids from transformers' own template, and where the last answer starts and ends."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    # AutoTokenizer would leave out the splitting of digits that SmolLM2's tokenizer.json asks for.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
     for messages in conversations:
         prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=False)
         ids = tokenizer.apply_chat_template(messages, return_dict=False)
@@ -82,7 +83,7 @@ def trl_dpo(source, model, pairs, rate, rows, folder):
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
     # Our targets end with the end-of-turn token. Without the newline after it, so do TRL's.
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
     tokenizer.pad_token = "<|im_end|>"
     tokenizer.eos_token = "<|im_end|>"
     texts = [

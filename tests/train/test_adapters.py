@@ -51,6 +51,12 @@ def test_trained_rows_and_heads_reach_both_exports(tied, also_train, config, tmp
     adapted = peft.PeftModel.from_pretrained(in_transformers(tmp_path / "base"), tmp_path / "run/adapter")
     np.testing.assert_allclose(logits(adapted), logits(in_transformers(tmp_path / "run/hf")), atol=1e-4)
 
+    whole = {"init": str(tmp_path / "run/adapter"), "also_train": ["embedding"]}
+    more = api.train(
+        config, {"output": tmp_path / "more", "model.source": tmp_path / "base", "lora": whole}, eval_data=CHATS
+    )
+    assert more[0]["eval_loss"] == pytest.approx(lines[-1]["eval_loss"], abs=1e-5)
+
 
 @pytest.mark.parametrize("kind", ["nf4", pytest.param("int8", marks=pytest.mark.ci)])
 def test_qlora_merges_into_the_weights_that_it_trained_against(kind, config, inputs, tmp_path):

@@ -121,7 +121,7 @@ def folder(inputs, settings, tmp_path_factory):
 
 
 @pytest.mark.parametrize("line", MISTAKES.strip().splitlines(), ids=lambda line: line.partition(" | ")[0])
-def test_a_mistake_is_explained(line, folder, command, monkeypatch):
+def test_a_mistake_is_explained(line, folder, eight_devices, command, monkeypatch):
     arguments, *expected = line.split(" | ")
     arguments, compiled = shlex.split(arguments), []
     monkeypatch.chdir(folder)

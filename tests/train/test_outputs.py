@@ -73,7 +73,7 @@ def test_users_text_stays_text_in_the_report(run):
 
 
 @pytest.mark.parametrize("micro_rows", [1, 2])
-def test_eval_gives_the_runs_loss_and_that_of_transformers(micro_rows, run, command):
+def test_eval_gives_the_runs_loss_and_that_of_transformers(micro_rows, run, eight_devices, command):
     changes = [
         f"model.source={run}",
         f"parallel.micro_rows={micro_rows}",
@@ -127,7 +127,7 @@ def test_nothing_compiles_after_the_first_update_and_evaluation(config, inputs, 
     assert events[events.index(1) :] == [line["step"] for line in lines if "loss" in line]
 
 
-def test_accumulation_counts_micro_batches_on_each_device(config):
+def test_accumulation_counts_micro_batches_on_each_device(eight_devices, config):
     changes = {
         "batch.global_rows": None,
         "batch.accumulation": {0: 1, 2: 2},
@@ -178,7 +178,7 @@ def test_weights_and_biases_gets_each_loss_offline(config, tmp_path):
     assert losses == column(metrics(tmp_path / "run"), "loss")
 
 
-def test_the_tiny_recipe_trains_from_scratch(command, tmp_path, monkeypatch):
+def test_the_tiny_recipe_trains_from_scratch(visible_devices, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     said = command("--config", "tiny.yaml", "log.samples=0").err
     for expected in ("107,840 parameters", "kept 240 of 240", "sample data", "step 30/30", "tokens/s a chip"):

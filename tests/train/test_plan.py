@@ -79,7 +79,7 @@ def test_the_next_layout_is_tried_when_the_compiler_finds_more_than_the_estimate
     assert plan.fits and plan.chosen.estimate.memory_bytes < first.memory_bytes
 
 
-def test_memory_counts_what_stays_on_the_chip_between_programs(config):
+def test_memory_counts_what_stays_on_the_chip_between_programs(eight_devices, config):
     facts = api.plan(config, {"parallel.mesh": MeshShape(fsdp=8)._asdict()})
     accumulate, state = facts["programs"]["accumulate"], facts["programs"]["apply"]["arguments"]
     assert accumulate["other_resident"] == pytest.approx(state / 2, rel=0.01)  # the two moments, of four arrays

@@ -55,7 +55,7 @@ def test_stops_at_and_after_an_epochs_end_change_no_bit(lora, config, inputs, tm
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
-def test_a_resume_on_another_mesh_has_the_same_updates(config, run, unbroken):
+def test_a_resume_on_another_mesh_has_the_same_updates(eight_devices, config, run, unbroken):
     api.train(config, SAVING | {"run.resume": 2, "parallel.mesh": {"data": 2, "fsdp": 2, "tensor": 2}})
     assert_close_runs(run, unbroken)
     assert folders(run) == ["2", "4", "4.rolled_back", "6", "6.rolled_back"]
@@ -142,7 +142,7 @@ def test_updates_that_stay_non_finite_stop_the_run_and_keep_the_checkpoints(conf
 
 
 def test_a_save_that_fails_in_the_background_fails_the_run(config, run, monkeypatch):
-    async def full_disk(*_):
+    async def full_disk(*_, **__):
         async def fail():
             raise OSError(28, "No space left on device")
 

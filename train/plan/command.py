@@ -1,5 +1,6 @@
 """`podtune plan`: what a run would do on a machine, present or not."""
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -8,13 +9,16 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from train.cluster import Cluster
 from train.config import Config
 from train.console import say
+from train.devices import checked_attention, start_devices
+from train.errors import ConfigError
 from train.job import open_source
 from train.plan.cost import model_flops
-from train.plan.hardware import GIB, Hardware, named_hardware, present_hardware
+from train.plan.hardware import GIB, Hardware, named_hardware
 from train.plan.planner import Plan, make_plan, refusal
-from train.plan.search import MARGIN, candidates
+from train.plan.search import MARGIN, candidates, kernel_for
 from train.recipe import Recipe, recipe_for
 from train.start import stated_adapter
 from train.updates import as_schedule, stated_rows
@@ -40,18 +44,25 @@ def target_devices(hardware: Hardware) -> list[Any] | None:
 
 
 def plan_for(config: Config, target: str | None) -> tuple[Recipe, int, Plan]:
-    if target:
-        hardware = named_hardware(target)
-        jax.config.update("jax_platforms", "cpu")
-    else:
-        hardware = present_hardware(jax.devices())
+    hardware = named_hardware(target) if target else start_devices()
     # A whole architecture is enough: a gated model can be planned before access to it is granted.
-    architecture = open_source(config, only_if_needed=True)[1]
+    stored, architecture = open_source(config, only_if_needed=True)
     recipe = recipe_for(config, architecture, stated_adapter(config, architecture), hardware.chip.platform)
+    recipe = dataclasses.replace(recipe, stored_dtype=stored.dtype) if stored else recipe
     stated = stated_rows(config.batch, hardware.chips)
     rows = max(as_schedule(stated or max(1, ASSUMED_TOKENS_PER_CHIP // recipe.length) * hardware.chips).values())
-    devices = target_devices(hardware) if target else jax.devices()
-    return recipe, rows, make_plan(recipe, config.parallel, hardware, rows, devices)
+    parallel = config.parallel
+    if not target:
+        parallel = parallel.model_copy(update={"attention": checked_attention(recipe, parallel, hardware, Cluster())})
+    elif parallel.attention not in ("auto", "blockwise", "reference", kernel_for(recipe, hardware)):
+        raise ConfigError(
+            f"parallel.attention: {parallel.attention} does not run on {target} in {recipe.dtype}. Set it to auto."
+        )
+    return (
+        recipe,
+        rows,
+        make_plan(recipe, parallel, hardware, rows, target_devices(hardware) if target else jax.devices()),
+    )
 
 
 def plan_facts(recipe: Recipe, rows: int, plan: Plan) -> dict[str, Any]:
@@ -108,6 +119,8 @@ def _explanation(config: Config, recipe: Recipe, rows: int, plan: Plan) -> list[
 
 
 def show_plan(config: Config, target: str | None, as_json: bool) -> None:
+    if target:  # chips that are present may be busy, and are not needed
+        jax.config.update("jax_platforms", "cpu")
     recipe, rows, plan = plan_for(config, target)
     explanation = "\n".join(_explanation(config, recipe, rows, plan))
     if as_json:

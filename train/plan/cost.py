@@ -64,10 +64,14 @@ def _activation_widths(architecture: Architecture) -> dict[str, int]:
     }
 
 
+def _kept(layout: Layout) -> list[str]:
+    return [name for name in REMAT_POLICIES[layout.remat] if (name, layout.attention) != ("context", "cudnn")]
+
+
 def _saved_bytes(recipe: Recipe, layout: Layout) -> tuple[float, float]:
     """The activations that a micro-batch keeps for its backward pass: on the chip, and on the host."""
     widths = _activation_widths(recipe.architecture)
-    kept = {name: widths[name] for name in ("layer_input", *REMAT_POLICIES[layout.remat])}
+    kept = {name: widths[name] for name in ("layer_input", *_kept(layout))}
     on_chip = kept.get("context", 0) if layout.offloads("activations") else sum(kept.values())
     tokens = layout.micro_rows * recipe.length / layout.mesh.tensor
     scale = bool(recipe.trained) * recipe.architecture.layers * tokens * np.dtype(recipe.dtype).itemsize
@@ -91,7 +95,7 @@ def _memory(recipe: Recipe, layout: Layout) -> tuple[dict[str, float], float]:
     layer = item * tokens * 2 * sum(_activation_widths(architecture).values())
     layer += item * row_tokens * hidden * 2 * (mesh.tensor > 1)
     layer += item * 2 * _layer_parameters(architecture) / architecture.layers / mesh.tensor
-    layer += {"reference": 12 * architecture.heads / mesh.tensor, "cudnn": item}.get(layout.attention, 0) * (
+    layer += {"reference": 12 * architecture.heads / mesh.tensor, "cudnn": 2 * item}.get(layout.attention, 0) * (
         row_tokens * recipe.length
     )
     head = 8 * layout.head_chunk * architecture.vocab_size + 1.5 * table + 12 * tokens * hidden
@@ -122,7 +126,7 @@ def _overlapped(*seconds: float) -> float:
 def _seconds(recipe: Recipe, layout: Layout, hardware: Hardware, rows: int) -> tuple[float, str]:
     architecture, mesh, chip = recipe.architecture, layout.mesh, hardware.chip
     item, hidden = np.dtype(recipe.dtype).itemsize, architecture.hidden_size
-    kept, layers = REMAT_POLICIES[layout.remat], _layer_parameters(architecture)
+    kept, layers = _kept(layout), _layer_parameters(architecture)
     tokens = layout.micro_rows * recipe.length / mesh.tensor
     copy_chips = mesh.fsdp * mesh.tensor
     master = 4 * sum(shard_size(spec, mesh) for spec in recipe.trained.values())
