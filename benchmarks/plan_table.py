@@ -90,7 +90,8 @@ def table_row(name: str, target: str, overrides: str) -> str:
 
 if __name__ == "__main__":
     print(
-        "| Recipe | Target | Fits | Mesh, micro_rows, remat, offload | GiB, compiled | GiB, estimated | GiB a chip | MB moved a token | Tokens/s a chip, estimated |"
+        "| Recipe | Target | Fits | Mesh, micro_rows, remat, offload | GiB, compiled "
+        "| GiB, estimated | GiB a chip | MB moved a token | Tokens/s a chip, estimated |"
     )
     print("|---" * 9 + "|")
     for number in map(int, sys.argv[1:] or range(1, len(CASES) + 1)):

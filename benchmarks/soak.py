@@ -78,6 +78,4 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        print(
-            f"Killed at {dict(soak(args.kills, args.seed, Path(scratch)))}. Every run ended with the same losses and weights."
-        )
+        print(f"Killed at {dict(soak(args.kills, args.seed, Path(scratch)))}. Every run ended as the unbroken one.")

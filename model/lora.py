@@ -43,7 +43,7 @@ class Adapter:
 
     def frozen(self, architecture: Architecture, stored_dtype: Any) -> dict[str, tuple[WeightSpec, Any]]:
         """The spec and dtype of every other array that the decoder reads."""
-        frozen = {}
+        frozen: dict[str, tuple[WeightSpec, Any]] = {}
         for name, spec in architecture.weights.items():
             if self.quantize and name in PROJECTIONS:
                 frozen |= stored_arrays(name, spec, self.quantize)

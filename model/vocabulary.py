@@ -15,7 +15,6 @@ from jax import Array, lax
 from model.products import product
 from model.sharding import VOCAB_AXES, gather, own_part, scatter
 
-
 LOOKED_UP_AT_ONCE = 4096  # every device briefly holds these tokens' vectors, and sorts them for the gradient
 
 

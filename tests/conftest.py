@@ -34,7 +34,8 @@ os.environ.update(
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.update(JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1")
     # Tiny models spend their time compiling. Tests of real ones run in a process without this.
-    quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes --xla_cpu_parallel_codegen_split_count=1"
+    quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
+    quick += " --xla_cpu_parallel_codegen_split_count=1"
     older_emitters = " --xla_cpu_use_fusion_emitters=false" * importlib.metadata.version("jaxlib").startswith("0.10.")
     os.environ.setdefault("XLA_FLAGS", quick + older_emitters)
 

@@ -36,7 +36,7 @@ NEWER = "a newer podtune wrote it"
 NOT_DAMAGE = (
     r"RESOURCE_EXHAUSTED|UNAVAILABLE|DEADLINE_EXCEEDED|UNAUTHENTICATED|(?i:permission.denied)|Unable to allocate"
 )
-# In a bucket a save has no temporary name. This file tells one that was cut short from a checkpoint that lost its marker.
+# In a bucket a save has no temporary name. This file tells one that was cut short from one that lost its marker.
 SAVING = ".saving"
 
 
@@ -95,7 +95,7 @@ def _is_on_host(trained: dict[str, Trained]) -> bool:
 
 
 def checksums(trained: dict[str, Trained]) -> dict[str, int]:
-    """The same on every mesh. Storage checks its own indexes, but not the bytes of an uncompressed chunk."""
+    """The same on every mesh. Storage does not check the bytes of an uncompressed chunk."""
     pieces = [{name: state} for name, state in trained.items()] if _is_on_host(trained) else [trained]
     return {name: int(total) for piece in pieces for name, total in _sums_of_bits(piece).items()}
 
@@ -115,7 +115,11 @@ class Checkpoints:
         whole_shards = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
         registry = ocp.type_handlers.create_type_handler_registry((jax.Array, whole_shards))
         self._arrays = ocp.PyTreeCheckpointHandler(
-            use_zarr3=True, use_compression=False, type_handler_registry=registry
+            use_ocdbt=False,  # plain chunks need no conditional writes, and no merging of the hosts' indexes
+            use_zarr3=True,
+            use_compression=False,
+            type_handler_registry=registry,
+            enable_pinned_host_transfer=False,
         )
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         for item in ("weights", "optimizer"):
@@ -131,8 +135,7 @@ class Checkpoints:
         """Returns once the arrays are in host memory."""
         self.wait()
         items = {
-            name: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree), enable_pinned_host_transfer=False)
-            for name, tree in _items(trained).items()
+            name: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree)) for name, tree in _items(trained).items()
         }
         summary = ocp.args.JsonSave(progress.model_dump() | {"checksums": checksums(trained)})
         arguments = ocp.args.Composite(**items, model=_Folder(model_files), progress=summary)

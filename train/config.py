@@ -164,11 +164,13 @@ class DpoConfig(Section):
 
 
 class ExportConfig(Section):
-    dtype: Literal["bfloat16", "float16", "float32"] = key("bfloat16", "Of the exported weights.")
+    dtype: Literal["bfloat16", "float16", "float32"] = key(
+        "bfloat16", "Of the weights in `hf/`. An adapter is float32."
+    )
     formats: Auto | list[Literal["hf", "adapter"]] = key("auto", "Auto is `hf`, and `adapter` too with `lora`.")
     merge_into: Literal["trained", "original"] = key(
         "trained",
-        "For QLoRA: add the adapter to the quantised weights that it was trained on, or to the original ones.",
+        "For QLoRA: merge into the quantised weights that were trained on, or into the original ones.",
     )
 
 

@@ -11,7 +11,6 @@ from rich import progress
 from rich.console import Console
 
 from data.errors import BadExample
-from data.targets import TurnFinder, any_of
 from data.tokenizer import Tokenizer, load_tokenizer
 from data.tokenizer_files import TEMPLATE_FILE, VOCABULARY_FILES
 from model.architecture import Architecture
@@ -110,7 +109,7 @@ def _carry_tokenizer(model: StoredModel) -> dict[str, bytes]:
             f"({tokenizer.token(tokenizer.size - 1)}), but the model has only {rows} rows. "
             "Use the tokenizer that it was trained with."
         )
-    stops = [_end_of_turn(tokenizer), None if model.generation["eos_token_id"] else tokenizer.eos_id]
+    stops = [end_of_turn(tokenizer), None if model.generation["eos_token_id"] else tokenizer.eos_id]
     model.generation = generation.with_stop_ids(model.generation, [stop for stop in stops if stop is not None])
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save(scratch)
@@ -118,15 +117,13 @@ def _carry_tokenizer(model: StoredModel) -> dict[str, bytes]:
         return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in saved}
 
 
-def _end_of_turn(tokenizer: Tokenizer) -> int | None:
+def end_of_turn(tokenizer: Tokenizer) -> int | None:
     if tokenizer.chat_template is None:
         return None
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
     template = tokenizer.template(has_tools=False)
-    added = any_of(token.content for token in tokenizer.added.values())
-    finder = TurnFinder(template, added, tokenizer.roles.get("eos_token"))
     try:
-        stop = finder.find(chat, [], template.render(chat, []))[-1].stop
+        stop = tokenizer.finder(template).find(chat, [], template.render(chat, []))[-1].stop
     except BadExample:
         log.warning("The chat template shows no end-of-turn token, so the stop ids stay as they are.")
         return None

@@ -18,8 +18,7 @@ from model.sharding import MeshShape, make_mesh, mesh_problem
 from model.weights import load_weight
 from train import devices
 from train.console import inert, say
-from train.convert import _end_of_turn as end_of_turn
-from train.convert import tokenizer_of
+from train.convert import end_of_turn, tokenizer_of
 from train.errors import ConfigError
 from train.job import default_cache
 from train.plan.hardware import GIB, Hardware

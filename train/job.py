@@ -17,6 +17,7 @@ from data.settings import DataSettings, Source
 from data.tokenizer import Tokenizer, load_tokenizer
 from model.architecture import Architecture, RopeScaling
 from model.errors import ModelError
+from model.formats.eole import EoleModel
 from model.formats.source import open_model, tokenizer_folder
 from model.formats.stored import StoredModel
 from train.config import Config, SourceConfig
@@ -75,8 +76,9 @@ def open_source(config: Config, only_if_needed: bool = False) -> tuple[StoredMod
     stated = stated_architecture(config)
     if stated and (config.model.source is None or only_if_needed):
         return None, stated
-    stored = open_model(str(config.model.source))
-    fields = config.model.architecture or {}
+    stored, fields = open_model(str(config.model.source)), config.model.architecture or {}
+    if isinstance(stored, EoleModel) and isinstance(fields.get("max_positions"), int):  # which Eole may not store
+        stored = open_model(stored.pinned, max_positions=fields["max_positions"])
     expected = _build_architecture(dataclasses.asdict(stored.architecture) | fields)
     if differences := [
         f"model.architecture.{name} is {getattr(expected, name)}, but {config.model.source} has {found}."

@@ -298,7 +298,7 @@ class Run:
                 str(last),
                 str(self.output / name),
                 to=EXPORTS[name][0],
-                dtype=export.dtype,
+                dtype=export.dtype if name == "hf" else None,
                 merge_into=merge_into,
                 overwrite=True,
             )

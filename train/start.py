@@ -104,9 +104,7 @@ class Start:
         found = {"model.source": fingerprint(self.job.stored)}
         if earlier := self._earlier:
             if earlier.base_fingerprint not in (None, found["model.source"]):
-                warn(
-                    "lora.init was trained on other weights than model.source, which should be its base, not its merged model."
-                )
+                warn("lora.init was trained on another model. Is model.source its base, and not its merged model?")
             lines = b"".join(earlier.read(name, (slice(0, 1),)).tobytes() for name in sorted(earlier.specs))
             found["lora.init"] = hashlib.sha256(lines).hexdigest()[:32]
         return found

@@ -20,7 +20,7 @@ class MergedModel(orbax.OrbaxModel):
         self.adapter: Adapter = description.get("adapter", Adapter)
         self.base: str = description.get("base", str)
         self.merge_into = description.get("merge_into", Literal["trained", "original"])
-        self._base_fingerprint = description.get("base_fingerprint", str)
+        self.base_fingerprint = description.get("base_fingerprint", str)
         self._open_model = open_model
 
     def trained(self) -> Weights:
@@ -35,7 +35,7 @@ class MergedModel(orbax.OrbaxModel):
             found = fingerprint(self._base)
         except ModelError as error:
             raise ModelError(f"{self.pinned} is an adapter, and its base cannot be read. {error}\n{remedy}") from error
-        if found != self._base_fingerprint:
+        if found != self.base_fingerprint:
             raise ModelError(f"{self.base} is no longer the model that {self.pinned} was trained on. {remedy}")
         added = set(range(self._base.architecture.vocab_size, self.architecture.vocab_size))
         tables = self.specs.keys() & set(TABLES) - set(self.adapter.also_train)

@@ -53,6 +53,7 @@ class StoredAdapter(Weights):
     """The arrays of `adapter.weights(architecture)`."""
 
     adapter: Adapter
+    base_fingerprint: str | None = None  # a run knows it, and PEFT does not
     _architecture: Architecture
 
     @property
@@ -81,6 +82,7 @@ def open_adapter(source: str, architecture: Architecture) -> StoredAdapter:
 class _RunAdapter(StoredAdapter):
     def __init__(self, model: MergedModel, architecture: Architecture) -> None:
         self.adapter, self._architecture, self._arrays = model.adapter, architecture, model.trained()
+        self.base_fingerprint = model.base_fingerprint
         if self.specs != self._arrays.specs or architecture.rope_interleaved != model.architecture.rope_interleaved:
             raise ModelError(f"{model.pinned} adapts a model of another architecture. Its base is {model.base}.")
 

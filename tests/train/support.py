@@ -91,7 +91,7 @@ def podtune(*arguments, status=0, timeout=900, **settings):
 
 
 class Hosts:
-    """The same command on several processes. `each` gives a host further arguments, and `folders` its working folder."""
+    """The same command on several processes. `each` gives a host more arguments, and `folders` its folder."""
 
     def __init__(self, count, logs, *arguments, each=None, folders=None, **variables):
         port = free_port()

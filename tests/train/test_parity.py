@@ -10,11 +10,11 @@ import peft
 import pytest
 import torch
 
+from model.formats.source import open_model
 from tests.formats.support import logits, read_all
 from tests.model.support import decoder_logits, pack, reader
 from tests.train import oracles
 from tests.train.support import chats, column, metrics, pairs, podtune, write_config, write_lines
-from model.formats.source import open_model
 from train import api
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.collectives import bytes_received
 from model.sharding import MeshShape
+from tests.model.support import mesh_of
 from train import api
 from train.config import ParallelConfig
 from train.config_file import SHIPPED, load_config
@@ -13,7 +14,6 @@ from train.plan.hardware import CHIPS, GIB, named_hardware
 from train.plan.planner import make_plan, refusal
 from train.recipe import recipe_for
 from train.start import stated_adapter
-from tests.model.support import mesh_of
 
 
 def estimated(target, name="llama3_8b.yaml", rows_per_chip=32, **overrides):

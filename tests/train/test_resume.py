@@ -141,6 +141,7 @@ def test_updates_that_stay_non_finite_stop_the_run_and_keep_the_checkpoints(conf
     assert folders(run) == ["2", "4", "6"]
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # orbax abandons the other writes
 def test_a_save_that_fails_in_the_background_fails_the_run(config, run, monkeypatch):
     async def full_disk(*_, **__):
         async def fail():

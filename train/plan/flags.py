@@ -25,7 +25,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "v4": {"xla_enable_async_all_gather": "true"},
     "v5e": _TPU_OVERLAP,
     "v5p": _TPU_OVERLAP,
-    "v6e": _TPU_OVERLAP | {"xla_tpu_scoped_vmem_limit_kib": 98304},
+    "v6e": _TPU_OVERLAP,  # MaxText also raises the vector memory limit, which triples the time to compile
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         "xla_gpu_enable_triton_gemm": False,
