@@ -60,7 +60,7 @@ def inspect(name: str, target: str, overrides: str = "") -> dict:
     with contextlib.redirect_stderr(io.StringIO()) as said:
         recipe, rows, plan = plan_for(load_config(name, parse_overrides(overrides.split())), target)
     facts = plan_facts(recipe, rows, plan) | {"seconds": time.perf_counter() - started}
-    facts |= {"compilations": said.getvalue().count("Compiling"), "chips": plan.hardware.chips}
+    facts |= {"said": said.getvalue(), "compilations": said.getvalue().count("Compiling"), "chips": plan.hardware.chips}
     if plan.compiled:
         text, tokens = plan.compiled["accumulate"].as_text(), facts["micro_tokens_per_chip"]
         facts["bytes_per_token"] = bytes_received(text, math.ceil(tokens / plan.step.layout.head_chunk)) / tokens

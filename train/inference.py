@@ -70,6 +70,8 @@ def evaluate(config: Config) -> dict[str, Any]:
     """The loss of `model.source` on `data.eval`."""
     if config.data.eval is None:
         raise ConfigError("data.eval is not set. Name the held-out data, or a fraction of data.train such as 0.05.")
+    if not isinstance(config.data.eval, float):  # the training data is not needed
+        config = config.replace({"data.train": config.data.eval})
     hardware = devices.start_devices()
     record = read_record(output_folder(config)) if config.objective == "dpo" else None  # its scores rest on its date
     job = prepare_job(config, *open_source(config), record.date if record else datetime.date.today(), publish=False)

@@ -7,6 +7,7 @@ import time
 import pytest
 from etils import epath
 
+from benchmarks.soak import soak
 from tests.train.support import Hosts, assert_close_runs, chats, column, metrics, write_config, write_lines
 from train.cluster import launch_settings
 from train.errors import ConfigError
@@ -70,7 +71,12 @@ def test_ctrl_c_on_one_host_saves_on_all_and_fresh_hosts_resume_from_the_bucket(
 ):
     for file in [*(inputs / "base").iterdir(), inputs / "train.jsonl"]:
         (epath.Path(bucket) / file.relative_to(inputs)).write_bytes(file.read_bytes())
-    remote = [f"output={bucket}/run", f"model.source={bucket}/base", f"data.train={bucket}/train.jsonl"]
+    remote = [
+        f"output={bucket}/run",
+        f"model.source={bucket}/base",
+        f"data.train={bucket}/train.jsonl",
+        "run.save_every=never",
+    ]
     with Hosts(2, tmp_path, *arguments, *remote, "cache=first") as hosts:
         hosts.until(lambda: "step 1/" in hosts.said())
         hosts.processes[1].send_signal(signal.SIGINT)
@@ -160,3 +166,9 @@ def test_mpi_gives_the_ranks_and_the_user_the_coordinator():
     assert (found["num_processes"], found["process_id"]) == (4, 3)
     with pytest.raises(ConfigError, match="--coordinator"):
         launch_settings(variables, None, None, None)
+
+
+@pytest.mark.ci
+def test_a_few_kills_at_random_moments_change_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    assert soak(3, 0, tmp_path).total() >= 3

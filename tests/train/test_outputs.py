@@ -160,6 +160,7 @@ def test_a_custom_objective_is_minimised_and_its_sums_are_logged(config):
         api.train(config)
 
 
+@pytest.mark.ci
 def test_weights_and_biases_gets_each_loss_offline(config, tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record
 

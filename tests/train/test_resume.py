@@ -183,6 +183,7 @@ def test_a_checkpoint_of_a_later_version_is_not_taken_for_damage(config, run):
     assert folders(run) == ["2", "4", "6"]
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_rolls_back_and_drops_only_a_save_that_was_cut_short(config, bucket, unbroken):
     run, changes = api.epath.Path(bucket), SAVING | {"output": bucket}
     api.train(config, changes)

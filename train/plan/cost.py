@@ -18,6 +18,8 @@ ATTENTION_EFFICIENCY = 0.45
 HOST_GBS = 16  # between a chip and its host's memory, each way
 DISPATCH_SECONDS = 1e-3  # for each micro-batch
 EXPOSED_SHARE = 0.15  # of the shorter of two activities that overlap
+# What the compiler reports for the arrays that are alive at once. The TPU's counts the gaps between them, too.
+WORKING_FACTOR = {"tpu": 2.1, "gpu": 1.5, "cpu": 1.0}
 
 
 class Estimate(NamedTuple):
@@ -78,7 +80,7 @@ def _saved_bytes(recipe: Recipe, layout: Layout) -> tuple[float, float]:
     return on_chip * scale, (sum(kept.values()) - on_chip) * scale
 
 
-def _memory(recipe: Recipe, layout: Layout) -> tuple[dict[str, float], float]:
+def _memory(recipe: Recipe, layout: Layout, platform: str) -> tuple[dict[str, float], float]:
     architecture, mesh = recipe.architecture, layout.mesh
     item, hidden = np.dtype(recipe.dtype).itemsize, architecture.hidden_size
     shard = {name: 4 * shard_size(spec, mesh) for name, spec in recipe.trained.items()}
@@ -106,7 +108,7 @@ def _memory(recipe: Recipe, layout: Layout) -> tuple[dict[str, float], float]:
     forward_and_backward = {
         "weights in bfloat16": rounded,
         "saved activations": saved,
-        "working space": max(layer, head) + table,
+        "working space": WORKING_FACTOR[platform] * (max(layer, head) + table),
     }
     applying = {"working space": 4 * max(shard.values(), default=0) * offloaded}
     state = {
@@ -169,4 +171,4 @@ def _seconds(recipe: Recipe, layout: Layout, hardware: Hardware, rows: int) -> t
 
 
 def estimate(recipe: Recipe, layout: Layout, hardware: Hardware, rows: int) -> Estimate:
-    return Estimate(*_memory(recipe, layout), *_seconds(recipe, layout, hardware, rows))
+    return Estimate(*_memory(recipe, layout, hardware.chip.platform), *_seconds(recipe, layout, hardware, rows))

@@ -81,6 +81,7 @@ def make_plan(
         plan = _compile(recipe, chosen, hardware, devices)
         if plan.fits or chosen == smallest(options):
             break
+        say(f"That needs {plan.memory_bytes / GIB:.1f} GiB, which is too much.")
         # The state's size is exact, so the whole error lies in the rest.
         budget = min(budget, estimated) - max(plan.memory_bytes - usable_bytes(hardware), 0.03 * budget)
     return plan

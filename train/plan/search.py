@@ -18,6 +18,7 @@ from train.recipe import Recipe
 
 MARGIN = 0.04  # of a chip's memory is left free, for the runtime, the next batch and fragmentation
 SAME_SPEED = 1.02  # layouts this close are told apart by their memory, since the model is no finer
+OFFLOAD_DOUBT = 1.1  # no vendor publishes the speed of the link to the host, so offloading must win clearly
 HEAD_CHUNK = {"tpu": 512, "gpu": 2048, "cpu": 128}
 MOST_MICRO_TOKENS = 65536  # on a chip; beyond it nothing is left to gain
 
@@ -104,8 +105,12 @@ def fastest(options: list[Candidate], hardware: Hardware, budget: float) -> Cand
     fitting = [option for option in fitting if option.layout.mesh.data % hardware.groups == 0] or fitting
     if not fitting:
         return None
-    best = min(option.estimate.seconds for option in fitting)
-    near = [option for option in fitting if option.estimate.seconds <= best * SAME_SPEED]
+
+    def seconds(option: Candidate) -> float:
+        return option.estimate.seconds * (OFFLOAD_DOUBT if option.estimate.host_bytes else 1)
+
+    best = min(map(seconds, fitting))
+    near = [option for option in fitting if seconds(option) <= best * SAME_SPEED]
     return min(near, key=lambda option: (option.estimate.host_bytes, option.estimate.memory_bytes))
 
 
