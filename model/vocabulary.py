@@ -97,7 +97,7 @@ def _forward(vocab_size: int, hidden: Array, table: Table, labels: Array, wanted
         most_left = lax.pmax(wanted - (i + 1) * labels.shape[1], VOCAB_AXES)
         return most_left > 0, i + 1, log_probs, log_totals.at[i].set(log_total_C)
 
-    start = (jnp.bool_(True), jnp.int32(0), jnp.zeros(labels.shape), jnp.zeros(labels.shape))
+    start: tuple[Array, ...] = (jnp.bool_(True), jnp.int32(0), jnp.zeros(labels.shape), jnp.zeros(labels.shape))
     _, busy_chunks, log_probs, log_totals = lax.while_loop(lambda state: state[0], one_chunk, start)
     return log_probs, (hidden, table, labels, busy_chunks, log_totals)
 

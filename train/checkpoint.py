@@ -171,7 +171,8 @@ class Checkpoints:
     def restore(self, abstract: dict[str, Trained], steps: list[int]) -> tuple[dict[str, Trained], Progress]:
         """The last of `steps` that every host can read whole."""
         for step in reversed(steps):
-            trained, progress, problem = {}, Progress(), None
+            trained: dict[str, Trained] = {}
+            progress, problem = Progress(), None
             try:
                 trained, progress = self._read(abstract, self.folder / str(step))
             except Exception as error:  # damage surfaces as many types, bare Exception among them

@@ -38,7 +38,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def _parse(text: bytes | str, origin: str) -> Any:
@@ -137,9 +137,10 @@ def _explain(error: ValidationError, tree: Any) -> list[str]:
     """A line for each key. pydantic reports each arm of a union, so only the arms that got furthest are told."""
     found: dict[str, list[Any]] = {}
     for problem in error.errors():
-        node, parts = tree, []
+        node: Any = tree
+        parts: list[str] = []
         for part in problem["loc"]:  # the rest of a location names union arms
-            if (isinstance(node, dict) and part in node) or (isinstance(node, list) and isinstance(part, int)):
+            if part in (node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()):
                 node, parts = node[part], [*parts, str(part)]
         if problem["type"] == "missing":
             parts.append(str(problem["loc"][-1]))

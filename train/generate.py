@@ -50,7 +50,9 @@ class Speaker:
             raise ConfigError(f"{source} has no tokenizer. Put its tokenizer.json beside the weights.")
         self.tokenizer = tokenizer
         own = {name: value for name, value in self.stored.generation.items() if value is not None}
-        self.stop_ids = [*own["eos_token_id"], *{tokenizer.eos_id, end_of_turn(tokenizer)} - {None}]
+        self.stop_ids = [
+            token for token in (*own["eos_token_id"], tokenizer.eos_id, end_of_turn(tokenizer)) if token is not None
+        ]
         self._new_tokens = max_new_tokens or own.get("max_new_tokens")
         self._length = min(own.get("max_length", DEFAULT_LENGTH), self.stored.architecture.max_positions)
         if temperature is None:

@@ -10,7 +10,7 @@ from model.lora import NOTHING_TRAINED
 from model.weights import Adapted, FreshTokens, load_weight, random_weight
 from train import devices
 from train.cluster import Cluster
-from train.config import Config, ParallelConfig
+from train.config import Config
 from train.console import say, warn
 from train.errors import ConfigError
 from train.job import Job, cache_folder, open_source, output_folder, prepare_job
@@ -34,7 +34,7 @@ def frozen_model(
     recipe = dataclasses.replace(
         recipe, evaluates=True, stored_dtype=dtype if recipe.dtype == "float32" else recipe.dtype
     )
-    parallel = ParallelConfig(**config.parallel.model_dump() | {"remat": "none", "offload": "none"})
+    parallel = config.parallel.model_copy(update={"remat": "none", "offload": "none"})
     plan = devices.plan_here(recipe, parallel, hardware, rows, Cluster())
     step = plan.step
     assert step

@@ -109,7 +109,7 @@ class Learner(Evaluator):
             self.weights[name] = jnp.array(on_chip, step.weights[name].dtype).block_until_ready()
         self.sums, self.totals = zeros((step.sums, step.totals))
 
-    def _replicated(self, value: np.generic) -> Array:
+    def _replicated(self, value: np.number) -> Array:
         return jax.make_array_from_callback((), self.step.rate.sharding, lambda _: value)
 
     def update(self, loaded: Batch, rate: np.float32) -> dict[str, Any]:
@@ -121,9 +121,8 @@ class Learner(Evaluator):
         )
         placed_rate = self._replicated(rate)
         for piece, names in self.step.pieces.items():
-            weights, trained, sums = (
-                {name: tree[name] for name in names} for tree in (self.weights, self.trained, self.sums)
-            )
+            trees: list[dict[str, Any]] = [self.weights, self.trained, self.sums]
+            weights, trained, sums = ({name: tree[name] for name in names} for tree in trees)
             if self.step.offloaded:
                 weights, trained, sums = self.compiled[piece](weights, trained, sums, verdict, placed_rate)
             else:

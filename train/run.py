@@ -116,7 +116,7 @@ class Run:
             "tokenizer or chat template": job.tokenizer.fingerprint,
             "data": job.corpus.fingerprint,
             "packer's version": job.rows.version,
-            "custom objective": self.objective and getattr(self.objective, "__name__", "unnamed"),
+            "custom objective": getattr(self.objective, "__name__", "unnamed") if self.objective else None,
         }
         if self.saved:
             changed = [name for name, value in record.contents.items() if contents[name] != value]

@@ -19,9 +19,11 @@ EXAMPLES_SEARCHED = 1000
 
 def _questions(job: Job, count: int) -> list[tuple[list[int], list[int]]]:
     """The ids before an example's first answer, and that answer. A plain text is cut after its opening."""
-    found, examples = [], job.corpus.eval
-    for index in range(min(len(examples), EXAMPLES_SEARCHED)) if examples else ():
-        ids, targets = examples.sequences(index)[0]  # type: ignore[union-attr]
+    found: list[tuple[list[int], list[int]]] = []
+    examples = job.corpus.eval
+    for ids, targets in (
+        (examples.sequences(n)[0] for n in range(min(len(examples), EXAMPLES_SEARCHED))) if examples else ()
+    ):
         start = int(targets.argmax()) if targets.argmax() > 1 else min(TEXT_PROMPT, len(ids) - 1)
         end = start + int(np.append(targets[start:], False).argmin())
         if start <= LONGEST_PROMPT and len(found) < count:

@@ -44,7 +44,7 @@ def settle(
     }
     settings = config.flat()
     became = {name: value for name, value in automatic.items() if settings.get(name) == "auto"}
-    pinned = {
+    pinned: dict[str, Any] = {
         "model.source": job.stored and job.stored.pinned,
         "dpo.reference": reference and reference.pinned,
         "data.max_length": config.max_length,

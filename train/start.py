@@ -54,7 +54,7 @@ def named_tokens(config: Config, job: Job) -> list[int]:
         raise ConfigError(
             f"lora.also_train: {names[tokens.index(None)]!r} is not embedding, head or a token of the tokenizer."
         )
-    return tokens
+    return [token for token in tokens if token is not None]
 
 
 def stored_dtype(stored: StoredModel) -> str:

@@ -62,7 +62,7 @@ class Step:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P(*axes)))
 
         def trained(name: str) -> Trained:
-            master = abstract_weight(specs[name], mesh, jnp.float32)
+            master: Any = abstract_weight(specs[name], mesh, jnp.float32)
             if self.offloaded:
                 master = master.update(sharding=master.sharding.with_memory_kind("pinned_host"))
             return Trained(*[master] * 3)

@@ -105,12 +105,12 @@ def _memory(recipe: Recipe, layout: Layout, platform: str) -> tuple[dict[str, fl
     rounded = sum(size / 2 for name, size in shard.items() if recipe.specs[name].stacked) * (
         item == 2 and not offloaded
     )
-    forward_and_backward = {
+    forward_and_backward: dict[str, float] = {
         "weights in bfloat16": rounded,
         "saved activations": saved,
         "working space": WORKING_FACTOR[platform] * (max(layer, head) + table),
     }
-    applying = {"working space": 4 * max(shard.values(), default=0) * offloaded}
+    applying: dict[str, float] = {"working space": 4 * max(shard.values(), default=0) * offloaded}
     state = {
         "frozen weights": frozen,
         "weights": master * (item / 4 if offloaded else 1),
