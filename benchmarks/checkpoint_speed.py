@@ -41,9 +41,7 @@ def saving(folder: Path) -> None:
         checkpoints.wait()
         times.append((held, time.perf_counter() - started))
     held, written = map(statistics.median, zip(*times[1:], strict=True))
-    print(
-        f"A save of {12 * SMOL.parameters / 1e9:.1f} GB holds training for {held:.2f} s of {written:.2f} s ({held / written:.1%})."
-    )
+    print(f"A save of {12 * SMOL.parameters / 1e9:.1f} GB holds training for {held:.2f} s of {written:.2f} s.")
 
 
 def resuming(folder: Path, step: int) -> float:

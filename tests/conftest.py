@@ -29,6 +29,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     GCE_METADATA_ROOT=f"127.0.0.1:{EMULATOR_PORT}",
     GCE_METADATA_HOST=f"127.0.0.1:{EMULATOR_PORT}",
+    GCE_METADATA_IP=f"127.0.0.1:{EMULATOR_PORT}",
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
 )
 if os.environ["JAX_PLATFORMS"] == "cpu":

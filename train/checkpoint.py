@@ -8,6 +8,7 @@ checkpoints/STEP/weights     float32 master weights
 
 import itertools
 import json
+import logging
 import math
 import re
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -38,6 +39,9 @@ NOT_DAMAGE = (
 )
 # In a bucket a save has no temporary name. This file tells one that was cut short from one that lost its marker.
 SAVING = ".saving"
+
+# orbax would warn at every save that it has nothing to merge.
+logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
 
 
 class Progress(BaseModel):

@@ -71,6 +71,7 @@ def cache_programs(folder: Path) -> None:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # it would put the folder's path in each key
 
 
 def checked_attention(recipe: Recipe, parallel: ParallelConfig, hardware: Hardware, cluster: Cluster) -> str:
