@@ -17,7 +17,7 @@ from etils import epath
 from model.architecture import Architecture
 from model.sharding import MeshShape, make_mesh
 from model.weights import random_weight
-from train import devices
+from train import host
 from train.checkpoint import Checkpoints, Progress
 from train.cluster import Cluster
 from train.step import Trained
@@ -31,7 +31,7 @@ def saving(folder: Path) -> None:
         name: Trained(*(random_weight(name, spec, mesh, "float32", seed) for seed in range(3)))
         for name, spec in SMOL.weights.items()
     }
-    devices.keep_freed_memory()
+    host.keep_freed_memory()
     checkpoints, times = Checkpoints(epath.Path(folder / "saves"), 9, Cluster()), []
     (folder / "files").mkdir()
     for step in range(1, 5):
@@ -70,7 +70,7 @@ def resuming(folder: Path, step: int) -> float:
 
 
 if __name__ == "__main__":
-    devices.configure_process()
+    host.restart_with_one_heap()
     with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as scratch:
         saving(Path(scratch))
         for step in (10, 100_000):

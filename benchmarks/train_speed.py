@@ -76,7 +76,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path, ceiling: float) -
         "output": str(output),
         "cache": str(folder / name / "cache"),
         "model": {"source": work.model},
-        "data": {"train": str(data)},
+        "data": {"train": str(data), "shuffle": False},
         "batch": {"length": work.length, "global_rows": work.rows},
         "lora": {"rank": 16, "quantize": "nf4" if method == "qlora" else None} if method else None,
         "export": {"formats": []},

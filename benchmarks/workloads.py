@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from etils import epath
 
+from data.packing import _pack
 from data.tokenizer import load_tokenizer
 from model.architecture import Architecture
 from model.formats import hf
@@ -83,5 +84,8 @@ def from_gsm8k(name: str, file: Path, updates: int) -> Workload:
     lengths = [len(tokenizer.encode(template.render(each["prompt"] + each["completion"], []))) for each in records]
     # Eight examples an update, from the first stretch that fills whole rows as a long file would.
     count, room = 8 * updates, 2 * 896 * updates
-    first = next(start for start in range(len(lengths)) if 0.96 < sum(lengths[start : start + count]) / room < 0.975)
-    return Workload(SMOL, records[first : first + count], 896, 2, "trl --micro 2")
+    windows = (np.array(lengths[start : start + count]) for start in range(len(lengths) - count))
+    first = next(
+        n for n, each in enumerate(windows) if each.sum() > 0.97 * room and len(_pack(each, 896)[1]) == 2 * updates
+    )
+    return Workload(SMOL, records[first : first + count], 896, 2, "trl --micro 4")

@@ -10,6 +10,7 @@ import typer
 
 from train import console
 from train.errors import BAD_INPUT, INPUT_ERRORS, RUN_AGAIN, ConfigError, Interrupted, TrainingError
+from train.host import restart_with_one_heap
 
 if TYPE_CHECKING:
     from train.config import Config
@@ -148,12 +149,16 @@ def _has_peers() -> bool:
     return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
 
 
+def _spelled_out(arguments: list[str]) -> list[str]:
+    first = arguments[0] if arguments else "--help"
+    has_no_command = (first.startswith("-") or "=" in first) and first not in ("-h", "--help")
+    return ["train", *arguments] if has_no_command else arguments or [first]
+
+
 def run_command(arguments: list[str]) -> int:
     """Run a command line, and return its exit status."""
-    if arguments and (arguments[0].startswith("-") or "=" in arguments[0]) and arguments[0] not in ("-h", "--help"):
-        arguments = ["train", *arguments]
     try:
-        app(arguments or ["--help"], prog_name="podtune")
+        app(_spelled_out(arguments), prog_name="podtune")
     except SystemExit as stop:
         return int(stop.code or 0)
     except INPUT_ERRORS as error:
@@ -174,6 +179,8 @@ def run_command(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    if _spelled_out(sys.argv[1:])[0] == "train":
+        restart_with_one_heap()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _interrupt)
     status = run_command(sys.argv[1:])

@@ -1,8 +1,6 @@
 """Starting this machine's devices, and planning and loading a model on them."""
 
-import ctypes
 import os
-import platform
 from pathlib import Path
 
 import jax
@@ -12,13 +10,11 @@ from train.cluster import Cluster
 from train.config import ParallelConfig
 from train.console import warn
 from train.errors import ConfigError
+from train.host import extra_for_accelerator
 from train.plan.hardware import GPU_MEMORY_SHARE, Hardware, host_memory_bytes, present_hardware
 from train.plan.planner import Plan, make_plan, refusal
 from train.plan.search import kernel_for
 from train.recipe import Recipe
-
-TPU_PCI_IDS = ("0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def configure_process() -> None:
@@ -28,26 +24,6 @@ def configure_process() -> None:
     os.environ.setdefault(
         "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(host_memory_bytes() >> 30)
     )  # for offloading; else 64
-    # One arena, so that `keep_freed_memory` also reaches XLA's threads.
-    if platform.libc_ver()[0] == "glibc" and (os.cpu_count() or 1) <= 32:
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
-
-
-def keep_freed_memory() -> None:
-    """On a CPU each program frees its working space. Faulting it in again takes a sixth of the time."""
-    if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
-        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
-
-
-def extra_for_accelerator(root: Path) -> str | None:
-    """The extra that drives this machine's accelerator, if it has one."""
-    if (root / "dev/nvidiactl").exists():
-        return "cuda"
-    for device in root.glob("sys/bus/pci/devices/*/device"):
-        if device.read_text().strip() in TPU_PCI_IDS and device.with_name("vendor").read_text().strip() == "0x1ae0":
-            return "tpu"
-    return None
 
 
 def start_devices() -> Hardware:
@@ -59,7 +35,7 @@ def start_devices() -> Hardware:
             "Install podtune's tpu or cuda extra, or set JAX_PLATFORMS=cpu."
         ) from None
     chose_cpu = "cpu" in (jax.config.jax_platforms or "")  # type: ignore[attr-defined]
-    if devices[0].platform == "cpu" and not chose_cpu and (extra := extra_for_accelerator(Path("/"))):
+    if devices[0].platform == "cpu" and not chose_cpu and (extra := extra_for_accelerator()):
         raise ConfigError(
             f"This machine has an accelerator, but JAX sees only the CPU. Install podtune's {extra} extra "
             f"(pip install '.[{extra}]' in its folder), or set JAX_PLATFORMS=cpu to use the CPU."

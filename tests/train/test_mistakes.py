@@ -10,8 +10,8 @@ import yaml
 
 from tests.formats.support import edit_json, edit_tensors
 from tests.train.support import chats, pairs, write_config, write_lines
-from train import devices
 from train.config_file import load_config
+from train.host import extra_for_accelerator
 
 # The arguments, then what the message must hold. A line that starts with KEY= overrides a good configuration.
 MISTAKES = """
@@ -160,4 +160,4 @@ def test_an_accelerator_is_recognised_without_its_driver(files, extra, tmp_path)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert devices.extra_for_accelerator(tmp_path) == extra
+    assert extra_for_accelerator(tmp_path) == extra
