@@ -5,6 +5,9 @@ CONSTRAINTS ?= constraints.txt
 # Further extras, such as EXTRAS=cuda.
 EXTRAS ?=
 
+# Packages are compiled as they are first imported, which is quicker than compiling all of them.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint $(CONSTRAINTS)
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 5
