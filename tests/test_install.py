@@ -17,6 +17,11 @@ def test_help_imports_nothing_heavy():
     assert not {"jax", "numpy", "pydantic", "torch"} & set(printed)
 
 
+def test_training_does_not_import_torch_even_where_it_is_installed():
+    code = "import sys, train.run; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0
+
+
 def test_an_accelerator_that_was_asked_for_and_is_absent_is_an_error(tmp_path):
     command = [sys.executable, "-m", "train", "--config", "tiny.yaml"]
     done = subprocess.run(command, env=environment(JAX_PLATFORMS="rocm"), cwd=tmp_path, capture_output=True, text=True)

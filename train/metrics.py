@@ -11,15 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from etils import epath
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import RecordWriter
 
 from train.checkpoint import Progress
 from train.config import Config
 from train.errors import ConfigError
 from train.record import fixed_settings
 from train.storage import is_remote
+from train.tensorboard import Events
 
 FILE = "metrics.jsonl"
 UPLOAD_SECONDS = 60
@@ -64,17 +62,11 @@ class Metrics:
         self.size = self._lines.truncate(min(kept_bytes, self._lines.tell()))
 
         self._events_name = f"tensorboard/events.out.tfevents.{time.time():.6f}.podtune"
-        (self._folder / "tensorboard").mkdir(exist_ok=True)
-        self._events = RecordWriter(str(self._folder / self._events_name))
-        self._event(file_version="brain.Event:2")
-        self._event(step=step + bool(step), session_log=SessionLog(status=SessionLog.START))  # hides later steps
-        self._wandb = config.log.wandb and _start_wandb(config, output, self._folder)
+        self._curves = [Events(self._folder / self._events_name, step)]
+        if config.log.wandb:
+            self._curves.append(_start_wandb(config, output, self._folder))
         self._uploader = ThreadPoolExecutor(1)
         self._uploaded_at = time.monotonic()
-
-    def _event(self, **fields: Any) -> None:
-        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
-        self._events.flush()
 
     def write(self, line: dict[str, Any]) -> None:
         # JSON has no NaN.
@@ -84,10 +76,8 @@ class Metrics:
         }
         self.size += self._lines.write(f"{json.dumps(line)}\n".encode())
         numbers = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
-        self._event(step=line["step"], summary=Summary(value=values))
-        if self._wandb:
-            self._wandb.log(numbers, step=line["step"])
+        for curves in self._curves:
+            curves.log(numbers, step=line["step"])
         if self._spool and time.monotonic() > self._uploaded_at + UPLOAD_SECONDS:
             self._uploaded_at = time.monotonic()
             self._uploader.submit(self._copy_out)
@@ -105,8 +95,7 @@ class Metrics:
         self.flush()
         self._uploader.shutdown()
         self._lines.close()
-        self._events.close()
-        if self._wandb:
-            self._wandb.finish()
+        for curves in self._curves:
+            curves.finish()
         if self._spool:
             self._spool.cleanup()
