@@ -1,7 +1,8 @@
 """The configuration's schema. Its descriptions are the reference manual."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -42,13 +43,28 @@ def key(default: Any, description: str) -> Any:
     return Field(default, description=description)
 
 
+def nested_types(annotation: Any) -> Iterator[Any]:
+    """The annotation, and every type and literal value inside it."""
+    yield annotation
+    for inner in get_args(annotation):
+        yield from nested_types(inner)
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _empty_is_default(cls, given: Any) -> Any:
-        return {} if given is None else given
+    def _as_typed(cls, given: Any) -> Any:
+        """An empty section has its defaults, and a choice may be in any letter case."""
+        if not isinstance(given, dict):
+            return {} if given is None else given
+
+        def spelled(name: Any, value: Any) -> Any:
+            choices = nested_types(cls.model_fields[name].annotation) if name in cls.model_fields else ()
+            return value.lower() if isinstance(value, str) and value.lower() in choices else value
+
+        return {name: spelled(name, value) for name, value in given.items()}
 
 
 class ModelConfig(Section):

@@ -4,7 +4,6 @@ import difflib
 import os
 import re
 import reprlib
-import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -112,10 +111,7 @@ def schema_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator
     """Each dotted key with its pydantic field, sections included."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
-        pending = [field.annotation]
-        while pending:
-            kind = pending.pop()
-            pending += typing.get_args(kind)
+        for kind in nested_types(field.annotation):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from schema_keys(kind, f"{prefix}{name}.")
 
