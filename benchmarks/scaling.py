@@ -41,7 +41,8 @@ def run(examples: int, updates: int, layers: int) -> str:
     return (
         f"{examples:,} examples, {updates} updates, {layers} layers: {each * 1e6:.0f} us a token, "
         f"{lines[-1]['peak_memory_gib']:.2f} GiB, {sum(compiling):.1f} s compiling, "
-        f"{statistics.mean(waiting) * 1e3:.2f} of {statistics.mean(column(lines, 'seconds')) * 1e3:.0f} ms an update waiting for data"
+        f"{statistics.mean(waiting) * 1e3:.2f} of {statistics.mean(column(lines, 'seconds')) * 1e3:.0f} ms "
+        "an update waiting for data"
     )
 
 

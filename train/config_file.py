@@ -12,7 +12,7 @@ import yaml
 from etils import epath
 from pydantic import BaseModel, ValidationError
 
-from train.config import Config
+from train.config import Config, nested_types
 from train.errors import ConfigError
 
 # A wheel holds the shipped configurations inside this package; a checkout, beside it.
@@ -46,6 +46,8 @@ def _parse(text: bytes | str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if ("\xa0" in text) if isinstance(text, str) else ("\xa0".encode() in text):
+            hint += " It holds a no-break space, as text from a web page may. Retype that as a plain one."
         raise ConfigError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{origin}: not readable as YAML in UTF-8: {str(error).splitlines()[0]}") from None

@@ -17,6 +17,7 @@ from train.host import extra_for_accelerator
 MISTAKES = """
 --config absent.yaml | no configuration file absent.yaml | llama3_8b.yaml
 --config tabs.yaml | tabs.yaml, line 2 | spaces, not tabs
+--config pasted.yaml | pasted.yaml, line 2 | no-break space
 --config twice.yaml | output is given twice | line 2
 --config list.yaml | key: value | podtune init
 --config empty.yaml | output is required | data.train is required
@@ -94,6 +95,7 @@ def folder(inputs, settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mistakes")
     texts = {
         "tabs.yaml": "run:\n\tsteps: 3\n",
+        "pasted.yaml": "output:\xa0run\nmodel:\n",
         "twice.yaml": "output: a\noutput: b\n",
         "list.yaml": "- output\n",
         "empty.yaml": "",
@@ -144,7 +146,9 @@ def test_a_mistake_is_explained(line, folder, eight_devices, command, monkeypatc
     "encode", [lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(), lambda text: text.encode("utf-16")]
 )
 def test_a_configuration_saved_on_windows_is_the_same(encode, config, tmp_path):
-    (tmp_path / "saved.yaml").write_bytes(encode(yaml.safe_dump(config).replace("0.003", "3e-3")))
+    (tmp_path / "saved.yaml").write_bytes(
+        encode(yaml.safe_dump(config).replace("0.003", "3e-3").replace("never", "Never"))
+    )
     assert load_config(str(tmp_path / "saved.yaml"), {}) == load_config(config, {})
 
 
