@@ -6,11 +6,15 @@ checkpoints/STEP/weights     float32 master weights
                  progress    a few numbers; the position in the data is one of them
 """
 
+import contextlib
+import gc
 import itertools
 import json
 import logging
 import math
 import re
+import sys
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,6 +116,17 @@ def _chunking(array: Array) -> ocp.SaveArgs:
     return ocp.SaveArgs(chunk_byte_size=max(layer_bytes, SMALLEST_CHUNK_BYTES), shard_axes=(0,))
 
 
+@contextlib.contextmanager
+def _abandoned_reads_unreported() -> Iterator[None]:
+    """When one read fails orbax drops the others, and each would print a traceback as it is collected."""
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    try:
+        yield
+    finally:
+        gc.collect()
+        sys.unraisablehook = hook
+
+
 class Checkpoints:
     def __init__(self, output: epath.Path, keep: int, cluster: Cluster) -> None:
         self.folder, self.keep, self.cluster = output / "checkpoints", keep, cluster
@@ -177,10 +192,11 @@ class Checkpoints:
         for step in reversed(steps):
             trained: dict[str, Trained] = {}
             progress, problem = Progress(), None
-            try:
-                trained, progress = self._read(abstract, self.folder / str(step))
-            except Exception as error:  # damage surfaces as many types, bare Exception among them
-                problem = _reason(error)
+            with _abandoned_reads_unreported():
+                try:
+                    trained, progress = self._read(abstract, self.folder / str(step))
+                except Exception as error:  # damage surfaces as many types, bare Exception among them
+                    problem = _reason(error)
             problem = next(filter(None, self.cluster.share(problem)), None)
             if problem and NEWER in problem:
                 raise ConfigError(f"Checkpoint {step} in {self.folder}: {problem}. Upgrade to resume it.")

@@ -59,7 +59,7 @@ def test_a_sharded_checkpoint_converts_without_its_optimiser_state(tmp_path):
     from train.step import Trained
 
     arrays = write_model(tmp_path / "start")
-    mesh = make_mesh(MeshShape(data=2, fsdp=2, tensor=2), jax.devices())
+    mesh = make_mesh(MeshShape(data=2, fsdp=2, tensor=2), jax.local_devices())
     trained = {
         name: Trained(*[load_weight(lambda name, index: arrays[name][index], name, spec, mesh, np.float32)] * 3)
         for name, spec in TINY.weights.items()

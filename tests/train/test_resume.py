@@ -108,6 +108,7 @@ def test_a_longer_run_keeps_its_warm_up_and_stretches_the_decay(config, run, unb
     assert_identical(read_all(run / "hf"), read_all(run / "checkpoints/40"))
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("damage", ["flipped", "truncated", "incomplete"])
 def test_a_damaged_checkpoint_is_kept_and_the_one_before_is_used(damage, config, run, unbroken, capsys):
     shutil.rmtree(run / "hf")
