@@ -16,6 +16,6 @@ def test_it_resumes_as_the_unbroken_run_went_on(file, visible_devices, tmp_path,
     lines = api.train(file, {"run.steps": 5, "export.formats": ["hf"], "cache": "auto"})
     said = capsys.readouterr().err
     assert "Resuming after update 2" in said
-    assert "Scoring 6 rows" in said  # of 12; the others' scores are stored
+    assert "Scoring 4 rows" in said  # of 10; the others' scores are stored
     assert "before:" in said
     assert column(lines, "loss") == pytest.approx(read_json(Path("unbroken_losses.json")), abs=1e-5)
