@@ -39,7 +39,7 @@ def case(request, inputs, tmp_path):
     if request.param == "tiny":
         source, conversations, length = inputs / "base", [chat["messages"] for chat in chats(5 * ROWS)], 96
     else:
-        source, conversations, length = smol_folder(), gsm8k(request.getfixturevalue("shared"))[: 5 * ROWS], 384
+        source, conversations, length = smol_folder(), gsm8k(request.getfixturevalue("shared"))[: 5 * ROWS], 512
 
     def train(rate, records=None, **more):
         config = {

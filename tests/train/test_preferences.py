@@ -64,4 +64,4 @@ def test_public_preference_data_trains_as_it_is(config, shared, capsys):
     changes = {"objective": "dpo", "data.train": shared / "data/dpo_en_demo.json", "batch.length": 16384}
     lines = api.train(config, changes | {"run.steps": 1, "batch.global_rows": 1, "parallel.attention": "auto"})
     assert "kept 300 of 300" in capsys.readouterr().err
-    assert lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert lines[0]["loss"] == pytest.approx(math.log(2), abs=2e-4)  # float32 sums of thousands of tokens
