@@ -59,7 +59,7 @@ def test_another_model_as_the_reference(config, inputs, tmp_path):
     assert lines[0]["eval_reward_accuracy"] == sum(margin > 0 for margin in margins) / 5
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_public_preference_data_trains_as_it_is(config, shared, capsys):
     changes = {"objective": "dpo", "data.train": shared / "data/dpo_en_demo.json", "batch.length": 16384}
     lines = api.train(config, changes | {"run.steps": 1, "batch.global_rows": 1, "parallel.attention": "auto"})
