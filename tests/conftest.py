@@ -1,6 +1,5 @@
 import importlib.metadata
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,12 +10,7 @@ from pathlib import Path
 
 import pytest
 
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
-
+from tests.train.support import free_port
 
 EMULATOR_PORT = free_port()
 EMULATOR = f"http://127.0.0.1:{EMULATOR_PORT}"

@@ -14,7 +14,7 @@ import logging
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,30 +58,28 @@ class Progress(BaseModel):
     checksums: dict[str, int] = {}
 
 
-class _FolderHandler(ocp.AsyncCheckpointHandler):
-    """Copies plain files into a checkpoint, under the same commit as the arrays."""
+class _FilesHandler(ocp.AsyncCheckpointHandler):
+    """Writes plain files into a checkpoint in the background, under the same commit as the arrays."""
 
-    async def async_save(self, directory: epath.Path, args: "_Folder") -> list[Any]:
-        async def copy() -> None:
-            for file in args.path.rglob("*") if jax.process_index() == 0 else ():
-                if file.is_file():
-                    target = directory / file.relative_to(args.path)
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    target.write_bytes(file.read_bytes())
+    async def async_save(self, directory: epath.Path, args: "_Files") -> list[Any]:
+        async def write() -> None:
+            for name, content in args.contents.items() if jax.process_index() == 0 else ():
+                (directory / name).parent.mkdir(parents=True, exist_ok=True)
+                (directory / name).write_bytes(content())
 
-        return [ocp.future.CommitFutureAwaitingContractedSignals(copy())]
+        return [ocp.future.CommitFutureAwaitingContractedSignals(write())]
 
-    def save(self, directory: epath.Path, args: "_Folder") -> None:
+    def save(self, directory: epath.Path, args: "_Files") -> None:
         raise TypeError("Checkpoints are saved asynchronously.")
 
     def restore(self, directory: epath.Path, args: Any = None) -> Path:
         return Path(directory)
 
 
-@ocp.args.register_with_handler(_FolderHandler, for_save=True, for_restore=True)
+@ocp.args.register_with_handler(_FilesHandler, for_save=True, for_restore=True)
 @dataclass
-class _Folder(ocp.args.CheckpointArgs):
-    path: Path
+class _Files(ocp.args.CheckpointArgs):
+    contents: dict[str, Callable[[], bytes]]
 
 
 def _items(trained: dict[str, Trained]) -> dict[str, Any]:
@@ -102,10 +100,10 @@ def _is_on_host(trained: dict[str, Trained]) -> bool:
     return any(state.weight.sharding.memory_kind == "pinned_host" for state in trained.values())
 
 
-def checksums(trained: dict[str, Trained]) -> dict[str, int]:
+def checksums(trained: dict[str, Trained]) -> dict[str, Array]:
     """The same on every mesh. Storage does not check the bytes of an uncompressed chunk."""
     pieces = [{name: state} for name, state in trained.items()] if _is_on_host(trained) else [trained]
-    return {name: int(total) for piece in pieces for name, total in _sums_of_bits(piece).items()}
+    return {name: total for piece in pieces for name, total in _sums_of_bits(piece).items()}
 
 
 def _chunking(array: Array) -> ocp.SaveArgs:
@@ -143,8 +141,8 @@ class Checkpoints:
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         for item in ("weights", "optimizer"):
             handlers.add(item, ocp.args.PyTreeSave, self._arrays)
-        handlers.add("model", _Folder, _FolderHandler())
-        handlers.add("progress", ocp.args.JsonSave, ocp.JsonCheckpointHandler("progress.json"))
+        for item in ("model", "progress"):
+            handlers.add(item, _Files, _FilesHandler())
         composite = ocp.CompositeCheckpointHandler(handler_registry=handlers)
         self._writer = ocp.AsyncCheckpointer(composite, timeout_secs=SAVE_TIMEOUT_SECONDS)
         self._background = ThreadPoolExecutor(1)
@@ -156,8 +154,15 @@ class Checkpoints:
         items = {
             name: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree)) for name, tree in _items(trained).items()
         }
-        summary = ocp.args.JsonSave(progress.model_dump() | {"checksums": checksums(trained)})
-        arguments = ocp.args.Composite(**items, model=_Folder(model_files), progress=summary)
+        sums = checksums(trained)  # dispatched now, and waited for only in the background
+
+        def summary() -> bytes:
+            return json.dumps(progress.model_dump() | {"checksums": jax.tree.map(int, sums)}).encode()
+
+        files = {
+            str(file.relative_to(model_files)): file.read_bytes for file in model_files.rglob("*") if file.is_file()
+        }
+        arguments = ocp.args.Composite(**items, model=_Files(files), progress=_Files({"progress.json": summary}))
         if is_remote(self.folder) and self.cluster.is_first:
             write_whole(self.folder / SAVING, str(progress.step))
         self._writer.save(self.folder / str(progress.step), args=arguments)
@@ -202,7 +207,7 @@ class Checkpoints:
                 raise ConfigError(f"Checkpoint {step} in {self.folder}: {problem}. Upgrade to resume it.")
             if problem and re.search(NOT_DAMAGE, problem):
                 raise TrainingError(f"Checkpoint {step} in {self.folder} cannot be read at present: {problem}")
-            if not problem and checksums(trained) == progress.checksums:
+            if not problem and jax.tree.map(int, checksums(trained)) == progress.checksums:
                 return trained, progress
             warn(f"Checkpoint {step} is damaged: {problem or 'its arrays are not the ones that were saved'}")
         raise ConfigError(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -11,10 +12,14 @@ import numpy as np
 import yaml
 from etils import epath
 
-from tests.conftest import free_port
-
 ROOT = Path(__file__).parents[2]
 ARCHITECTURE = {"layers": 2, "hidden_size": 32, "heads": 4, "kv_heads": 2, "mlp_size": 48, "vocab_size": 264}
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def chats(count, seed=0):

@@ -1,8 +1,11 @@
 import json
+import re
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.collectives import bytes_received
+from benchmarks.plan_table import faults, inspect
 from model.sharding import MeshShape
 from tests.model.support import mesh_of
 from train import api
@@ -61,8 +64,6 @@ def test_fsdp_crosses_slow_links_when_it_must():
     ("target", "advice"), [("v6e-1", r"is v6e-4\. .*try LoRA"), ("v5e-1", r"is v5e-\d+\. .*try QLoRA")]
 )
 def test_a_misfit_names_a_larger_slice_and_a_lighter_method(target, advice):
-    import re
-
     recipe, plan = estimated(target)
     assert not plan.fits
     assert re.search(advice, refusal(recipe, ParallelConfig(), plan))
@@ -107,11 +108,25 @@ def test_collectives_are_counted_through_loops():
     assert bytes_received(program.lower(jax.numpy.ones((5, 400))).compile().as_text(), 1) == 5 * 300 * 4
 
 
+@pytest.mark.parametrize(
+    ("shape", "fault"),
+    [
+        ("f32[114688,16128]", "logits"),
+        ("bf16[16,32,896,896]", "attention matrix"),
+        ("bf16[32,14336,4096]", "unsharded"),
+    ],
+)
+def test_the_search_for_forbidden_arrays_finds_them(shape, fault):
+    recipe, plan = estimated("v6e-8", **{"parallel.micro_rows": 16, "parallel.mesh.fsdp": 8})
+    (found,) = faults(
+        f"{shape} f32[4096,16128] bf16[1,14336,4096]", SimpleNamespace(recipe=recipe, layout=plan.chosen.layout)
+    )
+    assert found.startswith(fault)
+
+
 @pytest.mark.ci
 def test_the_8b_recipe_compiles_for_a_v6e_8_and_fits():
     pytest.importorskip("libtpu")
-    from benchmarks.plan_table import inspect
-
     facts = inspect("llama3_8b.yaml", "v6e-8")
     assert (facts["fits"], facts["offload"], facts["attention"], facts["compilations"]) == (True, "none", "splash", 1)
     assert facts["micro_tokens_per_chip"] >= 3584

@@ -150,7 +150,7 @@ def test_a_save_that_fails_in_the_background_fails_the_run(config, run, monkeypa
 
         return [checkpoint.ocp.future.CommitFutureAwaitingContractedSignals(fail())]
 
-    monkeypatch.setattr(checkpoint._FolderHandler, "async_save", full_disk)
+    monkeypatch.setattr(checkpoint._FilesHandler, "async_save", full_disk)
     with pytest.raises(TrainingError, match="No space left on device"):
         api.train(config, SAVING | {"run.steps": 7, "run.keep": 1})
     assert [name for name in folders(run) if name.isdecimal()] == ["2", "4", "6"]
