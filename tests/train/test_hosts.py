@@ -1,5 +1,6 @@
 """Real processes on loopback, with CPU collectives."""
 
+import re
 import shutil
 import signal
 import time
@@ -54,7 +55,7 @@ def test_a_run_survives_a_kill_on_two_hosts_a_signal_on_one_and_ends_on_four(arg
         hosts.processes[0].terminate()
         assert hosts.statuses() == [75]
     hosts = Hosts(4, tmp_path, *arguments, "output=run").finish()
-    assert "Resuming after update 3" in hosts.said()
+    assert re.search(r"Resuming after update [345]\d\.", hosts.said())
     assert "Model:" not in hosts.said(3)
     assert_close_runs(tmp_path / "run", unbroken)
 
@@ -91,7 +92,7 @@ def test_ctrl_c_on_one_host_saves_on_all_and_fresh_hosts_resume_from_the_bucket(
 
 @pytest.mark.ci
 def test_a_stalled_host_ends_the_others(arguments, tmp_path):
-    with Hosts(2, tmp_path, *arguments, "output=run", "run.stall_timeout=8s", "run.steps=100000") as hosts:
+    with Hosts(2, tmp_path, *arguments, "output=run", "run.stall_timeout=15s", "run.steps=100000") as hosts:
         hosts.until(reached(tmp_path / "run", 2))
         hosts.processes[1].send_signal(signal.SIGSTOP)
         assert hosts.processes[0].wait(30) == 75

@@ -1,13 +1,16 @@
 import json
 import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.collectives import bytes_received
-from benchmarks.plan_table import faults, inspect
+from benchmarks.plan_table import faults
 from model.sharding import MeshShape
 from tests.model.support import mesh_of
+from tests.train.support import environment
 from train import api
 from train.config import ParallelConfig
 from train.config_file import SHIPPED, load_config
@@ -17,6 +20,14 @@ from train.plan.hardware import CHIPS, GIB, named_hardware
 from train.plan.planner import make_plan, refusal
 from train.recipe import recipe_for
 from train.start import stated_adapter
+
+
+def inspected(target):
+    """In a process of its own, without the flags that make tiny models compile quickly."""
+    code = (
+        f"import json, benchmarks.plan_table as table; print(json.dumps(table.inspect('llama3_8b.yaml', '{target}')))"
+    )
+    return json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment(optimised=True)))
 
 
 def estimated(target, name="llama3_8b.yaml", rows_per_chip=32, **overrides):
@@ -127,7 +138,7 @@ def test_the_search_for_forbidden_arrays_finds_them(shape, fault):
 @pytest.mark.ci
 def test_the_8b_recipe_compiles_for_a_v6e_8_and_fits():
     pytest.importorskip("libtpu")
-    facts = inspect("llama3_8b.yaml", "v6e-8")
+    facts = inspected("v6e-8")
     assert (facts["fits"], facts["offload"], facts["attention"], facts["compilations"]) == (True, "none", "splash", 1)
     assert facts["micro_tokens_per_chip"] >= 3584
     assert facts["estimated_memory_gib"] == pytest.approx(facts["memory_gib"], rel=0.15)
