@@ -37,7 +37,6 @@ def saving(folder: Path) -> None:
     for step in range(1, 5):
         started = time.perf_counter()
         checkpoints.save(state, Progress(step=step), folder / "files")
-        jax.jit(jax.numpy.negative)(step).block_until_ready()  # the device is free for the next update
         held = time.perf_counter() - started
         checkpoints.wait()
         times.append((held, time.perf_counter() - started))

@@ -154,15 +154,12 @@ class Checkpoints:
         items = {
             name: ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree)) for name, tree in _items(trained).items()
         }
-        sums = checksums(trained)  # dispatched now, and waited for only in the background
-
-        def summary() -> bytes:
-            return json.dumps(progress.model_dump() | {"checksums": jax.tree.map(int, sums)}).encode()
-
+        # Summing in the background would hold a CPU up for longer, as it competes with the writer.
+        summary = json.dumps(progress.model_dump() | {"checksums": jax.tree.map(int, checksums(trained))})
         files = {
             str(file.relative_to(model_files)): file.read_bytes for file in model_files.rglob("*") if file.is_file()
         }
-        arguments = ocp.args.Composite(**items, model=_Files(files), progress=_Files({"progress.json": summary}))
+        arguments = ocp.args.Composite(**items, model=_Files(files), progress=_Files({"progress.json": summary.encode}))
         if is_remote(self.folder) and self.cluster.is_first:
             write_whole(self.folder / SAVING, str(progress.step))
         self._writer.save(self.folder / str(progress.step), args=arguments)
