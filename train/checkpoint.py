@@ -27,12 +27,13 @@ from etils import epath
 from jax import Array
 from pydantic import BaseModel
 
+from model.formats.files import file_names, is_remote
 from model.formats.orbax import complete_steps
 from train.cluster import Cluster
 from train.console import warn
 from train.errors import ConfigError, TrainingError
 from train.step import Trained
-from train.storage import is_remote, move_folder, names, write_whole
+from train.storage import move_folder, write_whole
 
 VERSION = 1
 SMALLEST_CHUNK_BYTES, CHUNK_BYTES = 1 << 20, 64 << 20
@@ -227,7 +228,7 @@ class Checkpoints:
 
     def clear_after(self, step: int, reason: str) -> None:
         """Make way for the saves after `step`. Whatever might be of use is renamed, not deleted."""
-        present, complete = names(self.folder), complete_steps(self.folder)
+        present, complete = file_names(self.folder), complete_steps(self.folder)
         cut_short = {(self.folder / SAVING).read_text()} - set(map(str, complete)) if SAVING in present else set()
         for name in reversed(present):
             if ".orbax-checkpoint-tmp" in name or name in cut_short:

@@ -12,10 +12,11 @@ from typing import Any
 import psutil
 from etils import epath
 
+from model.formats.files import is_remote
 from train.cluster import leave
 from train.console import say
 from train.errors import ConfigError
-from train.storage import is_remote, write_whole
+from train.storage import write_whole
 
 FILE = ".claim"
 REFRESH_SECONDS, STALE_SECONDS = 10, 35

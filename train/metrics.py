@@ -12,11 +12,11 @@ from typing import Any
 
 from etils import epath
 
+from model.formats.files import is_remote
 from train.checkpoint import Progress
 from train.config import Config
 from train.errors import ConfigError
 from train.record import fixed_settings
-from train.storage import is_remote
 from train.tensorboard import Events
 
 FILE = "metrics.jsonl"

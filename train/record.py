@@ -8,9 +8,10 @@ from typing import Any
 from etils import epath
 from pydantic import BaseModel, ValidationError
 
+from model.formats.files import file_names
 from train.config import Config
 from train.errors import ConfigError
-from train.storage import names, write_whole
+from train.storage import write_whole
 
 FILE, VERSION = "run.json", 1
 MAY_CHANGE = ("output", "parallel", "run", "cache", "export", "log")
@@ -55,7 +56,7 @@ class Record(BaseModel):
 def read_record(output: epath.Path) -> Record | None:
     if output.exists() and not output.is_dir():
         raise ConfigError(f"output: {output} is a file. Name a folder.")
-    present = names(output)
+    present = file_names(output)
     if FILE not in present:
         if clashes := sorted(WRITTEN_BY_A_RUN.intersection(present)):
             raise ConfigError(

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from etils import epath
 
+from model.formats.files import file_names
 from model.formats.orbax import complete_steps, describe
 from model.formats.stored import fingerprint
 from train import devices
@@ -40,7 +41,7 @@ from train.report import write_report
 from train.samples import Samples
 from train.settle import settle, summary
 from train.start import Start, named_tokens, stated_adapter, stored_dtype
-from train.storage import copy_missing, names, write_whole
+from train.storage import copy_missing, write_whole
 
 EXPORTS = {"hf": ("hf", "config.json"), "adapter": ("peft", "adapter_config.json")}  # the format, and its last file
 
@@ -188,7 +189,7 @@ class Run:
         plan = devices.plan_here(recipe, parallel, self.hardware, self.updates.usual_rows, self.cluster)
         if remote:  # JAX writes them on one host, which on a pod need not be the first
             copy_missing(
-                programs, remote / "programs", [name for name in names(epath.Path(programs)) if name[0] != "."]
+                programs, remote / "programs", [name for name in file_names(epath.Path(programs)) if name[0] != "."]
             )
         self.record.plans[self.hardware.name] = {"asked": asked, "chosen": plan.chosen.layout.settings()}
         self.config = config.replace({"parallel": plan.chosen.layout.settings()})

@@ -6,12 +6,10 @@ from pathlib import Path
 import fsspec.config
 from etils import epath
 
+from model.formats.files import file_names, is_remote
+
 # gcsfs would answer from its first listing of a folder for ever, and so miss what other hosts write.
 fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
-
-
-def is_remote(path: epath.Path) -> bool:
-    return "://" in str(path)
 
 
 def write_whole(path: epath.Path, content: str | bytes) -> None:
@@ -27,16 +25,9 @@ def move_folder(source: epath.Path, destination: epath.Path) -> None:
     fsspec.url_to_fs(str(source))[0].mv(str(source), str(destination), recursive=True)
 
 
-def names(folder: epath.Path) -> list[str]:
-    try:
-        return sorted(path.name for path in folder.iterdir())
-    except FileNotFoundError:
-        return []
-
-
 def copy_missing(source: epath.Path | Path, destination: epath.Path | Path, wanted: list[str] | None = None) -> None:
     """Copy a folder's files, which never change once written."""
     source, destination = epath.Path(source), epath.Path(destination)
-    for name in set(names(source) if wanted is None else wanted) - set(names(destination)):
+    for name in set(file_names(source) if wanted is None else wanted) - set(file_names(destination)):
         destination.mkdir(parents=True, exist_ok=True)
         write_whole(destination / name, (source / name).read_bytes())
