@@ -11,7 +11,7 @@ import time
 
 from benchmarks.collectives import bytes_received, shapes
 from train.config_file import load_config, parse_overrides
-from train.plan.command import plan_facts, plan_for
+from train.planning import plan_facts, plan_for
 
 LEAST = "parallel.micro_rows=1 parallel.remat=full parallel.offload=none"
 CASES = [

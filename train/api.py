@@ -21,11 +21,11 @@ from train.config_file import config_text, load_config
 from train.convert import convert
 from train.errors import BAD_INPUT, ConfigError, Interrupted, TrainingError
 from train.generate import Speaker
-from train.inspection import preview_job
 from train.job import default_cache, output_folder
 from train.metrics import read_metrics
 from train.objectives import Batch, Objective, sequence_sums
-from train.plan.command import plan_facts, plan_for
+from train.planning import plan_facts, plan_for
+from train.preview import preview_job
 from train.starter import starter_config as init
 from train.storage import write_whole
 

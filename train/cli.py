@@ -72,7 +72,7 @@ def preview(
     examples = examples or ("all" if as_json else "3")
     if examples != "all" and not examples.isdecimal():
         raise ConfigError(f"--examples takes a number or `all`, not {examples!r}.")
-    from train.inspection import preview_job
+    from train.preview import preview_job
 
     preview_job(config, None if examples == "all" else int(examples), as_json)
 
@@ -87,7 +87,7 @@ def plan(
     """Say whether the run fits a machine, and how it would run there."""
     config = _load(file, overrides)
     from train.devices import configure_process
-    from train.plan.command import show_plan
+    from train.planning import show_plan
 
     configure_process()
     show_plan(config, target, as_json)

@@ -59,9 +59,9 @@ class Evaluator:
         with contextlib.closing(load(rows, requests)) as batches:
             for request, loaded in zip(requests, batches, strict=True):
                 reference = np.zeros(loaded.tokens.shape, np.float32)
-                for place, row in np.ndenumerate(request):
-                    if references is not None and row >= 0:
-                        known = references[rows.members(int(row))].ravel()
+                if references is not None:
+                    for place in zip(*np.nonzero(request >= 0), strict=True):
+                        known = references[rows.members(int(request[place]))].ravel()
                         reference[place][: len(known)] = known
                 yield Batch(*loaded, request.astype(np.int32), reference)
 

@@ -1,5 +1,6 @@
 """Show what a run would train on, without loading weights or starting an accelerator."""
 
+import datetime
 import io
 import itertools
 import json
@@ -12,10 +13,20 @@ from rich.text import Text
 from data.packing import Rows
 from data.prepare import Corpus
 from data.tokenizer import Tokenizer
+from train.config import Config
 from train.console import inert, warn
+from train.job import open_source, prepare_job
 
 BINS = 10
 BAR_WIDTH = 40
+
+
+def preview_job(config: Config, examples: int | None, as_json: bool) -> None:
+    stored, architecture = open_source(config, only_if_needed=config.tokenizer.source is not None)
+    job = prepare_job(config, stored, architecture, datetime.date.today(), publish=True)
+    preview(job.corpus, job.tokenizer, job.rows, examples=examples, as_json=as_json)
+    for warning in job.warnings:
+        warn(warning)
 
 
 def preview(corpus: Corpus, tokenizer: Tokenizer, rows: Rows, *, examples: int | None, as_json: bool) -> None:

@@ -19,8 +19,8 @@ from jax.sharding import PartitionSpec as P
 
 from model.decoder import Decoder, Execution
 from model.sharding import RULES, abstract_sum, abstract_weight, gather
+from train.layout import Layout
 from train.objectives import Batch, sequence_sums
-from train.plan.layout import Layout
 from train.recipe import Recipe
 
 Arrays = dict[str, Array]

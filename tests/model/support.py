@@ -9,9 +9,9 @@ from model.decoder import Decoder, Execution
 from model.sharding import MeshShape, make_mesh
 from model.weights import load_weight
 from train.config import OptimizerConfig
+from train.layout import Layout
 from train.learner import Learner, fresh_state
 from train.objectives import Batch, next_token_loss
-from train.plan.layout import Layout
 from train.recipe import Recipe
 from train.step import Step
 from train.updates import MicroBatches

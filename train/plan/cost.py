@@ -8,8 +8,8 @@ import numpy as np
 from model.architecture import Architecture
 from model.decoder import REMAT_POLICIES
 from model.sharding import shard_size
+from train.layout import Layout
 from train.plan.hardware import Hardware
-from train.plan.layout import Layout
 from train.recipe import Recipe
 
 # Assumptions, where no vendor publishes a figure.

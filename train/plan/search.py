@@ -11,9 +11,9 @@ from model.lora import Adapter
 from model.sharding import MeshShape, mesh_problem
 from train.config import MeshConfig, ParallelConfig
 from train.errors import ConfigError
+from train.layout import Layout
 from train.plan.cost import Estimate, estimate
 from train.plan.hardware import CHIPS, GIB, Hardware, sizes
-from train.plan.layout import Layout
 from train.recipe import Recipe
 
 MARGIN = 0.04  # of a chip's memory is left free, for the runtime, the next batch and fragmentation
