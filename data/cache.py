@@ -20,8 +20,7 @@ from filelock import FileLock
 
 from data.tally import Tally
 
-# Raise this when the layout changes, or the ids or targets that the same input gives.
-VERSION = 1
+VERSION = 1  # of the layout
 TARGET = np.uint32(1 << 31)
 TOKENS, SEQUENCES, SUMMARY = "tokens.bin", "sequences.bin", "summary.json"
 

@@ -1,6 +1,7 @@
 """Turn one source's records into sequences of ids and targets, and count all that happens to them."""
 
 import bisect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -11,8 +12,8 @@ from tokenizers import Encoding
 
 from data.cache import TARGET
 from data.errors import BadExample, DataError
-from data.files import File, read_records
-from data.messages import reasoning
+from data.files import File, read_records, suffixes
+from data.messages import Message, reasoning
 from data.records import Chat, Pair, RecordReader, Tokenized
 from data.settings import DataSettings
 from data.tally import Tally
@@ -23,10 +24,12 @@ from data.values import check_text
 
 Notes = dict[str, str]  # what is worth a warning in one example: {kind: detail}
 
+REVISION = 2  # raise it when the same input gives other ids, targets or warnings, so that caches are built again
 BATCH_CHARACTERS = 500_000
 # After the first bad example we read on for a while, to report several at once.
 REPORTED_FAULTS = 8
 RECORDS_AFTER_A_FAULT = 5_000
+INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
 @dataclass
@@ -38,6 +41,10 @@ class Draft:
     is_chat: bool = False
     trained: list[Turn] = field(default_factory=list)
     muted: list[Turn] = field(default_factory=list)
+
+
+def _is_blank(message: Message) -> bool:
+    return not (message["content"].strip() or "tool_calls" in message or reasoning(message))
 
 
 class Encoder:
@@ -74,6 +81,7 @@ class Encoder:
 
     def _drafts(self, files: list[File]) -> Iterator[Draft]:
         tally, must_fail, since_fault = self.tally, self._settings.on_error == "fail", 0
+        is_tsv = [suffixes(file.path)[0] == ".tsv" for file in files]
         records = (
             ((index, line), record)
             for index, file in enumerate(files)
@@ -94,6 +102,10 @@ class Encoder:
                     tally.empty += 1
                 if absent := self._reader.absent_columns(record):
                     notes["a column of data.fields missing"] = absent[0]
+                if unused := self._reader.unused_columns(record):
+                    notes["a column that is not used"] = unused[0]
+                if is_tsv[place[0]] and any("\t" in cell and "\n" in cell for cell in record.values()):
+                    notes["tabs and line breaks in one cell, as when a stray quote joins rows"] = "kept"
                 for kind, detail in notes.items():
                     tally.note(kind, place, detail)
             except BadExample as fault:
@@ -110,11 +122,7 @@ class Encoder:
     def _draft(self, example: Chat | Tokenized | str, notes: Notes) -> Draft | None:
         if isinstance(example, Chat):
             trains_all = self._settings.loss_on == "all"
-            has_answer = any(
-                m["content"].strip() or "tool_calls" in m or reasoning(m)
-                for m in example.messages
-                if trains_all or m["role"] == "assistant"
-            )
+            has_answer = any(not _is_blank(m) for m in example.messages if trains_all or m["role"] == "assistant")
             return self._draft_chat(example, notes) if has_answer else None
         if isinstance(example, Tokenized):
             self._tokenizer.check_ids(example.ids)
@@ -170,13 +178,18 @@ class Encoder:
         found = {}
         inputs = [message["content"] for message in messages if message["role"] != "assistant"]
         if token := self._special.search("\n".join([*inputs, str(tools)])):
-            found["a special token spelled in user or tool text, where it is never a target"] = token[0]
+            harmless = ", where it is never a target" * (self._settings.loss_on != "all")
+            found[f"a special token spelled in user or tool text{harmless}"] = token[0]
         if any(message["role"] == "user" and not message["content"] for message in messages):
             found["an empty prompt"] = "kept"
         for turn in turns:
             message = messages[turn.message]
             beside_call = message["content"].rpartition(">")[2] if "tool_calls" in message else ""
-            if any(text.find(part.strip(), turn.start, turn.end) < 0 for part in (reasoning(message), beside_call)):
+            inline = INLINE_REASONING.match(message["content"])
+            parts = (reasoning(message), inline[1] if inline else "", beside_call)
+            if _is_blank(message):
+                found["an empty answer, which teaches the model to stop at once"] = f"message {turn.message + 1}"
+            if any(text.find(part.strip(), turn.start, turn.end) < 0 for part in parts):
                 found["reasoning, or text beside a call, that the template leaves out"] = f"message {turn.message + 1}"
             if self._tokenizer.backend.token_to_id(turn.stop) is None:
                 found["turns that end in several tokens; add the ending in tokenizer.special_tokens"] = turn.stop

@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import re
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather", ".csv
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 # What the `datasets` library writes beside the data.
 METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+NOTES = re.compile(r"(README|LICENSE)[-_A-Z]*(\.|$)|(?i:readme|license)(\.|$)")
 HEADER_LINES = 20
 BLOCK = 1 << 20
 
@@ -67,20 +69,25 @@ def suffixes(path: str) -> tuple[str, str]:
     return name.suffix, ""
 
 
-def find_files(location: str) -> list[File]:
-    """The data files of a file, folder, glob or URL, in order of name."""
+def find_files(location: str, left_out: list[str] | None = None) -> list[File]:
+    """The data files of a file, folder, glob or URL, in order of name. `left_out` gains those of other formats."""
     try:
         system, path = fsspec.core.url_to_fs(location, use_listings_cache=False)
         if system.isfile(path):
             if suffixes(path)[0] not in FORMATS:
                 raise DataError(f"{location}: unknown format. Its name must end in {', '.join(FORMATS)}.")
             return [File(location, system, path)]
-        matches = system.glob(path) if glob.has_magic(path) and not system.isdir(path) else [path]
-        paths = {found for match in matches for found in system.find(match) if _is_data(found, match)}
+        is_glob = glob.has_magic(path) and not system.isdir(path)
+        named = re.split(r"[*?[]", path)[0] if is_glob else path  # a hidden folder that is spelled out is meant
+        found = (each for match in (system.glob(path) if is_glob else [path]) for each in system.find(match))
+        wanted = {each for each in found if "/." not in each[len(named) - 1 :] and not _is_note(each)}
     except DataError:
         raise
     except Exception as error:  # Each storage client has its own errors for access and network faults.
         raise DataError(f"{location}: cannot be listed ({error}). Check the path and your access.") from None
+    paths = {path for path in wanted if suffixes(path)[0] in FORMATS}
+    if left_out is not None:
+        left_out += sorted(wanted - paths)
     if not paths:
         raise DataError(
             f"{location}: no data file is there. A relative path starts at the working folder, "
@@ -90,11 +97,9 @@ def find_files(location: str) -> list[File]:
     return [File(system.unstrip_protocol(path) if remote else path, system, path) for path in sorted(paths)]
 
 
-def _is_data(path: str, folder: str) -> bool:
+def _is_note(path: str) -> bool:
     name = PurePosixPath(path).name
-    hidden = "/." in path.removeprefix(folder)
-    notes = name in METADATA or name.upper().startswith(("README", "LICENSE"))
-    return suffixes(path)[0] in FORMATS and not hidden and not notes
+    return name in METADATA or bool(NOTES.match(name))
 
 
 def read_records(file: File, is_header: IsHeader) -> Records:
@@ -120,6 +125,8 @@ def read_records(file: File, is_header: IsHeader) -> Records:
 def _lines(text: IO[str], start: str = "") -> Iterator[str]:
     """Lines, of which an endless one is cut just past the limit rather than held in memory."""
     while line := start + text.readline(MAX_CHARACTERS + 1):
+        if line.startswith(("\udcff\udcfe", "\udcfe\udcff")):  # its later lines would pass for UTF-8
+            raise ValueError("it is UTF-16; save the file as UTF-8")
         yield line
         start = ""
         while line and not line.endswith("\n"):
@@ -143,7 +150,13 @@ def _json(text: IO[str], name: str) -> Records:
         line += first == "\n"
     if first == "[":
         return _json_array(text, name, line)
-    return _by_line(enumerate(_lines(text, first), line), lambda line: parse_json(line, "the line"))
+    return _by_line(enumerate(_lines(text, first), line), _json_line)
+
+
+def _json_line(line: str) -> Any:
+    if line.strip() == "{":
+        raise BadExample("an object is spread over several lines; write one array of examples, or an object a line")
+    return parse_json(line, "the line")
 
 
 def _json_array(text: IO[str], name: str, line: int) -> Records:
@@ -218,20 +231,22 @@ def _table(text: IO[str], name: str, separators: str, is_header: IsHeader) -> Re
 
 
 def _find_header(lines: list[str], separators: str, is_header: IsHeader) -> tuple[int, str, list[str]] | None:
-    """The line, separator and cells that name known columns, with only narrower titles above them.
+    """The line, separator and cells that name known columns, with only titles above them.
 
-    Without known columns the first line stands in, so that the error can list what it holds.
+    Without known columns the first line of the usual width stands in, so that the error can list what it holds.
     """
-    first, width = None, 0
+    seen, widths = [], []
     for number, line in enumerate(lines, 1):
         separator = max(separators, key=re.sub(r'"[^"]*"', "", line).count)
         cells = next(csv.reader([line], delimiter=separator), [])
-        filled = sum(bool(cell.strip()) for cell in cells)
-        if is_header(cells) and (filled > width or width == 1):
+        filled, above = sum(bool(cell.strip()) for cell in cells), max(widths, default=0)
+        # A title may hold a separator. But under a line as wide, a lone `text` is more likely a cell than a name.
+        if is_header(cells) and (filled > above or above == 1 or not any(is_header([cell]) for cell in cells)):
             return number, separator, cells
         if filled:
-            first, width = first or (number, separator, cells), max(width, filled)
-    return first
+            seen.append((number, separator, cells))
+            widths.append(filled)
+    return seen[widths.index(max(statistics.multimode(widths)))] if seen else None
 
 
 def _table_record(header: list[str], cells: list[str], separator: str) -> dict[str, str] | BadExample:
@@ -239,9 +254,10 @@ def _table_record(header: list[str], cells: list[str], separator: str) -> dict[s
         check_text("".join(cells))
     except BadExample as problem:
         return problem
-    if any(header[len(cells) :]) or any(cells[len(header) :]):
+    width = max(number for number, name in enumerate(header, 1) if name.strip())
+    if len(cells) < width or any(cells[width:]):
         return BadExample(
-            f"the row has {len(cells)} cells and the header {len(header)}; "
+            f"the row has {len(cells)} cells and the header {width}; "
             f"put cells that hold {separator!r} or a line break in quotes"
         )
     return dict(zip(header, cells, strict=False))

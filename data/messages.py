@@ -25,11 +25,14 @@ ROLES = {
 }
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TEXT_PARTS = ("text", "input_text", "output_text")
+PART_KEYS = {"type", "text", "annotations", "cache_control", "source", "data", "mimeType", "url", "image_url"}
+CAPITALISED = {spell(key): key for key in ("role", "content", "from", "value") for spell in (str.title, str.upper)}
 
 
 def read_message(turn: Any) -> Message:
     """Keys that we do not know pass through, since a template may read them."""
-    message = {key: value for key, value in structure(turn, dict, "a message").items() if value is not None}
+    given = structure(turn, dict, "a message").items()
+    message = {CAPITALISED.get(key, key): value for key, value in given if value is not None}
     speaker = message.pop("role" if "role" in message else "from", None)
     spelling = speaker.strip().lower() if isinstance(speaker, str) else ""
     if spelling not in ROLES:
@@ -52,7 +55,7 @@ def read_message(turn: Any) -> Message:
         _spell_reasoning(message)
     if content is None and (calls or reasoning(message)):
         content = ""
-    if role == "tool" and content is not None and not isinstance(content, str) and not _are_parts(content):
+    if role == "tool" and _is_own_result(content):
         check_nesting(content)
         content = json.dumps(content, ensure_ascii=False)
     return {"role": role, "content": read_text(content, f"the content of the {role}'s message"), **message}
@@ -75,8 +78,14 @@ def reasoning(message: Message) -> str:
     return message.get("thought") or message.get("reasoning_content") or ""
 
 
+def _is_own_result(content: Any) -> bool:
+    """A tool's JSON, which may be a list of results that happen to have a `type`."""
+    if _are_parts(content):
+        return any(part.keys() - PART_KEYS - {part["type"]} for part in content)
+    return not isinstance(content, str | None)
+
+
 def _are_parts(value: Any) -> bool:
-    """Content parts, as opposed to a tool's own list of results that happen to have a `type`."""
     if not isinstance(value, list) or not value:
         return False
     kinds = [part.get("type") if isinstance(part, dict) else None for part in value]
@@ -97,5 +106,5 @@ def _spell_reasoning(message: Message) -> None:
         if not isinstance(message.get(key, ""), str):
             raise BadExample(f"{key} must be text, not {brief(message[key])}")
     if given := [message[key] for key in REASONING_KEYS if key in message]:
-        message["reasoning_content"] = given[0]
-        message.setdefault("thinking", given[0])
+        message["reasoning_content"] = next(filter(None, given), "")
+        message["thinking"] = message.get("thinking") or message["reasoning_content"]

@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from data.cache import VERSION, Entry, cached, write_entry
-from data.encode import REPORTED_FAULTS, Encoder
+from data.encode import REPORTED_FAULTS, REVISION, Encoder
 from data.errors import DataError
 from data.examples import Examples, Part, shuffled
 from data.files import File, find_files
@@ -25,6 +25,7 @@ from data.values import counted
 class Prepared:
     source: Source
     names: list[str]
+    left_out: list[str]  # files of other formats
     entry: Entry
 
 
@@ -80,6 +81,9 @@ class Corpus:
         warnings = list(self._tokenizer_warnings)
         for each in self.sources:
             tally = each.entry.tally
+            if each.left_out:
+                unread = counted(len(each.left_out), "file")
+                warnings.append(f"{each.source.path}: left out {unread} of another format, first {each.left_out[0]}.")
             if tally.too_long:
                 dropped = counted(tally.too_long.total(), "example")
                 warnings.append(f"{each.source.path}: the length limit drops {dropped}. {_length_advice(each)}")
@@ -103,11 +107,13 @@ def prepare(
     """`cache` is a local folder. `mirror` is a remote one that is read, and with `publish` also written."""
     _check_settings(settings)
     sources = settings.train + (settings.eval if isinstance(settings.eval, tuple) else ())
-    listings = [find_files(source.path) for source in sources]  # A wrong path fails before any long work.
+    left_out: dict[str, list[str]] = {source.path: [] for source in sources}
+    listings = {path: find_files(path, left_out[path]) for path in left_out}  # A wrong path fails before long work.
     prepared = []
-    for source, files in zip(sources, listings, strict=True):
+    for source in sources:
+        files = listings[source.path]
         entry = _entry(source, files, settings, tokenizer, Path(cache), mirror, publish)
-        prepared.append(Prepared(source, [file.name for file in files], entry))
+        prepared.append(Prepared(source, [file.name for file in files], left_out[source.path], entry))
         _check_losses(prepared[-1], settings)
     return Corpus(settings, tokenizer, prepared[: len(settings.train)], prepared[len(settings.train) :])
 
@@ -139,7 +145,7 @@ def _entry(
     rules = dataclasses.asdict(settings)
     for later in ("train", "eval", "max_dropped", "seed"):  # These act on what is cached.
         del rules[later]
-    inputs = [VERSION, contents, sorted(source.fields.items()), rules, tokenizer.fingerprint]
+    inputs = [VERSION, REVISION, contents, sorted(source.fields.items()), rules, tokenizer.fingerprint]
     key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
 
     def build(folder: Path) -> None:

@@ -52,6 +52,7 @@ OPTIONAL_COLUMNS = {
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
 }
+PARTS = {"context", *(column for form in FORMS if "response" in form for column in form.values())}
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,14 @@ class RecordReader:
         found = self._columns(tuple(record)) or {}
         return [column for field, column in self._fields.items() if field not in found]
 
+    def unused_columns(self, record: dict[str, Any]) -> list[str]:
+        """Filled columns of a readable text or exchange that are named like a part of one, yet are not read."""
+        columns = self._columns(tuple(record)) or {}
+        if "text" not in columns and "response" not in columns:
+            return []
+        used = [columns["text"]] if "text" in columns else columns.values()
+        return [name for name, value in record.items() if value and name not in used and name.strip().lower() in PARTS]
+
     def _find_columns(self, names: tuple[str, ...]) -> dict[str, str] | None:
         """The record's own name for each field that it has."""
         present = {name.strip().lower(): name for name in names}
@@ -158,7 +167,8 @@ class RecordReader:
 def _chat(values: dict[str, Any]) -> Chat:
     if "response" not in values:
         return _joined([], _prompt(values), values)
-    prompt, response = _prompt(values), _turns(values["response"], "assistant", "the response")
+    answer = "" if values["response"] is None else values["response"]  # as an empty cell is in Parquet
+    prompt, response = _prompt(values), _turns(answer, "assistant", "the response")
     if isinstance(values["prompt"], str):  # Then the answers in `history` are trained too.
         return _joined([], prompt + response, values)
     return _joined(prompt, response, values)
@@ -214,7 +224,8 @@ def _prompt(values: dict[str, Any]) -> list[Any]:
     prompt = _turns(values["prompt"], "user", "the prompt")
     if not isinstance(values["prompt"], str):
         return prompt
-    if extra := read_text(values.get("input") or "", "the input"):
+    extra = values.get("input")
+    if extra := read_text(extra if type(extra) is int else extra or "", "the input"):
         prompt[0]["content"] = "\n\n".join(filter(None, [values["prompt"], extra]))
     return _history(values.get("history")) + prompt
 

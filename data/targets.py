@@ -107,7 +107,8 @@ class TurnFinder:
                 raise Unproved(f"the chat template does not keep message {index + 1} in a turn of its own")
             cursor = stop.end()
             names = (call["function"]["name"] for call in message.get("tool_calls", ()))
-            if any(copy.find(name, start, cursor) < 0 for name in names):
+            prose = marked[index]["content"].strip() if index in ends else ""  # which may name the tool too
+            if any(name not in copy[start:cursor].replace(prose, "") for name in names):
                 raise Unproved(f"the chat template does not write a call of message {index + 1} in its turn")
             turns.append(Turn(index, unmarked(start), unmarked(cursor), stop[0]))
         return turns

@@ -104,7 +104,7 @@ def _eole_settings(folder: epath.Path) -> Settings:
     config = _optional(folder / "config.json")
     if "transforms_configs" not in config:
         return {}
-    specials = _optional(folder / "vocab.json").get("specials", {}) | config
+    specials = (_optional(folder / "vocab.json").get("specials") or {}) | config
     spellings = {internal: usual for usual, internal in _eole_mapped(config)}
     # Eole's pad token is an ordinary byte under another name, so it is left out.
     tokens = {role: specials[role] for role in ("bos_token", "eos_token") if specials.get(role)}

@@ -9,6 +9,8 @@ from data.values import brief, check_nesting, structure
 
 Object = dict[str, Any]
 
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+
 
 def read_tools(value: Any) -> list[Object]:
     """Tools in OpenAI's form, whether or not the data wraps each function."""
@@ -26,7 +28,9 @@ def read_tools(value: Any) -> list[Object]:
 def read_call(value: Any) -> Object:
     call = structure(value, dict, "a tool call")
     function = _function(call, "a tool call")
-    given = function.get("arguments", function.get("parameters"))
+    given = next((function[key] for key in ARGUMENT_KEYS if key in function), None)
+    if given is None and (strays := [key for key, value in function.items() if str(value).startswith("{")]):
+        raise BadExample(f"a tool call has {brief(strays[0])} but no arguments; name them `arguments`")
     arguments = structure({} if given in (None, "") else given, dict, f"arguments of {brief(function['name'])}")
     identity = {} if call.get("id") in (None, "") else {"id": call["id"]}
     return identity | _wrapped({"name": function["name"], "arguments": arguments})
@@ -64,6 +68,8 @@ def order_replies(messages: list[Object]) -> list[Object]:
 
 def _in_call_order(calls: list[Object], replies: list[Object]) -> list[Object]:
     """A reply answers the call with its id, else the first open one of its name, else the first open one."""
+    if len(calls) > 1 and len(replies) == 1 and replies[0].keys() == {"role", "content"}:
+        replies = _split(replies[0])
     if len(replies) != len(calls):
         cause = "a tool call has no reply" if len(replies) < len(calls) else "a tool reply has no call"
         raise BadExample(f"{cause}: {len(calls)} called and {len(replies)} replied")
@@ -82,6 +88,17 @@ def _in_call_order(calls: list[Object], replies: list[Object]) -> list[Object]:
         answers[index] = reply
         del waiting[index]
     return [answers[index] for index in range(len(calls))]
+
+
+def _split(reply: Object) -> list[Object]:
+    """ShareGPT answers parallel calls with one observation that lists their results."""
+    try:
+        results = structure(reply["content"], list, "the reply")
+    except BadExample:
+        return [reply]
+    return [
+        reply | {"content": each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)} for each in results
+    ]
 
 
 def doubts(messages: list[Object], tools: list[Object]) -> dict[str, str]:

@@ -89,7 +89,7 @@ def published(name):
 
 def with_template(folder, template, eos="</s>", source="bytes", **options):
     """A tokenizer with `template`, in which each of the template's tags is one token."""
-    tags = re.findall(r"<[|｜][^<>\s]+[|｜]>|</?(?:think|tool_call|\w+_of_turn)>|\[/?INST\]", template)
+    tags = re.findall(r"<[|｜][^<>\s]+>|<\w+\|>|</?(?:think|tool_call|\w+_of_turn)>|\[/?INST\]", template)
     special = {"bos_token": "<s>", "eos_token": eos, "additional_special_tokens": sorted(set(tags))}
     (folder / "special.json").write_text(json.dumps(special))
     (folder / "template.jinja").write_text(template, encoding="utf-8")

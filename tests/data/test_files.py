@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import fsspec
 import pyarrow as pa
@@ -98,6 +99,29 @@ def test_folders_and_globs_are_read_in_order_of_name(write, tmp_path):
     assert read(str(tmp_path / "set/*/2*")) == [{"text": "set/b/2.jsonl"}]
 
 
+@pytest.mark.parametrize("location", ["", "/*", "/**/*.jsonl*"])
+def test_hidden_files_are_never_read_and_other_formats_are_named(location, write, build, letters, tmp_path):
+    for name in ("._a.jsonl", ".copies/a.jsonl", "LICENSE-MIT.txt", "readme.txt", "license_qa.jsonl", "b.jsonl.bz2"):
+        write([{"text": name}], f".set/{name}")
+    corpus = build(f"{tmp_path}/.set{location}")
+    assert texts(corpus, letters) == ["license_qa.jsonl<|endoftext|>"]
+    assert re.search(r"left out 1 file .*b\.jsonl\.bz2", corpus.warnings()[0])
+
+
+def test_a_title_may_hold_the_separator(write, build):
+    assert plain(build(write("Answers, March, 2024\n" + table(RECORDS), "a.csv"))) == plain(build(RECORDS))
+
+
+def test_rows_that_a_stray_quote_joins_are_named(write, build):
+    corpus = build(write('prompt\tresponse\nQ1\t"It starts\nQ2\tA2\nQ3\tit is 5"\n', "a.tsv"))
+    assert "stray quote" in corpus.warnings()[0]
+
+
+def test_utf16_is_refused_even_when_bad_examples_are_skipped(write, build):
+    with pytest.raises(DataError, match="UTF-16"):
+        build(write(("line\n" * 20).encode("utf-16"), "a.txt"), on_error="skip")
+
+
 def test_parquet_adds_no_foreign_nulls(write, build):
     calls = [WEATHER, TIME]
     records = [chat(user("Q"), calling(each), tools=[offered]) for each, offered in zip(calls, TOOLS, strict=True)]
@@ -118,6 +142,9 @@ BROKEN = {
     "cut.json": ('[{"text": "a"},\n', ":2: not valid JSON"),
     "wide.csv": ('prompt,response\n"a\nb",c\nd,e,f\n', ":4: the row has 3 cells"),
     "quote.csv": ('prompt,response\n"a,b\nc,d\n', ":2: unexpected end"),
+    "unnamed.csv": ("prompt,response,\nQ,A,\nQ,Hello, world\n", ":3: the row has 3 cells"),
+    "titled.csv": ("My data\nquery,reply\nQ,A\n", ":3: .*prompt: query, response: reply"),
+    "wrapped.json": (json.dumps({"data": RECORDS}, indent=2), ":1: an object is spread over several lines"),
     "twice.csv": ("text,Text\na,b\n", ":1: two columns"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], ": cannot be read as .jsonl.gz"),
     "text.parquet": (LINES, ": cannot be read as .parquet"),

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from data.errors import DataError
@@ -44,6 +46,37 @@ def test_weight_zero_is_only_context(build, letters):
 
 def test_an_empty_prompt_is_counted_in_a_warning(build):
     assert "1 example with an empty prompt" in build([GOOD, GOOD | {"prompt": ""}]).warnings()[0]
+
+
+@pytest.mark.parametrize(
+    ("record", "fields", "warning"),
+    [
+        (chat(user("Q"), assistant("A"), user("Q"), assistant("")), {}, "an empty answer"),
+        ({"prompt": "Q", "text": "A"}, {}, "not used.*prompt"),
+        ({"query": "Q", "reply": "A", "context": "C"}, {"prompt": "query", "response": "reply"}, "not used.*context"),
+    ],
+)
+def test_what_looks_like_a_slip_is_named_in_a_warning(record, fields, warning, build):
+    assert re.search(warning, build([record], fields=fields).warnings()[0])
+
+
+@pytest.mark.parametrize(
+    ("record", "same"),
+    [
+        ({"instruction": "Q", "input": 0, "output": "A"}, {"prompt": "Q\n\n0", "completion": "A"}),
+        (chat({"Role": "User", "Content": "Q"}, {"ROLE": "assistant", "CONTENT": "A"}), GOOD),
+        (
+            chat(user("Q"), assistant("A", reasoning_content="", reasoning="Why")),
+            chat(user("Q"), assistant("A", reasoning_content="Why")),
+        ),
+    ],
+)
+def test_other_spellings_lose_nothing(record, same, build):
+    assert plain(build([record])) == plain(build([same]))
+
+
+def test_a_null_response_is_an_empty_one(build):
+    assert "1 empty or unanswered" in build([GOOD] * 4 + [GOOD | {"completion": None}]).summary()[0]
 
 
 def test_text_is_bos_text_and_eos(build, meta):

@@ -13,8 +13,10 @@ from tests.data.support import (
     TOOLS,
     WEATHER,
     assistant,
+    call,
     calling,
     chat,
+    json_values,
     plain,
     published,
     quick,
@@ -94,6 +96,41 @@ def test_tool_chats_agree_with_transformers(name, build, tmp_path):
         chats.append([user("Both?"), calling(WEATHER, TIME), reply("wet"), reply("noon"), assistant("Wet noon.")])
     records, oracle = [chat(*messages, tools=TOOLS) for messages in chats], reference(tokenizer, tmp_path / "saved")
     assert plain(build(records, tokenizer)) == [tagged(oracle, record, tags, STOPS[name]) for record in records]
+
+
+def test_any_tool_chat_agrees_with_transformers(build, tmp_path):
+    tokenizer, tags = with_template(tmp_path, published("qwen2_5")), published("qwen2_5_training")
+    oracle = reference(tokenizer, tmp_path / "saved")
+    calls = st.builds(call, st.sampled_from(["weather", "time"]), st.dictionaries(sentences, json_values, max_size=2))
+    rounds = st.lists(st.lists(st.tuples(calls, sentences), min_size=1, max_size=3), max_size=2)
+
+    @quick
+    @given(st.lists(st.tuples(sentences, rounds, sentences), min_size=1, max_size=2))
+    def check(exchanges):
+        messages = []
+        for asked, used, answered in exchanges:
+            messages.append(user(asked))
+            for together in used:
+                messages += [calling(*(each for each, _ in together)), *(reply(result) for _, result in together)]
+            messages.append(assistant(answered))
+        record = chat(*messages, tools=TOOLS)
+        assert plain(build([record], tokenizer)) == [tagged(oracle, record, tags, "<|im_end|>")]
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("name", "eos", "ending"),
+    [("cohere2", "<|END_OF_TURN_TOKEN|>", "<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"), ("gemma4", "</s>", "<turn|>")],
+)
+def test_turns_end_with_all_their_closing_tokens(name, eos, ending, build, tmp_path):
+    tokenizer = with_template(tmp_path, published(name), eos)
+    assert trained(build([chat(*TWO_EXCHANGES)], tokenizer), tokenizer) == [[f"A1{ending}", f"A2{ending}"]]
+
+
+def test_inline_reasoning_that_the_template_drops_is_counted(build, tmp_path):
+    record = chat(user("Q1"), assistant("<think>\nold\n</think>\n\nA1"), *TWO_EXCHANGES[2:])
+    assert "1 example with reasoning" in build([record], with_template(tmp_path, published("qwen3"))).warnings()[0]
 
 
 @pytest.mark.parametrize(

@@ -40,11 +40,32 @@ def test_spellings_of_one_call_give_the_same_ids(build):
         assistant(None, tool_calls=[TIME["function"]]),
         {"role": "assistant", "function_call": TIME["function"]},
         {"from": "function_call", "value": json.dumps(TIME["function"])},
+        calling({"name": "time", "args": {"zone": 2}}),
     ]
     records = [chat(user("Q"), turn, tools=TOOLS) for turn in turns]
     records.append(chat(user("Q"), turns[0], tools=json.dumps([each["function"] for each in TOOLS])))
     first, *rest = plain(build(records))
-    assert rest == [first] * 5
+    assert rest == [first] * 6
+
+
+def test_one_observation_may_list_the_results_of_parallel_calls(build):
+    asked = [user("Q"), calling(WEATHER, TIME)]
+    listed, apart = chat(*asked, reply('["wet", {"hour": 12}]')), chat(*asked, reply("wet"), reply({"hour": 12}))
+    assert plain(build([listed])) == plain(build([apart]))
+
+
+@pytest.mark.parametrize("result", [[{"type": "file", "name": "a.py"}], [{"type": "text", "text": "Hi", "x": 3}]])
+def test_results_that_have_a_type_are_not_content_parts(result, build, letters):
+    assert json.dumps(result) in texts(build([chat(user("Q"), calling(TIME), reply(result))]), letters)[0]
+
+
+def test_a_tools_name_in_the_prose_does_not_stand_for_its_call(build, tmp_path):
+    calls_apart = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{{ m.tool_calls if m.tool_calls }}{% endfor %}"
+    )
+    record = chat(user("Q"), assistant("I check the weather", tool_calls=[WEATHER]))
+    with pytest.raises(DataError, match="does not write a call"):
+        build([record], with_template(tmp_path, calls_apart))
 
 
 def test_no_calls_is_the_same_as_no_key(build):
@@ -70,6 +91,7 @@ def test_replies_in_any_order_follow_their_calls(key, build, letters):
         (chat(user("Q"), calling(TIME), reply("R"), reply("R")), "reply has no call"),
         (chat(user("Q"), calling(TIME | {"id": "1"}), reply("R", tool_call_id="2")), "names '2'"),
         (chat(user("Q"), calling(call("time", "{zone: 2}"))), "arguments of 'time' is not valid JSON"),
+        (chat(user("Q"), calling({"name": "time", "Arguments": {"zone": 2}})), "'Arguments' but no arguments"),
         (chat(user("Q"), calling(call("", {}))), "call has no name"),
         (chat(user("Q"), assistant("A"), tools=[{"description": "x"}]), "tool has no name"),
         (chat(user("Q", tool_calls=[TIME]), assistant("A")), "only the assistant"),
