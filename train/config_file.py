@@ -71,10 +71,11 @@ def _locate(name: str) -> epath.Path:
 
 
 def _read(name: str) -> dict[str, Any]:
-    path = _locate(name)
-    if path.stat().length > MAX_BYTES:
+    with _locate(name).open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
         raise ConfigError(f"{name} is larger than 1 MiB. --config takes a YAML configuration, not the data.")
-    tree = _parse(path.read_bytes(), name)
+    tree = _parse(content, name)
     if not isinstance(tree, dict | None):
         raise ConfigError(f"{name} must hold `key: value` lines. `podtune init MODEL` prints an example.")
     return tree or {}

@@ -59,17 +59,17 @@ def convert(
     if isinstance(model, MergedModel):
         model.merge_into = merge_into or model.merge_into
         specs = model.adapter.weights(model.architecture) if to == "peft" else specs
-        if destination.resolve(model.base).is_relative_to(target):
-            raise ModelError(f"{target} holds the adapter's base. Name another destination.")
     elif to == "peft":
         raise ModelError(f"{model.pinned} is a whole model. Only a LoRA run has an adapter for --to peft.")
-    destination.check_destination(target, destination.resolve(model.folder), overwrite)
+    destination.check_destination(target, model.locations(), overwrite)
     small_files = _carry_tokenizer(model)
+    model.generation = generation.within_vocabulary(model.generation, model.architecture.vocab_size)
     if to == "peft":
         dtype = dtype or "float32"
         small_files[generation.FILE] = json.dumps(generation.as_saved(model.generation), indent=2).encode()
     else:
         model.fetch()
+        destination.check_destination(target, model.locations(), overwrite)
 
     dtypes = dict.fromkeys(specs, dtype) if dtype else model.dtypes
     dtype = dtype or model.dtype
@@ -89,6 +89,8 @@ def convert(
             peft.open_adapter(str(folder), model.architecture)
         else:
             open_model(str(folder)).fetch()
+        if folder != target:  # something may have appeared there meanwhile
+            destination.check_destination(target, [], overwrite)
 
 
 def tokenizer_of(folder: str) -> Tokenizer | None:
@@ -99,7 +101,8 @@ def tokenizer_of(folder: str) -> Tokenizer | None:
 def _carry_tokenizer(model: StoredModel) -> dict[str, bytes]:
     """The tokenizer's files as transformers loads them. The model's stop ids gain its end-of-turn token."""
     if not (tokenizer := tokenizer_of(model.folder)):
-        log.warning("%s has no tokenizer, so the converted model has none.", model.pinned)
+        readable = ", ".join(VOCABULARY_FILES)
+        log.warning("%s has none of %s, so the converted model has no tokenizer.", model.pinned, readable)
         return {}
     for warning in tokenizer.warnings:
         log.warning("%s", warning)

@@ -50,6 +50,7 @@ REASONS = {
     "normalization": "the loss is always divided by the update's count of target tokens",
     "compute_dtype": "only bfloat16 and float32 are offered",
     "optim": "the optimiser is always AdamW",
+    "weight_decay": "Adam adds it to the gradient, which AdamW does not",
     "decay_method": "the schedule is cosine, linear or constant",
     "warmup_steps": "Eole ignores it too without a decay_method",
     "learning_rate": "it means something else with that optimiser or schedule",
@@ -82,7 +83,7 @@ class EoleRecipe:
         for key, value in self._leaves(self._config.section("model").values, "model."):
             if key.rpartition(".")[2] in REASONS:
                 left[key] = value
-        left["transforms"] = [name for name in left.get("transforms", []) if name not in TRANSFORMS]
+        left["transforms"] = [name for name in left.get("transforms") or [] if name not in TRANSFORMS]
         return [
             f"{json.dumps(key)[1:-1]} = {json.dumps(value):.60}: "
             + REASONS.get(key.rpartition(".")[2], "podtune has no such setting")
@@ -164,7 +165,7 @@ class EoleRecipe:
 
     def _read_optimizer(self) -> None:
         training = self._training
-        is_adam = training.get("optim", str, "adamw") in ("adam", "adamw", "fusedadam")
+        is_adam = (optim := training.get("optim", str, "sgd")) in ("adam", "adamw", "fusedadam")
         if is_adam:
             self._used.add("training.optim")
         schedule = SCHEDULES.get(training.get("decay_method", str, "none"))
@@ -173,11 +174,12 @@ class EoleRecipe:
             self._carry("optimizer.schedule", schedule, "training.decay_method")
             if schedule == "constant":
                 self.entries["optimizer.warmup_steps"] = (0, "Eole warms up only with a decay_method")
-        if schedule != "constant" and "warmup_steps" in training.values:
-            warmup = training.get("warmup_steps", NonNegativeInt)
+        if schedule == "cosine" or (schedule is None and "warmup_steps" in training.values):
+            warmup = training.get("warmup_steps", NonNegativeInt, 4000)
             self._carry("optimizer.warmup_steps", warmup, "training.warmup_steps")
         for theirs, (ours, kind) in RENAMED.items():
-            if (value := training.get(theirs, kind, None)) is not None:
+            is_same = theirs != "weight_decay" or optim != "adam"
+            if is_same and (value := training.get(theirs, kind, None)) is not None:
                 self._carry(ours, value, f"training.{theirs}")
         if (norm := training.get("max_grad_norm", NonNegativeFloat, None)) is not None:
             self._carry("optimizer.clip_norm", norm or None, "training.max_grad_norm")

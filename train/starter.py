@@ -1,5 +1,6 @@
 """`podtune init`: a starter configuration for a model, or for the recipe in an Eole config.json."""
 
+import fnmatch
 import logging
 import os
 from dataclasses import MISSING, asdict, fields
@@ -11,7 +12,7 @@ from etils import epath
 from model.architecture import Architecture
 from model.formats import eole
 from model.formats.eole_config import is_eole
-from model.formats.files import Settings
+from model.formats.files import Settings, file_names
 from model.formats.source import open_model
 from model.formats.stored import StoredModel
 from train.convert import tokenizer_of
@@ -66,7 +67,8 @@ def _eole_model_entries(model: eole.EoleModel) -> Entries:
     }
     entries: Entries = {f"model.architecture.{name}": (value, "") for name, value in stated.items()}
     entries["model.architecture.max_positions"] = (stated["max_positions"], "the context length; check it")
-    if not any(epath.Path(model.folder).glob(eole.SHARDS)):
+    is_local = model.pinned == model.folder  # the Hub's weights are not downloaded yet
+    if is_local and not fnmatch.filter(file_names(epath.Path(model.folder)), eole.SHARDS):
         log.warning("%s holds no weights. Set model.source, or the run starts from random ones.", model.folder)
         entries["model.source"] = (None, "RANDOM WEIGHTS: name the model's folder or Hub id to fine-tune it")
         entries["tokenizer.source"] = (model.folder, "with a model.source, remove this line")

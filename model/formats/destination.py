@@ -1,5 +1,6 @@
 """A folder that appears whole or not at all, even if the writer is killed."""
 
+import fnmatch
 import os
 import shutil
 import uuid
@@ -9,13 +10,19 @@ from contextlib import contextmanager
 from etils import epath
 
 from model.errors import ModelError
-from model.formats import orbax
+from model.formats import hub, orbax
 from model.formats.files import file_names, is_remote, some_of
 
 UNFINISHED = ".podtune-unfinished"
 # Each writer ends with one of these, and no reader opens a folder without it.
 CONFIGS = ("config.json", "adapter_config.json")
 COMMIT_FILES = (*CONFIGS, orbax.COMMIT_FILE)
+# What belongs to a model in some format, and so goes with it. Any other file is the user's, and stays.
+MODEL_FILES = (
+    *(pattern.partition("/")[0] for pattern in hub.SMALL_FILES),
+    *("model.safetensors", "model[-.][0-9]*.safetensors", "adapter_model.safetensors", "README.md"),
+    *("model", "weights", "_CHECKPOINT_METADATA", orbax.COMMIT_FILE),
+)
 
 
 def resolve(path: str) -> epath.Path:
@@ -24,10 +31,14 @@ def resolve(path: str) -> epath.Path:
     return epath.Path(path if is_remote(path) else os.path.realpath(os.path.expanduser(path)))
 
 
-def check_destination(dest: epath.Path, source: epath.Path, overwrite: bool) -> None:
+def _is_users(name: str) -> bool:
+    return not any(fnmatch.fnmatchcase(name, pattern) for pattern in MODEL_FILES)
+
+
+def check_destination(dest: epath.Path, sources: list[str], overwrite: bool) -> None:
     """Refuses a destination whose replacement could lose anything but an earlier copy of a model."""
-    if source.is_relative_to(dest):
-        raise ModelError(f"{dest} holds the source. Name another destination.")
+    if any(resolve(source).is_relative_to(dest) for source in sources):
+        raise ModelError(f"{dest} holds the source, or an adapter's base. Name another destination.")
     if dest.exists() and not dest.is_dir():
         raise ModelError(f"{dest} is a file. Name a new folder.")
     if not is_remote(dest) and (os.path.ismount(dest) or os.fspath(dest) == os.getcwd()):
@@ -66,7 +77,7 @@ def _renamed(dest: epath.Path, size: int) -> Iterator[epath.Path]:
     dest.parent.mkdir(parents=True, exist_ok=True)
     for name in file_names(dest.parent):
         if name.startswith(prefix):
-            shutil.rmtree(dest.parent / name)
+            _clear_up(dest.parent / name, dest)
     if (free := shutil.disk_usage(dest.parent).free) < size:
         raise ModelError(
             f"{dest} needs {size / 1e9:.3g} GB of disk space, and {free / 1e9:.3g} GB is free. "
@@ -86,7 +97,16 @@ def _renamed(dest: epath.Path, size: int) -> Iterator[epath.Path]:
             os.rename(dest, scratch / "old")
         os.rename(scratch / "new", dest)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        _clear_up(scratch, dest)
+
+
+def _clear_up(scratch: epath.Path, dest: epath.Path) -> None:
+    """Wherever a conversion stopped, the old model is given up only for a whole new one."""
+    if (scratch / "old").exists() and not dest.exists():
+        os.rename(scratch / "old", dest)
+    for name in filter(_is_users, file_names(scratch / "old")):
+        os.rename(scratch / "old" / name, dest / name)
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
@@ -95,7 +115,7 @@ def _in_place(dest: epath.Path) -> Iterator[epath.Path]:
 
     def clear() -> None:
         for name in sorted(file_names(dest), key=lambda name: name not in COMMIT_FILES):
-            if name != UNFINISHED:
+            if not _is_users(name):
                 (dest / name).rmtree()
 
     (dest / UNFINISHED).write_text("podtune convert is writing this folder, or was interrupted.\n")

@@ -97,7 +97,7 @@ def _read_generation(folder: epath.Path, config: Settings, vocabulary: Settings,
     settings = generation.read_generation(own, Settings(named, config.origin))
     # In Eole, 0 turns a setting off.
     sampling = {key: value for key, kind in SAMPLING_KEYS.items() if (value := inference.get(key, kind, 0))}
-    if sampling and not own.values:
+    if any(own.values.get(key) != value for key, value in sampling.items()):
         settings["do_sample"] = True
     if length := inference.get("max_length", int, 0):
         settings["max_length"] = length

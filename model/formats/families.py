@@ -86,6 +86,8 @@ def read_config(config: Settings) -> Architecture:
     # transformers 5 moved theta and the scaling into rope_parameters, but still prefers the older key.
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     usual = ... if "rope_theta" in config.values else 10000.0  # a null is no reason to assume Llama 2's
+    # Someone may have added rope_scaling by hand, beside rope_parameters.
+    usual = config.section("rope_parameters").get("rope_theta", PositiveFloat, None) or usual
     theta = rope.get("rope_theta", PositiveFloat, None) or config.get("rope_theta", PositiveFloat, usual)
     return config.build(Architecture, **values, rope_theta=theta, rope_scaling=_read_scaling(config, rope))
 

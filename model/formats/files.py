@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,12 @@ def is_remote(path: epath.PathLike) -> bool:
 
 def file_names(folder: epath.Path) -> list[str]:
     """What a folder holds. Buckets list the folder's own placeholder too, which is left out."""
-    return sorted(entry.name for entry in folder.iterdir() if entry != folder) if folder.is_dir() else []
+    if not folder.is_dir():
+        return []
+    # epath would hide local names that end in a tilde.
+    return sorted(
+        (each.name for each in folder.iterdir() if each != folder) if is_remote(folder) else os.listdir(folder)
+    )
 
 
 def some_of(items: Iterable[str], limit: int = 5) -> str:

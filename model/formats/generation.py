@@ -31,6 +31,12 @@ def read_generation(own: Settings, fallback: Settings) -> dict[str, Any]:
     return with_stop_ids(generation | {"eos_token_id": stop_ids(own)}, stop_ids(fallback))
 
 
+def within_vocabulary(generation: dict[str, Any], size: int) -> dict[str, Any]:
+    """Without the ids that name no token. transformers cannot even load a model with such a pad id."""
+    kept = {key: value for key, value in generation.items() if key not in TOKEN_KEYS or value in range(size)}
+    return kept | {"eos_token_id": [token for token in generation["eos_token_id"] if token in range(size)]}
+
+
 def as_saved(generation: dict[str, Any]) -> dict[str, Any]:
     """A lone stop id is saved as a number, the only form that some readers take."""
     ids = stop_ids(Settings(generation, FILE))

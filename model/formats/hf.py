@@ -1,5 +1,6 @@
 """Hugging Face folders."""
 
+import fnmatch
 import re
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from etils import epath
 from model.architecture import Architecture
 from model.errors import ModelError
 from model.formats import families, generation
-from model.formats.files import Settings, write_json
+from model.formats.files import Settings, file_names, write_json
 from model.formats.hub import Snapshot
 from model.formats.shards import NameTable, ShardedModel, write_shards
 from model.formats.stored import Index, StoredModel, Stream
@@ -69,7 +70,7 @@ class HfModel(ShardedModel):
                 "If you trust it, save a copy with transformers: "
                 "AutoModelForCausalLM.from_pretrained(ID, dtype='auto').save_pretrained(FOLDER)."
             )
-        if any(folder.glob("model-*.safetensors")):
+        if fnmatch.filter(file_names(folder), "model-*.safetensors"):
             raise ModelError(f"{folder / INDEX} is missing. Copy or download it too.")
         return []
 

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from etils import epath
@@ -61,9 +60,10 @@ def _download(repository: str, revision: str | None, patterns: list[str], *, qui
 
     instead = "Or name a folder that holds the model."
     log_in = "run `hf auth login` or set HF_TOKEN"
+    if hides := (quiet or not sys.stderr.isatty()) and not utils.are_progress_bars_disabled():
+        utils.disable_progress_bars()
     try:
-        with utils.disable_progress_bars() if quiet or not sys.stderr.isatty() else nullcontext():
-            return epath.Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+        return epath.Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except errors.GatedRepoError as error:
         raise ModelError(
             f"{repository} is gated. Ask for access at https://huggingface.co/{repository}, then {log_in}. {instead}"
@@ -75,10 +75,13 @@ def _download(repository: str, revision: str | None, patterns: list[str], *, qui
             f"{repository} is neither a folder here nor a model that the Hub shows you. Check the spelling. "
             f"If it is private or gated, get access, then {log_in}. {instead}"
         ) from error
-    except OSError as error:
+    except Exception as error:  # its HTTP library, which changes between versions, has errors of its own
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ModelError(
             f"{repository} is not a folder here, and could not be downloaded: {reason}\n"
             f"Check the spelling and the network. If it is gated, ask for access at "
             f"https://huggingface.co/{repository}, then {log_in}. {instead}"
         ) from error
+    finally:
+        if hides:
+            utils.enable_progress_bars()

@@ -21,7 +21,12 @@ class MergedModel(orbax.OrbaxModel):
         self.base: str = description.get("base", str)
         self.merge_into = description.get("merge_into", Literal["trained", "original"])
         self.base_fingerprint = description.get("base_fingerprint", str)
-        self._open_model = open_model
+        self._open_model, self._base_locations = open_model, [self.base]
+        if unknown := set(self.adapter.targets) - set(PROJECTIONS):
+            raise description.error(f"adapter.targets has {min(unknown)}, which is no projection.")
+
+    def locations(self) -> list[str]:
+        return [self.folder, *self._base_locations]
 
     def trained(self) -> Weights:
         """The adapter's own arrays, which need no base."""
@@ -32,11 +37,14 @@ class MergedModel(orbax.OrbaxModel):
         remedy = f"If it has moved, set `base` in {self.pinned}/{orbax.DESCRIPTION}."
         try:
             self._base = self._open_model(self.base, max_positions=self.architecture.max_positions)
+            if self._base.pinned == self.pinned:
+                raise ModelError("It names itself as its base.")
             found = fingerprint(self._base)
         except ModelError as error:
             raise ModelError(f"{self.pinned} is an adapter, and its base cannot be read. {error}\n{remedy}") from error
         if found != self.base_fingerprint:
             raise ModelError(f"{self.base} is no longer the model that {self.pinned} was trained on. {remedy}")
+        self._base_locations = self._base.locations()
         added = set(range(self._base.architecture.vocab_size, self.architecture.vocab_size))
         tables = self.specs.keys() & set(TABLES) - set(self.adapter.also_train)
         if tables and (lost := added - set(self.adapter.token_ids)):

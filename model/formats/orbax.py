@@ -29,6 +29,7 @@ VERSION = 1
 DESCRIPTION = "model/model.json"
 COMMIT_FILE = "commit_success.txt"  # what orbax writes last, on disks and in buckets
 WRITES_IN_FLIGHT = 3
+CHECKED = ts.CodecSpec({"driver": "zarr3", "codecs": ["crc32c"]})  # so that a flipped bit is an error
 PYTREE_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
 
 
@@ -182,7 +183,7 @@ def _write_arrays(weights: epath.Path, stream: Stream, specs: dict[str, WeightSp
             chunk = (*[1] * spec.stacked, rows_per_block(spec), *spec.shape[spec.stacked + 1 :])
             options = {"dtype": DTYPES[stream.dtypes[name]], "shape": spec.shape, "create": True}
             layout = ts.ChunkLayout(chunk_shape=chunk)
-            arrays[name] = _open_array(weights, name, False, context, chunk_layout=layout, **options)
+            arrays[name] = _open_array(weights, name, False, context, chunk_layout=layout, codec=CHECKED, **options)
         for (name, index), values in zip(wanted, stream.read(wanted), strict=True):
             target = arrays[name][index]
             if values.shape != target.shape:

@@ -57,8 +57,10 @@ def check_tensors(
 
 
 def same_values(first: StoredTensor, second: StoredTensor) -> bool:
-    runs = [block.where[0] for block in blocks("", WeightSpec(first.shape, ("vocab", "hidden")), None)]
-    return first.shape == second.shape and all(np.array_equal(first.read(run), second.read(run)) for run in runs)
+    return first.shape == second.shape and all(
+        np.array_equal(first.read(*block.where), second.read(*block.where))
+        for block in blocks("", WeightSpec(first.shape, ("vocab", "hidden")), None)
+    )
 
 
 def refuse_pickles(folder: epath.Path) -> None:
@@ -77,6 +79,7 @@ class ShardedModel(StoredModel):
 
     def __init__(self, folder: epath.Path, snapshot: Snapshot | None, declared_dtype: str | None) -> None:
         self._snapshot = snapshot
+        self._tensors: dict[str, StoredTensor] = {}
         self.folder = str(folder)
         self.pinned = snapshot.pinned if snapshot else self.folder
         self.dtype = declared_dtype if declared_dtype in DTYPES else "float32"  # until fetch sees the tensors
@@ -88,6 +91,9 @@ class ShardedModel(StoredModel):
     @abstractmethod
     def _has_no_effect(self, tensor: StoredTensor) -> bool:
         """Whether this is one of the format's known extras, without which the model is the same."""
+
+    def locations(self) -> list[str]:
+        return [self.folder, *{str(tensor.path) for tensor in self._tensors.values()}]  # a shard may be a link
 
     def fetch(self) -> None:
         tensors = self._read_headers()

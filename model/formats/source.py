@@ -1,5 +1,6 @@
 """From what a user names as a model to the reader of its format."""
 
+import logging
 import os
 from dataclasses import replace
 
@@ -14,6 +15,8 @@ from model.formats.hf import HfModel
 from model.formats.merged import MergedModel
 from model.formats.shards import refuse_pickles
 from model.formats.stored import StoredModel
+
+log = logging.getLogger(__name__)
 
 
 def locate(source: str) -> tuple[epath.Path, hub.Snapshot | None]:
@@ -48,7 +51,7 @@ def _as_path(source: str) -> epath.Path:
 def _latest_step(path: epath.Path) -> epath.Path:
     """A run's newest complete checkpoint. Any other path stays as it is."""
     checkpoints = path if path.name == "checkpoints" else path / "checkpoints"
-    if (path / "config.json").exists() or not checkpoints.is_dir():
+    if not checkpoints.is_dir() or any((path / name).exists() for name in ("config.json", orbax.DESCRIPTION)):
         return path
     if not (steps := orbax.complete_steps(checkpoints)):
         raise ModelError(f"The run {path} has no complete checkpoint yet.")
@@ -64,6 +67,8 @@ def _open_folder(folder: epath.Path, snapshot: hub.Snapshot | None, max_position
             return MergedModel(folder, description, open_model)
         return orbax.OrbaxModel(folder, description)
     if (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            log.warning("%s also holds an adapter, which is not applied. To apply it, name it as lora.init.", folder)
         config = Settings.read(folder / "config.json")
         if is_eole(config):
             return EoleModel(folder, config, snapshot, max_positions)

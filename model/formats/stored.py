@@ -69,6 +69,10 @@ class StoredModel(Weights):
     def specs(self) -> dict[str, WeightSpec]:
         return self.architecture.weights
 
+    def locations(self) -> list[str]:
+        """The folders and files that it reads, as far as they are known: all of them once it is fetched."""
+        return [self.folder]
+
     @abstractmethod
     def fetch(self) -> None:
         """Downloads the weights if need be, and checks that they are all there. Call it before `read`."""

@@ -5,6 +5,7 @@ The safetensors library maps whole files and saves whole shards from memory, and
 
 import json
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -74,8 +75,9 @@ def read_header(path: epath.Path) -> list[StoredTensor]:
     """The tensors of a file, each checked to lie whole within it."""
     if not path.exists():
         raise ModelError(f"{path} is missing. Copy or download it again.")
-    file_size = path.stat().length
     with path.open("rb") as file:
+        file_size = file.seek(0, os.SEEK_END)  # epath's stat fails if the owner has no name, as in containers
+        file.seek(0)
         header_size = int.from_bytes(file.read(8), "little")
         try:
             if header_size > min(file_size - 8, HEADER_LIMIT):
@@ -96,7 +98,7 @@ def read_header(path: epath.Path) -> list[StoredTensor]:
                 f"{path}: {name} has type {entry.dtype}, and only {', '.join(dtypes)} can be read. "
                 "If the weights are pre-quantised, use the original model."
             )
-        tensor = StoredTensor(name, dtypes[entry.dtype], entry.shape, path, 8 + header_size + position)
+        tensor = StoredTensor(name, dtypes[entry.dtype], entry.shape or (1,), path, 8 + header_size + position)
         if entry.data_offsets != (position, position + tensor.nbytes):
             raise ModelError(f"{path} is damaged: the offsets of {name} do not fit its shape or its neighbours.")
         position += tensor.nbytes

@@ -1,5 +1,6 @@
 """A destination appears whole or not at all, on a disk and in a bucket."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -11,13 +12,13 @@ from etils import epath
 
 from data.tokenizer import load_tokenizer
 from model.errors import ModelError
-from model.formats import destination, stored
+from model.formats import destination, hf, stored
 from model.formats.files import file_names
 from model.formats.peft import open_adapter
 from model.formats.source import open_model
 from model.lora import Adapter
 from tests.formats.support import TINY, assert_identical, read_all, write_checkpoint, write_model
-from train.convert import convert
+from train.convert import WRITERS, convert
 
 KILLED_WHILE_WRITING = """
 import os, signal, sys
@@ -60,6 +61,50 @@ def test_a_model_is_replaced_only_when_asked_and_then_wholly(source, arrays, des
     convert(source, dest, to="hf", overwrite=True)
     assert_identical(read_all(dest), arrays)
     assert not {"weights", "model", destination.UNFINISHED} & set(file_names(epath.Path(dest)))
+
+
+@pytest.mark.parametrize("to", ["hf", "orbax", "eole"])
+def test_replacing_a_model_keeps_the_users_files_and_none_of_its_own(to, source, dest, tmp_path):
+    convert(source, str(tmp_path / "clean"), to="orbax")
+    convert(source, dest, to=to)
+    (epath.Path(dest) / "mine.gguf").write_text("mine")
+    convert(source, dest, to="orbax", overwrite=True)
+    assert (epath.Path(dest) / "mine.gguf").read_text() == "mine"
+    assert set(file_names(epath.Path(dest))) == {"mine.gguf", *os.listdir(tmp_path / "clean")}
+
+
+def test_an_interruption_between_the_renames_keeps_the_old_model(source, tmp_path, monkeypatch):
+    old, rename = write_model(tmp_path / "dest", seed=1), os.rename
+
+    def interrupted(folder, target):
+        if folder.name == "new":
+            raise KeyboardInterrupt
+        rename(folder, target)
+
+    monkeypatch.setattr(os, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        convert(source, str(tmp_path / "dest"), to="hf", overwrite=True)
+    assert_identical(read_all(tmp_path / "dest"), old)
+
+
+def test_a_folder_that_appears_meanwhile_is_not_replaced(source, tmp_path, monkeypatch):
+    def write(*arguments):
+        (tmp_path / "dest/backup~").mkdir(parents=True)
+        hf.write(*arguments)
+
+    monkeypatch.setitem(WRITERS, "hf", write)
+    with pytest.raises(ModelError, match="holds backup~"):
+        convert(source, str(tmp_path / "dest"), to="hf")
+
+
+def test_nothing_that_the_source_reads_is_replaced(source, arrays, tmp_path):
+    write_checkpoint(tmp_path / "first", adapter=Adapter(2, 2), base=source)
+    write_checkpoint(tmp_path / "second", adapter=Adapter(2, 2), base=tmp_path / "first")
+    shutil.copytree(source, tmp_path / "links", copy_function=os.symlink)
+    for reader in ("first", "second", "links"):
+        with pytest.raises(ModelError, match="holds the source"):
+            convert(str(tmp_path / reader), source, to="hf", overwrite=True)
+    assert_identical(read_all(source), arrays)
 
 
 @pytest.mark.parametrize("to", ["hf", "orbax"])

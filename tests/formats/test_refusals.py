@@ -10,7 +10,8 @@ from model.architecture import RopeScaling
 from model.errors import ModelError
 from model.formats import hf
 from model.formats.source import open_model
-from tests.formats.support import edit_json, edit_tensors, read_all, read_json, tiny, write_model
+from model.lora import Adapter
+from tests.formats.support import edit_json, edit_tensors, read_all, read_json, tiny, write_checkpoint, write_model
 from train.cli import run_command
 from train.convert import convert
 
@@ -98,6 +99,7 @@ def test_a_model_that_the_target_cannot_express(changes, to, message, tmp_path):
         ({UP: None}, f"Missing: {UP}"),
         ({"lm_head.weight": None}, "Missing: lm_head.weight"),
         ({"score.weight": np.ones(2, np.float32)}, "Extra: score.weight"),
+        ({"scale": np.ones((), np.float32)}, "Extra: scale"),
         ({UP: np.ones((32, 48), np.float32)}, re.escape(f"{UP} is [32, 48] instead of [48, 32]")),
         ({UP: np.ones((48, 32), np.int8)}, f"{UP} has type I8.*pre-quantised"),
     ],
@@ -166,11 +168,20 @@ def test_an_orbax_folder_that_is_damaged_or_newer(tmp_path):
         assert_refused(tmp_path / "model", message, "hf")
     edit_json(description, architecture=architecture)
     chunk = tmp_path / "model/weights/up/c/1/0/0"
-    for damage in (lambda: chunk.write_bytes(chunk.read_bytes()[:-4]), chunk.unlink):
+    flipped = bytes([chunk.read_bytes()[0] ^ 1]) + chunk.read_bytes()[1:]
+    for damage in (lambda: chunk.write_bytes(flipped), lambda: chunk.write_bytes(flipped[:-4]), chunk.unlink):
         damage()
         assert_refused(tmp_path / "model", "the weight up is missing, truncated or damaged", "hf")
     edit_json(description, version=2)
     assert_refused(tmp_path / "model", "version 1, not 2. Upgrade", "hf")
+
+
+@pytest.mark.parametrize(("key", "message"), [("base", "names itself"), ("adapter", "upp, which is no projection")])
+def test_an_adapters_description_that_was_edited_wrongly(key, message, folder):
+    write_checkpoint(run := folder.with_name("run"), adapter=Adapter(2, 2), base=folder)
+    wrong = {"base": str(run), "adapter": {"rank": 2, "alpha": 2, "targets": ["upp"]}}
+    edit_json(run / "checkpoints/1/model/model.json", **{key: wrong[key]})
+    assert_refused(run, message)
 
 
 def test_values_that_overflow_float16(folder):

@@ -55,6 +55,14 @@ def test_an_eole_lora_recipe_becomes_ours(eole, tmp_path):
     assert "training.lora_" not in text
 
 
+@pytest.mark.parametrize("training", [{"learning_rate": 1.0}, {"optim": "adam", "weight_decay": 0.1}])
+def test_what_means_something_else_in_another_optimiser_is_named(training, eole, tmp_path):
+    edit_json(eole, training=training, transforms=None)
+    config, text = started(eole, tmp_path)
+    assert (config.optimizer.learning_rate, config.optimizer.weight_decay) == ("auto", 0)
+    assert f"training.{[*training][-1]} = " in text
+
+
 def test_a_broken_schedule_is_named(eole):
     edit_json(eole, training={"accum_count": [2, 8]})
     with pytest.raises(ModelError, match="training: accum_count and accum_steps"):
