@@ -31,7 +31,6 @@ def saving(folder: Path) -> None:
         name: Trained(*(random_weight(name, spec, mesh, "float32", seed) for seed in range(3)))
         for name, spec in SMOL.weights.items()
     }
-    host.keep_freed_memory()
     checkpoints, times = Checkpoints(epath.Path(folder / "saves"), 9, Cluster()), []
     (folder / "files").mkdir()
     for step in range(1, 5):
@@ -70,7 +69,7 @@ def resuming(folder: Path, step: int) -> float:
 
 
 if __name__ == "__main__":
-    host.restart_with_one_heap()
+    host.restart_with_huge_pages()
     with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as scratch:
         saving(Path(scratch))
         for step in (10, 100_000):

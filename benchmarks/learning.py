@@ -80,7 +80,7 @@ def quantize(data: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    host.restart_with_one_heap()
+    host.restart_with_huge_pages()
     for part in (gsm8k, tools, quantize):
         if part.__name__ in (sys.argv[2:] or [part.__name__]):
             with tempfile.TemporaryDirectory() as scratch:

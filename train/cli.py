@@ -10,7 +10,7 @@ import typer
 
 from train import console
 from train.errors import BAD_INPUT, INPUT_ERRORS, RUN_AGAIN, ConfigError, Interrupted, TrainingError
-from train.host import restart_with_one_heap
+from train.host import restart_with_huge_pages
 
 if TYPE_CHECKING:
     from train.config import Config
@@ -180,7 +180,7 @@ def run_command(arguments: list[str]) -> int:
 
 def main() -> NoReturn:
     if _spelled_out(sys.argv[1:])[0] == "train":
-        restart_with_one_heap()
+        restart_with_huge_pages()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _interrupt)
     status = run_command(sys.argv[1:])

@@ -24,7 +24,6 @@ from train.console import say, warn
 from train.convert import check_exportable, convert
 from train.display import Display
 from train.errors import ConfigError
-from train.host import keep_freed_memory
 from train.inference import open_reference, reference_model
 from train.job import Job, cache_folder, open_source, output_folder, prepare_job, remote_cache, stated_architecture
 from train.learner import Evaluator, Learner, fresh_state
@@ -256,7 +255,6 @@ class Run:
         if not done:
             samples.answer("before", writes_to)
         model_files = self._model_files(recipe)
-        keep_freed_memory()
         with contextlib.ExitStack() as opened:
             metrics = writes_to and opened.enter_context(contextlib.closing(Metrics(self.config, writes_to, progress)))
             display = Display(progress.step, self.updates.steps, self.hardware, model_flops(recipe))
