@@ -150,7 +150,7 @@ def test_a_lora_run_can_be_the_base_of_another(plain_run, tmp_path):
 def test_a_base_that_is_gone_or_changed_is_named_and_the_adapter_still_exports(tmp_path):
     write_model(tmp_path / "base")
     trained = write_checkpoint(tmp_path / "run", adapter=PLAIN, base=tmp_path / "base")
-    with pytest.raises(ModelError, match="holds .* adapter's base"):
+    with pytest.raises(ModelError, match="an adapter's base"):
         convert(str(tmp_path / "run"), str(tmp_path / "base"), to="hf", overwrite=True)
     shutil.rmtree(tmp_path / "base")
     with pytest.raises(ModelError, match=r"(?s)base does not exist.*set `base` in .*model\.json"):
