@@ -71,17 +71,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path, ceiling: float) -
         else workloads.from_gsm8k(base, args.data, args.updates)
     )
     data, output = folder / "data.jsonl", folder / "run"
-    data.write_text("".join(f"{json.dumps(record)}\n" for record in work.records))
-    config = {
-        "output": str(output),
-        "cache": str(folder / name / "cache"),
-        "model": {"source": work.model},
-        "data": {"train": str(data), "shuffle": False},
-        "batch": {"length": work.length, "global_rows": work.rows},
-        "lora": {"rank": 16, "quantize": "nf4" if method == "qlora" else None} if method else None,
-        "export": {"formats": []},
-    }
-    (folder / "config.yaml").write_text(json.dumps(config))
+    (folder / "config.yaml").write_text(json.dumps(work.config(folder, method)))
     peer = ["-m", "benchmarks.peer", *work.peer.split(), "--model", work.model, "--data", data, "--output", output]
     peer += ["--updates", args.updates, "--length", work.length, "--lora", 16 * bool(method)]
     peer += ["--precision", "bfloat16"] * (name in workloads.ON_A_GPU) + shlex.split(args.peer)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,19 @@ class Workload:
     length: int
     rows: int  # in one of podtune's updates; the peer's has the same share of the records
     peer: str
+
+    def config(self, folder: Path, method: str) -> dict:
+        """podtune's, with the records written to `folder`. `method` is lora, qlora or empty."""
+        (folder / "data.jsonl").write_text("".join(f"{json.dumps(record)}\n" for record in self.records))
+        return {
+            "output": str(folder / "run"),
+            "cache": tempfile.mkdtemp(dir=folder),
+            "model": {"source": self.model},
+            "data": {"train": str(folder / "data.jsonl"), "shuffle": False},
+            "batch": {"length": self.length, "global_rows": self.rows},
+            "lora": {"rank": 16, "quantize": "nf4" if method == "qlora" else None} if method else None,
+            "export": {"formats": []},
+        }
 
 
 class RandomModel(StoredModel):

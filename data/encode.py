@@ -12,8 +12,9 @@ from tokenizers import Encoding
 
 from data.cache import TARGET
 from data.errors import BadExample, DataError
-from data.files import File, read_records, suffixes
+from data.files import File, suffixes
 from data.messages import Message, reasoning
+from data.readers import read_records
 from data.records import Chat, Pair, RecordReader, Tokenized
 from data.settings import DataSettings
 from data.tally import Tally

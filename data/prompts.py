@@ -3,8 +3,9 @@
 from typing import Any
 
 from data.errors import BadExample, DataError
-from data.files import find_files, read_records
+from data.files import find_files
 from data.messages import read_message
+from data.readers import read_records
 from data.records import Chat, RecordReader, Tokenized
 from data.tokenizer import Tokenizer
 from data.tools import order_replies, read_tools

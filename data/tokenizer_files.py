@@ -92,7 +92,8 @@ def _folder_settings(folder: epath.Path) -> Settings:
     # As in transformers, a config that lists the added tokens is the newer of the two files.
     settings |= older | config if "added_tokens_decoder" in config else config | older
     settings["additional_special_tokens"] = listed_tokens(config) + listed_tokens(older)
-    files = {path.stem: path for path in (folder / TEMPLATE_FOLDER).glob("*.jinja")}
+    named = (folder / TEMPLATE_FOLDER).iterdir() if (folder / TEMPLATE_FOLDER).is_dir() else ()
+    files = {path.stem: path for path in named if path.suffix == ".jinja"}
     if (folder / TEMPLATE_FILE).exists():
         files["default"] = folder / TEMPLATE_FILE
     if files:

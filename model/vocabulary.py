@@ -62,6 +62,7 @@ def logits(hidden_GD: Array, head_VD: Array, vocab_size: int) -> Array:
     return jnp.where(ids_V < vocab_size, product("gd,vd->gv", hidden_GD, head_VD), -1e30)
 
 
+@jax.named_scope("head")
 def label_log_probs(
     hidden_ND: Array, table: Table, labels_N: Array, wanted_N: Array, vocab_size: int, chunk: int
 ) -> Array:

@@ -13,7 +13,6 @@ from rich.console import Console
 from data.errors import BadExample
 from data.tokenizer import Tokenizer, load_tokenizer
 from data.tokenizer_files import TEMPLATE_FILE, VOCABULARY_FILES
-from model.architecture import Architecture
 from model.errors import ModelError
 from model.formats import destination, eole, eole_config, generation, hf, orbax, peft
 from model.formats.card import model_card
@@ -24,11 +23,6 @@ from model.formats.stored import DTYPES, StoredModel, Stream
 log = logging.getLogger(__name__)
 
 WRITERS = {"orbax": orbax.write, "hf": hf.write, "eole": eole.write, "peft": peft.write}
-
-
-def check_exportable(architecture: Architecture) -> None:
-    """Refuses a model that Hugging Face's format cannot express."""
-    hf.config_for(architecture)
 
 
 def convert(
@@ -50,8 +44,8 @@ def convert(
     if dtype is not None and dtype not in DTYPES:
         raise ModelError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype}.")
     model = open_model(source, max_positions=max_positions)
-    if to in ("hf", "peft"):
-        check_exportable(model.architecture)
+    if to in ("hf", "peft"):  # each refuses a model that its format cannot express
+        hf.config_for(model.architecture)
     if to == "eole":
         eole_config.write_config(model.architecture)
     target = destination.resolve(dest)

@@ -7,14 +7,14 @@ from typing import Any
 from model.formats.source import open_model
 from model.formats.stored import StoredModel
 from model.lora import NOTHING_TRAINED
-from model.weights import Adapted, FreshTokens, load_weight, random_weight
+from model.weights import Adapted, FreshTokens
 from train import devices
 from train.cluster import Cluster
 from train.config import Config
 from train.console import say, warn
 from train.errors import ConfigError
 from train.job import Job, cache_folder, open_source, output_folder, prepare_job
-from train.learner import Evaluator
+from train.learner import Evaluator, starting_weights
 from train.plan.hardware import Hardware
 from train.recipe import recipe_for
 from train.record import read_record
@@ -26,26 +26,21 @@ def frozen_model(
     config: Config, job: Job, stored: StoredModel | None, hardware: Hardware, rows: int, quantize: Any = None
 ) -> Evaluator:
     adapter, architecture, dtype = dataclasses.replace(NOTHING_TRAINED, quantize=quantize), job.architecture, "float32"
+    read = None
     if stored:
         stored.fetch()
         vocab_size = max(stored.architecture.vocab_size, job.tokenizer.size)
         architecture, dtype = dataclasses.replace(stored.architecture, vocab_size=vocab_size), stored_dtype(stored)
+        grown = FreshTokens(stored.read, stored.architecture, (), config.seed)
+        read = Adapted(grown.read, architecture, adapter, config.seed).read
     recipe = recipe_for(config, architecture, adapter, hardware.chip.platform)
     recipe = dataclasses.replace(
         recipe, evaluates=True, stored_dtype=dtype if recipe.dtype == "float32" else recipe.dtype
     )
     parallel = config.parallel.model_copy(update={"remat": "none", "offload": "none"})
     plan = devices.plan_here(recipe, parallel, hardware, rows, Cluster())
-    step = plan.step
-    assert step
-    shapes = {name: (name, recipe.specs[name], step.mesh, weight.dtype) for name, weight in step.weights.items()}
-    if stored is None:
-        return Evaluator(
-            step, plan.compiled, {name: random_weight(*each, config.seed) for name, each in shapes.items()}
-        )
-    grown = FreshTokens(stored.read, stored.architecture, (), config.seed)
-    read = Adapted(grown.read, architecture, adapter, config.seed).read
-    return Evaluator(step, plan.compiled, {name: load_weight(read, *each) for name, each in shapes.items()})
+    assert plan.step
+    return Evaluator(plan.step, plan.compiled, starting_weights(plan.step, read, plan.step.weights))
 
 
 def reference_model(config: Config, job: Job, reference: StoredModel, hardware: Hardware, rows: int) -> Evaluator:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax import Array
 
 from data.loader import load
 from data.packing import Rows
+from model.weights import Reader, load_weight, random_weight
 from train.objectives import Batch
 from train.step import Arrays, Step, Trained, shardings
 from train.updates import MicroBatches
@@ -33,10 +34,19 @@ def zeros(abstract: Any) -> Any:
     return jax.jit(create, out_shardings=shardings(abstract))()
 
 
-def fresh_state(step: Step, starting_weight: Callable[..., Array]) -> dict[str, Trained]:
+def starting_weights(step: Step, read: Reader | None, names: Iterable[str], dtype: Any = None) -> Arrays:
+    """Random without `read`, and as the decoder reads them without `dtype`."""
+    weights, recipe = {}, step.recipe
+    for name in names:
+        wanted = (name, recipe.specs[name], step.mesh, dtype or step.weights[name].dtype)
+        weights[name] = load_weight(read, *wanted) if read else random_weight(*wanted, recipe.seed)
+    return weights
+
+
+def fresh_state(step: Step, read: Reader | None) -> dict[str, Trained]:
     state: dict[str, Trained] = {}
     for names in step.pieces.values():  # so that state bound for host memory never gathers on the chips
-        weights = {name: starting_weight(name, step.recipe.specs[name], step.mesh, jnp.float32) for name in names}
+        weights = starting_weights(step, read, names, jnp.float32)
         mu, nu = zeros([{name: step.weights[name].update(dtype=jnp.float32) for name in names}] * 2)
         for name in names:
             placed = jax.device_put(Trained(weights[name], mu[name], nu[name]), shardings(step.trained[name]))

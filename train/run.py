@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from etils import epath
 
+from model.formats import hf
 from model.formats.files import file_names
 from model.formats.orbax import complete_steps, describe
 from model.formats.stored import fingerprint
@@ -21,12 +22,12 @@ from train.cluster import Cluster
 from train.config import Config, ParallelConfig, seconds
 from train.config_file import config_text
 from train.console import say, warn
-from train.convert import check_exportable, convert
+from train.convert import convert
 from train.display import Display
 from train.errors import ConfigError
 from train.inference import open_reference, reference_model
 from train.job import Job, cache_folder, open_source, output_folder, prepare_job, remote_cache, stated_architecture
-from train.learner import Evaluator, Learner, fresh_state
+from train.learner import Evaluator, Learner, fresh_state, starting_weights
 from train.loop import Loop
 from train.metrics import Metrics, check_wandb
 from train.objectives import Objective
@@ -101,7 +102,7 @@ class Run:
             )
         stored, architecture = open_source(config)
         if config.export.formats:
-            check_exportable(architecture)
+            hf.config_for(architecture)  # refuses a model that could not be exported
         job = prepare_job(config, stored, architecture, self.record.date, publish=self.cluster.is_first)
         self.adapter = stated_adapter(config, job.architecture)
         check_might_fit(recipe_for(config, job.architecture, self.adapter, platform), config.parallel, self.hardware)
@@ -214,7 +215,7 @@ class Run:
             if self.reference:
                 model = reference_model(config, job, self.reference, self.hardware, self.updates.usual_rows)
             else:
-                model = Evaluator(plan.step, plan.compiled, start.weights(plan.step, plan.step.weights))
+                model = Evaluator(plan.step, plan.compiled, starting_weights(plan.step, start.read, plan.step.weights))
             keep = functools.partial(write_references, self.output, known, identity)
             score_together(
                 self.cluster, model, dict(zip(known, unknown, strict=True)), keep, seconds(config.run.stall_timeout)
@@ -242,9 +243,10 @@ class Run:
             trained, progress = checkpoints.restore(step.trained, [done] if rolls_back else self.saved)
             say(f"Resuming after update {progress.step}.")
         else:
-            trained, progress = fresh_state(step, start.weight), Progress()
+            trained, progress = fresh_state(step, start.read), Progress()
             checksums(trained)  # compiled now, so that the first save does not wait for it
-        learner = Learner(step, plan.compiled, start.weights(step, recipe.frozen), trained, progress.applied)
+        frozen = starting_weights(step, start.read, recipe.frozen) if recipe.frozen else {}  # `read` would download
+        learner = Learner(step, plan.compiled, frozen, trained, progress.applied)
         with cluster.together():
             if cluster.is_first:
                 checkpoints.clear_after(progress.step, "rolled_back" if rolls_back else "damaged")

@@ -3,21 +3,16 @@
 import dataclasses
 import functools
 import hashlib
-from typing import Any
 
-from jax import Array
-from jax.sharding import Mesh
-
-from model.architecture import Architecture, WeightSpec
+from model.architecture import Architecture
 from model.formats.peft import StoredAdapter, open_adapter
 from model.formats.stored import StoredModel, fingerprint
 from model.lora import PROJECTIONS, TABLES, Adapter
-from model.weights import Adapted, FreshTokens, Reader, load_weight, random_weight
+from model.weights import Adapted, FreshTokens, Reader
 from train.config import Config
 from train.console import warn
 from train.errors import ConfigError
 from train.job import Job
-from train.step import Step
 
 TABLE_NAMES = {"embedding": "embedding", "embed_tokens": "embedding", "head": "head", "lm_head": "head"}
 PEFT_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -116,12 +111,3 @@ class Start:
             return self._fresh.read if self.job.stored else None
         earlier = (self._earlier.adapter, self._earlier.read) if self._earlier else None
         return Adapted(self._fresh.read, self.job.architecture, self.adapter, self.config.seed, earlier).read
-
-    def weight(self, name: str, spec: WeightSpec, mesh: Mesh, dtype: Any) -> Array:
-        if self.read is None:
-            return random_weight(name, spec, mesh, dtype, self.config.seed)
-        return load_weight(self.read, name, spec, mesh, dtype)
-
-    def weights(self, step: Step, names: Any) -> dict[str, Array]:
-        """As the decoder reads them."""
-        return {name: self.weight(name, step.recipe.specs[name], step.mesh, step.weights[name].dtype) for name in names}

@@ -22,6 +22,7 @@ KERNELS = {
 }
 
 
+@jax.named_scope("attention")
 def attend(kernel: str, window: int | None, segments_BL: Array, q_BLHE: Array, k_BLKE: Array, v_BLKE: Array) -> Array:
     return KERNELS[kernel](q_BLHE, k_BLKE, v_BLKE, segments_BL, window)
 

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,26 +50,33 @@ UNSUPPORTED = {
 STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
+@dataclass
 class StoredAdapter(Weights):
     """The arrays of `adapter.weights(architecture)`."""
 
     adapter: Adapter
+    architecture: Architecture
+    reader: Callable[[str, Index], np.ndarray]
     base_fingerprint: str | None = None  # a run knows it, and PEFT does not
-    _architecture: Architecture
 
     @property
     def specs(self) -> dict[str, WeightSpec]:
-        return self.adapter.weights(self._architecture)
+        return self.adapter.weights(self.architecture)
+
+    def _read(self, name: str, index: Index) -> np.ndarray:
+        return self.reader(name, index)
 
 
 def open_adapter(source: str, architecture: Architecture) -> StoredAdapter:
     """Opens a PEFT folder, its Hub id, a LoRA run or a checkpoint, and checks that it fits the model."""
     folder, snapshot = locate(source)
-    opened: StoredAdapter
     if (folder / CONFIG).exists():
-        opened = _PeftAdapter(folder, snapshot, architecture)
-    elif isinstance(model := open_model(source), MergedModel):
-        opened = _RunAdapter(model, architecture)
+        opened = _open_folder(folder, snapshot, architecture)
+    elif isinstance(run := open_model(source), MergedModel):
+        arrays = run.trained()
+        opened = StoredAdapter(run.adapter, architecture, arrays.read, run.base_fingerprint)
+        if opened.specs != arrays.specs or architecture.rope_interleaved != run.architecture.rope_interleaved:
+            raise ModelError(f"{run.pinned} adapts a model of another architecture. Its base is {run.base}.")
     else:
         raise ModelError(f"{source} is a whole model, not an adapter. Name it as model.source.")
     if (last := max(opened.adapter.token_ids, default=0)) >= architecture.vocab_size:
@@ -79,49 +87,37 @@ def open_adapter(source: str, architecture: Architecture) -> StoredAdapter:
     return opened
 
 
-class _RunAdapter(StoredAdapter):
-    def __init__(self, model: MergedModel, architecture: Architecture) -> None:
-        self.adapter, self._architecture, self._arrays = model.adapter, architecture, model.trained()
-        self.base_fingerprint = model.base_fingerprint
-        if self.specs != self._arrays.specs or architecture.rope_interleaved != model.architecture.rope_interleaved:
-            raise ModelError(f"{model.pinned} adapts a model of another architecture. Its base is {model.base}.")
+def _open_folder(folder: epath.Path, snapshot: hub.Snapshot | None, architecture: Architecture) -> StoredAdapter:
+    config = Settings.read(folder / CONFIG)
+    _refuse_unsupported(config)
+    if snapshot:
+        snapshot.download([WEIGHTS])
+    if not (folder / WEIGHTS).exists() and (snapshot or (folder / "adapter_model.bin").exists()):
+        raise ModelError(
+            f"{snapshot.pinned if snapshot else folder} has no {WEIGHTS}, and a pickled adapter_model.bin can run "
+            "code and is never read. If you trust it, load it with PEFT and call save_pretrained(NEW)."
+        )
+    tensors = {tensor.name: tensor for tensor in read_header(folder / WEIGHTS)}
+    adapter = _read_config(config, set(tensors), architecture)
+    specs, head, embedding = adapter.weights(architecture), NAMES["head"], NAMES["embedding"]
+    # Some versions of PEFT save a whole table again under these names.
+    copies = [name for name in tensors if ".original_module." in name or ".modules_to_save." in name]
+    complaint = f"The adapter {folder} does not fit the model."
+    check_tensors(tensors, stored_shapes(specs, NAMES), [*copies, head], complaint)
+    if architecture.tied_head and {head, embedding} & tensors.keys():
+        shared = config.get("ensure_weight_tying", bool, False)
+        if not (same_values(tensors[head], tensors[embedding]) if head in tensors else shared):
+            raise config.error("modules_to_save unties the model's head from its embedding. Merge it with PEFT.")
 
-    def _read(self, name: str, index: Index) -> np.ndarray:
-        return self._arrays.read(name, index)
-
-
-class _PeftAdapter(StoredAdapter):
-    def __init__(self, folder: epath.Path, snapshot: hub.Snapshot | None, architecture: Architecture) -> None:
-        config = Settings.read(folder / CONFIG)
-        _refuse_unsupported(config)
-        if snapshot:
-            snapshot.download([WEIGHTS])
-        if not (folder / WEIGHTS).exists() and (snapshot or (folder / "adapter_model.bin").exists()):
-            raise ModelError(
-                f"{snapshot.pinned if snapshot else folder} has no {WEIGHTS}, and a pickled adapter_model.bin can run "
-                "code and is never read. If you trust it, load it with PEFT and call save_pretrained(NEW)."
-            )
-        self._tensors = tensors = {tensor.name: tensor for tensor in read_header(folder / WEIGHTS)}
-        self._architecture = architecture
-        self.adapter = _read_config(config, set(tensors), architecture)
-        shapes = stored_shapes(self.specs, NAMES)
-        head, embedding = NAMES["head"], NAMES["embedding"]
-        # Some versions of PEFT save a whole table again under these names.
-        copies = [name for name in tensors if ".original_module." in name or ".modules_to_save." in name]
-        check_tensors(tensors, shapes, [*copies, head], f"The adapter {folder} does not fit the model.")
-        if architecture.tied_head and {head, embedding} & tensors.keys():
-            shared = config.get("ensure_weight_tying", bool, False)
-            if not (same_values(tensors[head], tensors[embedding]) if head in tensors else shared):
-                raise config.error("modules_to_save unties the model's head from its embedding. Merge it with PEFT.")
-
-    def _read(self, name: str, index: Index) -> np.ndarray:
-        if not self.specs[name].stacked:
-            return self._tensors[NAMES[name]].read(index[0])[:, index[1]]
-        layers = range(index[0].start, index[0].stop)
-        values = np.stack([self._tensors[NAMES[name].format(layer)].read() for layer in layers])
-        if name in ROTATED and self._architecture.rope_interleaved:
-            values = values[:, hf.halves_order(values.shape[1], self._architecture).argsort()]
+    def read(name: str, index: Index) -> np.ndarray:
+        if not specs[name].stacked:
+            return tensors[NAMES[name]].read(index[0])[:, index[1]]
+        values = np.stack([tensors[NAMES[name].format(layer)].read() for layer in range(index[0].start, index[0].stop)])
+        if name in ROTATED and architecture.rope_interleaved:
+            values = values[:, hf.halves_order(values.shape[1], architecture).argsort()]
         return values[:, *index[1:]]
+
+    return StoredAdapter(adapter, architecture, read)
 
 
 def _refuse_unsupported(config: Settings) -> None:

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
 from data.errors import DataError
-from data.files import find_files, read_records
+from data.files import find_files
+from data.readers import read_records
 from tests.data.support import TIME, TOOLS, WEATHER, call, calling, chat, json_lines, plain, quick, texts, user
 
 RECORDS = [{"prompt": 'Say "hi",\n\tnow', "response": "héllo; 你好"}, {"prompt": "007", "response": "NA"}]
@@ -79,7 +80,7 @@ def test_any_text_survives_json_and_csv(write):
 
 
 def test_an_array_longer_than_the_window(write, monkeypatch):
-    monkeypatch.setattr("data.files.MAX_CHARACTERS", 100)
+    monkeypatch.setattr("data.readers.MAX_CHARACTERS", 100)
     assert read(write(json.dumps(RECORDS * 50, indent=1), "a.json")) == RECORDS * 50
 
 

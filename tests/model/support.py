@@ -10,7 +10,7 @@ from model.sharding import MeshShape, make_mesh
 from model.weights import load_weight
 from train.config import OptimizerConfig
 from train.layout import Layout
-from train.learner import Learner, fresh_state
+from train.learner import Learner, fresh_state, starting_weights
 from train.objectives import Batch, next_token_loss
 from train.recipe import Recipe
 from train.step import Step
@@ -75,14 +75,9 @@ def make_step(
 
 
 def make_learner(step, read):
-    def weight(name, spec, mesh, dtype):
-        return load_weight(read, name, spec, mesh, dtype)
-
-    frozen = {
-        name: weight(name, step.recipe.specs[name], step.mesh, dtype) for name, dtype in step.recipe.frozen.items()
-    }
+    frozen = starting_weights(step, read, step.recipe.frozen)
     programs = {name: program.jitted for name, program in step.programs().items()}
-    return Learner(step, programs, frozen, fresh_state(step, weight), 0)
+    return Learner(step, programs, frozen, fresh_state(step, read), 0)
 
 
 def grouped(step, batch):

@@ -15,7 +15,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from tests.formats.support import in_transformers, read_json
 from tests.train import oracles
-from tests.train.support import chats, column, metrics, write_config
+from tests.train.support import chats, column, metrics, write_config, write_lines
 from train import api
 from train.display import Display
 
@@ -177,6 +177,17 @@ def test_weights_and_biases_gets_each_loss_offline(config, tmp_path):
             json.loads(item.value_json) for item in record.history.item if "loss" in (item.key, *item.nested_key)
         ]
     assert losses == column(metrics(tmp_path / "run"), "loss")
+
+
+def test_skipped_examples_are_listed_and_long_ones_named(config, tmp_path, capsys):
+    records = [*chats(8), {"prompt": "Q", "response": 1.5}, {"prompt": "Q" * 130, "response": "A"}]
+    changes = {"data.train": write_lines(tmp_path / "data.jsonl", records), "data.on_error": "skip"}
+    api.preview(config, changes | {"batch.length": 256})
+    assert "more than the model's context of 128" in capsys.readouterr().err
+    api.train(config, changes)
+    assert (
+        tmp_path / "run/skipped.txt"
+    ).read_text() == f"{tmp_path}/data.jsonl:9: the response must be text, not 1.5\n"
 
 
 def test_the_tiny_recipe_trains_from_scratch(visible_devices, command, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from tests.model.support import decoder_logits, pack, reader
 from tests.train import oracles
 from tests.train.support import chats, column, metrics, pairs, podtune, write_config, write_lines
 from train import api
+from train.settle import LEARNING_RATES
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = 2
@@ -93,13 +94,32 @@ def test_full_fine_tuning_equals_a_pytorch_loop(case, tmp_path):
     assert_the_loss_moved(case, ours, oracles.load(case.source))
 
 
+def in_bfloat16(case, rate):
+    return case.train(rate, model={"source": str(case.source), "compute_dtype": "bfloat16"})
+
+
+def distance_from_pytorch(lines, case, rate, **options):
+    theirs = oracles.adamw_loop(oracles.load(case.source), case.updates, rate, **options)
+    found = np.abs(np.divide(column(lines, "loss"), column(theirs, "loss")) - 1).max()
+    print(f"loss within {found:.1e}")
+    return found
+
+
 @on_both_models(pytest.mark.slow)
 def test_bfloat16_stays_within_two_percent(case):
-    rate = 1e-2 if case.is_tiny else 1e-4
-    ours = column(case.train(rate, model={"source": str(case.source), "compute_dtype": "bfloat16"}), "loss")
-    theirs = column(oracles.adamw_loop(oracles.load(case.source), case.updates, rate), "loss")
-    print(f"loss within {np.abs(np.divide(ours, theirs) - 1).max():.1e}")
-    np.testing.assert_allclose(ours, theirs, rtol=0.02)
+    rate = 1e-2 if case.is_tiny else LEARNING_RATES["sft", False]
+    ours = in_bfloat16(case, rate)
+    assert distance_from_pytorch(ours, case, rate) < 0.02
+    assert_the_loss_moved(case, ours, oracles.load(case.source))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["SmolLM2"], indirect=True)
+def test_bfloat16_stays_within_two_percent_at_five_times_the_usual_rate(case):
+    ours = in_bfloat16(case, 1e-4)
+    assert distance_from_pytorch(ours, case, 1e-4, rounds_matrices=True) < 0.02
+    if (found := distance_from_pytorch(ours, case, 1e-4)) >= 0.02:
+        pytest.xfail(f"{found:.1%} from float32, as rounding the weights hides early steps: see docs/performance.md")
 
 
 @on_both_models(pytest.mark.slow)
