@@ -8,13 +8,14 @@ EXTRAS ?=
 # Packages are compiled as they are first imported, which is quicker than compiling all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
+INSTALLED := $(VENV)/installed$(if $(EXTRAS),-with-$(EXTRAS))
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint $(CONSTRAINTS)
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 5
 
 .PHONY: demo test test-ci test-all test-accelerator lint bench docs
 
-demo: $(VENV)/installed
+demo: $(INSTALLED)
 	$(BIN)/podtune --config demo.yaml
 
 test: $(VENV)/installed-dev
@@ -39,16 +40,16 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.train_speed $(if $(DATA),--data $(DATA)) $(ARGS)
 
-docs: $(VENV)/installed
+docs: $(INSTALLED)
 	$(BIN)/python -m docs.configuration > docs/configuration.md
 
-$(VENV)/installed: pyproject.toml $(wildcard constraints.txt)
+$(INSTALLED): pyproject.toml $(wildcard constraints.txt)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable ".$(if $(EXTRAS),[$(EXTRAS)])"
 	touch $@
 
 # The tests read one file of llama-models, Meta's tokenizer, and need none of its dependencies.
-$(VENV)/installed-dev: $(VENV)/installed
+$(VENV)/installed-dev: $(INSTALLED)
 	$(PIP) --editable ".[dev]"
 	$(PIP) --no-deps llama-models
 	touch $@

@@ -17,7 +17,6 @@ FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather", ".csv
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 # What the `datasets` library writes beside the data.
 METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-NOTES = re.compile(r"(README|LICENSE)[-_A-Z]*(\.|$)|(?i:readme|license)(\.|$)")
 BLOCK = 1 << 20
 
 
@@ -86,5 +85,6 @@ def find_files(location: str, left_out: list[str] | None = None) -> list[File]:
 
 
 def _is_note(path: str) -> bool:
-    name = PurePosixPath(path).name
-    return name in METADATA or bool(NOTES.match(name))
+    """`LICENSE-2.0.txt` is one, and `license_qa.jsonl` is data."""
+    name, is_structured = PurePosixPath(path).name, suffixes(path)[0] in set(FORMATS) - {".txt"}
+    return name in METADATA or bool(re.match("(?i)(readme|license)" + r"\." * is_structured, name))

@@ -25,7 +25,7 @@ ROLES = {
 }
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TEXT_PARTS = ("text", "input_text", "output_text")
-PART_KEYS = {"type", "text", "annotations", "cache_control", "source", "data", "mimeType", "url", "image_url"}
+PART_KEYS = {"type", "text", "annotations", "citations", "cache_control", "_meta", "source", "data", "url", "image_url"}
 CAPITALISED = {spell(key): key for key in ("role", "content", "from", "value") for spell in (str.title, str.upper)}
 
 
@@ -81,7 +81,9 @@ def reasoning(message: Message) -> str:
 def _is_own_result(content: Any) -> bool:
     """A tool's JSON, which may be a list of results that happen to have a `type`."""
     if _are_parts(content):
-        return any(part.keys() - PART_KEYS - {part["type"]} for part in content)
+        return any(
+            part[key] is not None for part in content for key in part.keys() - PART_KEYS - {part["type"], "mimeType"}
+        )
     return not isinstance(content, str | None)
 
 

@@ -7,11 +7,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from etils import epath
 
-from data.cache import VERSION, Entry, cached, write_entry
+from data.cache import SUMMARY, VERSION, Entry, cached, write_entry
 from data.encode import REPORTED_FAULTS, REVISION, Encoder
 from data.errors import DataError
 from data.examples import Examples, Part, shuffled
@@ -132,6 +133,11 @@ def _check_settings(settings: DataSettings) -> None:
             raise DataError(f"{source.path}: its weight must be above 0. To leave a source out, remove it.")
 
 
+def _key(revision: int, inputs: list[Any]) -> str:
+    versions = [VERSION, revision] if revision > 1 else [VERSION]
+    return hashlib.sha256(json.dumps(versions + inputs).encode()).hexdigest()[:32]
+
+
 def _entry(
     source: Source,
     files: list[File],
@@ -143,10 +149,12 @@ def _entry(
 ) -> Entry:
     contents = [file.identity() for file in files]
     rules = dataclasses.asdict(settings)
-    for later in ("train", "eval", "max_dropped", "seed"):  # These act on what is cached.
+    for later in ("train", "eval", "max_dropped", "seed", "revision"):  # These act on what is cached.
         del rules[later]
-    inputs = [VERSION, REVISION, contents, sorted(source.fields.items()), rules, tokenizer.fingerprint]
-    key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
+    inputs = [contents, sorted(source.fields.items()), rules, tokenizer.fingerprint]
+    key = _key(settings.revision or REVISION, inputs)
+    if not any((folder / key / SUMMARY).exists() for folder in (cache, mirror) if folder):
+        key = _key(REVISION, inputs)  # earlier rules cannot be applied, only found in the cache
 
     def build(folder: Path) -> None:
         encoder = Encoder(settings, source.fields, tokenizer)

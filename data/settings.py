@@ -25,4 +25,5 @@ class DataSettings:
     check_tools: Literal["warn", "strict"] = "warn"
     max_dropped: float = 0.2
     seed: int = 0
+    revision: int | None = None  # of the rules that a resumed run started under; None is today's
     pairs: bool = False  # each example is a chosen and a rejected answer to one prompt

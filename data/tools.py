@@ -29,7 +29,9 @@ def read_call(value: Any) -> Object:
     call = structure(value, dict, "a tool call")
     function = _function(call, "a tool call")
     given = next((function[key] for key in ARGUMENT_KEYS if key in function), None)
-    if given is None and (strays := [key for key, value in function.items() if str(value).startswith("{")]):
+    if given is None and (
+        strays := [key for key in function if key.lower().startswith(("arg", "param", "input")) and function[key]]
+    ):
         raise BadExample(f"a tool call has {brief(strays[0])} but no arguments; name them `arguments`")
     arguments = structure({} if given in (None, "") else given, dict, f"arguments of {brief(function['name'])}")
     identity = {} if call.get("id") in (None, "") else {"id": call["id"]}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -27,6 +28,14 @@ def test_an_accelerator_that_was_asked_for_and_is_absent_is_an_error(tmp_path):
     done = subprocess.run(command, env=environment(JAX_PLATFORMS="rocm"), cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2
     assert "tpu or cuda extra" in done.stderr
+
+
+def test_packages_that_do_not_fit_together_get_a_short_message(tmp_path):
+    (tmp_path / "flax.py").write_text("from jax import a_name_that_is_gone")
+    command = [sys.executable, "-m", "train", "--config", "tiny.yaml"]
+    done = subprocess.run(command, env=environment(), cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.fullmatch(r"Error: .*a_name_that_is_gone.*new environment.*\n", done.stderr)
 
 
 @pytest.mark.slow

@@ -103,7 +103,7 @@ def plan(config: ConfigSource, overrides: Overrides = None, *, target: str | Non
         return plan_facts(*plan_for(resolved, None))
     # Compiling for chips that are absent changes the state of JAX and libtpu, so it gets a process of its own.
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-        print(config_text(resolved), file=file, flush=True)
+        print(config_text(resolved, exclude_unset=True), file=file, flush=True)
         command = [sys.executable, "-P", "-m", "train", "plan", "--config", file.name, "--target", target, "--json"]
         done = subprocess.run(
             command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, capture_output=True, text=True

@@ -29,9 +29,9 @@ from pydantic import BaseModel
 
 from model.formats.files import file_names, is_remote
 from model.formats.orbax import complete_steps
-from train.cluster import Cluster
+from train.cluster import RESUME, Cluster
 from train.console import warn
-from train.errors import ConfigError, TrainingError
+from train.errors import ConfigError, Interrupted, TrainingError
 from train.step import Trained
 from train.storage import move_folder, write_whole
 
@@ -172,6 +172,8 @@ class Checkpoints:
         try:
             self._writer.wait_until_finished()
         except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError
+            if isinstance(error.__cause__, jax.errors.JaxRuntimeError):  # orbax's TimeoutError, from a barrier
+                raise Interrupted(f"Contact with another host was lost during a save. {RESUME}") from error
             raise TrainingError(
                 f"Checkpoint {step} could not be written to {self.folder}: {_reason(error)}\n"
                 "Earlier checkpoints are intact. Free some space or restore access, then run the same command again."

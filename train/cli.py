@@ -167,6 +167,9 @@ def run_command(arguments: list[str]) -> int:
         status, message = RUN_AGAIN, str(error)
     except (TrainingError, OSError) as error:
         status, message = 1, f"Error: {error}"
+    except ImportError as error:
+        remedy = "Install podtune into a new environment, where pip chooses versions that do."
+        status, message = 1, f"Error: the installed packages do not fit together ({error}). {remedy}"
     except Exception as error:
         status, message = 1, traceback.format_exc()
         if _has_peers():

@@ -33,6 +33,9 @@ def launch_settings(
     def number(name: str) -> int:
         return int(environment.get(name) or 0)
 
+    host, _, port = (coordinator or "").rpartition(":")
+    if coordinator is not None and not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ConfigError(f"--coordinator {coordinator} is not HOST:PORT, such as node0:8476.")
     if number("SLURM_STEP_NUM_TASKS") > 1 and process_id is None:
         settings: dict[str, Any] = {"cluster_detection_method": "slurm", "coordinator_address": coordinator}
         if number("SLURM_STEP_NUM_TASKS") == number("SLURM_STEP_NUM_NODES") and number("SLURM_GPUS_ON_NODE"):
@@ -40,11 +43,13 @@ def launch_settings(
         return settings
     for prefix in ("OMPI_COMM_WORLD", "PMI"):
         if number(f"{prefix}_SIZE") > 1 and process_id is None:
+            coordinator = coordinator or environment.get("JAX_COORDINATOR_ADDRESS")
             if not coordinator and "OMPI_MCA_orte_hnp_uri" in environment:
                 return {"cluster_detection_method": "ompi"}
             if not coordinator:
                 raise ConfigError(
-                    "This MPI does not name its first host. Add --coordinator HOST:PORT, naming rank 0's."
+                    "This MPI does not name its first host. Give rank 0's as --coordinator HOST:PORT, "
+                    "or in JAX_COORDINATOR_ADDRESS."
                 )
             local_rank = environment.get("OMPI_COMM_WORLD_LOCAL_RANK") or environment.get("MPI_LOCALRANKID")
             explicit = _explicit(coordinator, number(f"{prefix}_SIZE"), number(f"{prefix}_RANK"))
@@ -52,7 +57,7 @@ def launch_settings(
             return explicit | {"local_device_ids": [int(local_rank)] if local_rank and shares_host else None}
     if (coordinator, processes, process_id) != (None, None, None):
         return _explicit(coordinator, processes, process_id)
-    if tpu_hosts := environment.get("TPU_WORKER_HOSTNAMES"):
+    if tpu_hosts := environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES"):
         return {} if "," in tpu_hosts or number("MEGASCALE_NUM_SLICES") > 1 else None
     # JAX sets this variable when it finds TPU chips. A TPU VM's neighbours are known only to its metadata server.
     if "TPU_ML_PLATFORM" in environment and "TPU_SKIP_MDS_QUERY" not in environment:
@@ -65,15 +70,12 @@ def launch_settings(
 def _explicit(coordinator: str | None, processes: int | None, process_id: int | None) -> dict[str, Any]:
     if coordinator is None or processes is None or process_id is None:
         raise ConfigError("--coordinator, --processes and --process-id go together. Give all three, or none.")
-    host, _, port = coordinator.rpartition(":")
-    if not host or not port.isdigit() or not 0 < int(port) < 65536:
-        raise ConfigError(f"--coordinator {coordinator} is not HOST:PORT, such as node0:8476.")
     if not 0 <= process_id < processes:
         raise ConfigError(f"--process-id {process_id} must be from 0 to one less than --processes {processes}.")
     return {
         "cluster_detection_method": "deactivate",
         "coordinator_address": coordinator,
-        "coordinator_bind_address": coordinator if host in ("localhost", "127.0.0.1") else None,
+        "coordinator_bind_address": coordinator if coordinator.startswith(("localhost:", "127.0.0.1:")) else None,
         "num_processes": processes,
         "process_id": process_id,
     }
@@ -91,8 +93,6 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
             f"The other hosts cannot be found: {error} Give --coordinator, --processes and --process-id; "
             "or, on Kubernetes, install podtune's k8s extra."
         ) from None
-    if jax.process_index():
-        console.silence()
 
 
 def leave(status: int, message: str) -> NoReturn:
@@ -124,6 +124,8 @@ class Cluster:
         self.size, self.index = jax.process_count(), jax.process_index()
         self.is_first = self.index == 0
         self.signalled = False
+        if not self.is_first:
+            console.silence()
 
     def share(self, value: Any) -> list[Any]:
         """Every host's value, however long the slowest takes. A device collective might time out."""

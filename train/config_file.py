@@ -160,5 +160,5 @@ def _explain(error: ValidationError, tree: Any) -> list[str]:
     return lines
 
 
-def config_text(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+def config_text(config: Config, *, exclude_unset: bool = False) -> str:
+    return yaml.safe_dump(config.model_dump(exclude_unset=exclude_unset), sort_keys=False, allow_unicode=True)

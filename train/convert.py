@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import tempfile
 from pathlib import Path
 from typing import Literal
@@ -26,8 +27,8 @@ WRITERS = {"orbax": orbax.write, "hf": hf.write, "eole": eole.write, "peft": pef
 
 
 def convert(
-    source: str,
-    dest: str,
+    source: str | os.PathLike[str],
+    dest: str | os.PathLike[str],
     *,
     to: str,
     dtype: str | None = None,
@@ -43,12 +44,12 @@ def convert(
         raise ModelError(f"--to must be one of {', '.join(WRITERS)}, not {to}.")
     if dtype is not None and dtype not in DTYPES:
         raise ModelError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype}.")
-    model = open_model(source, max_positions=max_positions)
+    model = open_model(os.fspath(source), max_positions=max_positions)
     if to in ("hf", "peft"):  # each refuses a model that its format cannot express
         hf.config_for(model.architecture)
     if to == "eole":
         eole_config.write_config(model.architecture)
-    target = destination.resolve(dest)
+    target = destination.resolve(os.fspath(dest))
     specs = model.specs
     if isinstance(model, MergedModel):
         model.merge_into = merge_into or model.merge_into

@@ -68,6 +68,7 @@ def evaluate(config: Config) -> dict[str, Any]:
     if not isinstance(config.data.eval, float):  # the training data is not needed
         config = config.replace({"data.train": config.data.eval})
     hardware = devices.start_devices()
+    Cluster()  # from here on, only the first host speaks
     record = read_record(output_folder(config)) if config.objective == "dpo" else None  # its scores rest on its date
     job = prepare_job(config, *open_source(config), record.date if record else datetime.date.today(), publish=False)
     rows = job.eval_rows

@@ -121,7 +121,12 @@ class Job:
 
 
 def prepare_job(
-    config: Config, stored: StoredModel | None, architecture: Architecture, date: datetime.date, publish: bool
+    config: Config,
+    stored: StoredModel | None,
+    architecture: Architecture,
+    date: datetime.date,
+    publish: bool,
+    revision: int | None = None,
 ) -> Job:
     data, batch, source = config.data, config.batch, config.tokenizer.source
     if source is None:
@@ -136,6 +141,7 @@ def prepare_job(
         max_length=config.max_length,
         pairs=config.objective == "dpo",
         seed=config.seed,
+        revision=revision,
         **data.model_dump(include={"too_long", "loss_on", "on_error", "check_tools", "max_dropped"}),
     )
     remote = remote_cache(config)

@@ -33,6 +33,7 @@ class Record(BaseModel):
     given: dict[str, Any]  # the fixed settings, as the user wrote them
     resolved: dict[str, Any]  # the same, as they became
     date: datetime.date  # what chat templates see as today
+    revision: int = 1  # of the rules that turned the data into tokens
     contents: dict[str, Any] = {}  # fingerprints of what the settings name
     weights: dict[str, str] = {}  # the same for weights, which a resumed run may not need to fetch
     plans: dict[str, Any] = {}  # by hardware: the `parallel` that was asked for, and the one that was chosen

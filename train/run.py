@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 from etils import epath
 
+from data.encode import REVISION
 from model.formats import hf
 from model.formats.files import file_names
-from model.formats.orbax import complete_steps, describe
+from model.formats.orbax import DESCRIPTION, complete_steps, describe
 from model.formats.stored import fingerprint
 from train import devices
 from train.checkpoint import Checkpoints, Progress, checksums
@@ -90,7 +91,7 @@ class Run:
             too_long = {"data.too_long": record.given["data"]["too_long"]}
             self.config = with_settings(self.given, record.resolved).replace(too_long)
         else:  # without a checkpoint there is nothing to be faithful to
-            record = Record(given=fixed_settings(self.given), resolved={}, date=today)
+            record = Record(given=fixed_settings(self.given), resolved={}, date=today, revision=REVISION)
         self.record = record
 
     def _prepare(self) -> Job:
@@ -103,7 +104,7 @@ class Run:
         stored, architecture = open_source(config)
         if config.export.formats:
             hf.config_for(architecture)  # refuses a model that could not be exported
-        job = prepare_job(config, stored, architecture, self.record.date, publish=self.cluster.is_first)
+        job = prepare_job(config, stored, architecture, self.record.date, self.cluster.is_first, self.record.revision)
         self.adapter = stated_adapter(config, job.architecture)
         check_might_fit(recipe_for(config, job.architecture, self.adapter, platform), config.parallel, self.hardware)
         named_tokens(config, job)
@@ -122,6 +123,11 @@ class Run:
         }
         if self.saved:
             changed = [name for name, value in record.contents.items() if contents[name] != value]
+            if changed == ["data"] and record.revision != REVISION:
+                warn(
+                    "If the files are the same, this podtune reads them more exactly than the one that began the run. "
+                    f"Finish it with that version or its token cache, or go on with model.source={self.output}."
+                )
             refuse_changes(self.output, [f"the {name} is not what the run started with" for name in changed[:1]])
         self.config, self.updates, became = settle(self.config, job, self.adapter, self.reference, self.hardware)
         record.resolved, record.contents = fixed_settings(self.config), contents
@@ -185,14 +191,17 @@ class Run:
         if remote:
             copy_missing(remote / "programs", programs)
         asked, earlier = config.parallel.model_dump(), self.record.plans.get(self.hardware.name)
-        parallel = ParallelConfig(**earlier["chosen"]) if earlier and earlier["asked"] == asked else config.parallel
+        memory_gib = self.hardware.chip.memory_gib  # machines of one name may differ in it
+        holds = earlier and earlier["asked"] == asked and earlier.get("memory_gib", 0) <= 1.01 * memory_gib
+        parallel = ParallelConfig(**earlier["chosen"]) if earlier and holds else config.parallel
         plan = devices.plan_here(recipe, parallel, self.hardware, self.updates.usual_rows, self.cluster)
         if remote:  # JAX writes them on one host, which on a pod need not be the first
             copy_missing(
                 programs, remote / "programs", [name for name in file_names(epath.Path(programs)) if name[0] != "."]
             )
-        self.record.plans[self.hardware.name] = {"asked": asked, "chosen": plan.chosen.layout.settings()}
-        self.config = config.replace({"parallel": plan.chosen.layout.settings()})
+        chosen = plan.chosen.layout.settings()
+        self.record.plans[self.hardware.name] = {"asked": asked, "chosen": chosen, "memory_gib": memory_gib}
+        self.config = config.replace({"parallel": chosen})
         memory = f"{plan.memory_bytes / GIB:.2f} of {self.hardware.chip.memory_gib:.1f} GiB a chip"
         self.summary.append(f"Plan: {plan.chosen.layout}; {memory}")
         say(self.summary[-1])
@@ -215,6 +224,8 @@ class Run:
             if self.reference:
                 model = reference_model(config, job, self.reference, self.hardware, self.updates.usual_rows)
             else:
+                if job.stored and fingerprint(job.stored) != self.record.weights["model.source"]:
+                    refuse_changes(self.output, ["the weights of model.source are not those that it started with"])
                 model = Evaluator(plan.step, plan.compiled, starting_weights(plan.step, start.read, plan.step.weights))
             keep = functools.partial(write_references, self.output, known, identity)
             score_together(
@@ -294,16 +305,13 @@ class Run:
     def _export(self) -> None:
         export, last = self.config.export, self.output / "checkpoints" / str(self.updates.steps)
         write_report(self.output, self.summary, self.job.corpus.train.lengths)
+        # `export` may have changed since the checkpoint was saved, and every reader of the run must follow it.
+        description = json.loads((last / DESCRIPTION).read_bytes())
+        wanted = {"export_dtype": export.dtype} | ({"merge_into": export.merge_into} if self.config.lora else {})
+        if description | wanted != description:
+            write_whole(last / DESCRIPTION, json.dumps(description | wanted, indent=2))
         for name in export.formats:
-            merge_into = export.merge_into if self.config.lora else None
-            convert(
-                str(last),
-                str(self.output / name),
-                to=EXPORTS[name][0],
-                dtype=export.dtype if name == "hf" else None,
-                merge_into=merge_into,
-                overwrite=True,
-            )
+            convert(str(last), str(self.output / name), to=EXPORTS[name][0], overwrite=True)
         self.record.exported = self._export_facts()
         self.record.write(self.output)
         say(f"Finished. The model is in {' and '.join(str(self.output / name) for name in export.formats) or last}.")

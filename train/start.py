@@ -1,11 +1,11 @@
-"""The model that a run starts from: its source, its adapter, and each array loaded onto the devices."""
+"""The model that a run starts from: its source, its adapter, and how each array is read."""
 
 import dataclasses
 import functools
 import hashlib
 
 from model.architecture import Architecture
-from model.formats.peft import StoredAdapter, open_adapter
+from model.formats.peft import SHORT_NAMES, StoredAdapter, open_adapter
 from model.formats.stored import StoredModel, fingerprint
 from model.lora import PROJECTIONS, TABLES, Adapter
 from model.weights import Adapted, FreshTokens, Reader
@@ -14,16 +14,16 @@ from train.console import warn
 from train.errors import ConfigError
 from train.job import Job
 
-TABLE_NAMES = {"embedding": "embedding", "embed_tokens": "embedding", "head": "head", "lm_head": "head"}
-PEFT_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+TABLE_NAMES = {spelling: name for name in TABLES for spelling in (name, SHORT_NAMES[name])}
 
 
 def stated_adapter(config: Config, architecture: Architecture) -> Adapter | None:
     """The adapter as far as the configuration tells. The weights and the data may add token rows."""
     if not (lora := config.lora):
         return None
-    names = zip(PROJECTIONS, PEFT_NAMES, strict=True)
-    targets = tuple(ours for ours, peft in names if lora.targets == "all" or {ours, peft} & set(lora.targets))
+    targets = tuple(
+        name for name in PROJECTIONS if lora.targets == "all" or {name, SHORT_NAMES[name]} & {*lora.targets}
+    )
     tables = {TABLE_NAMES[name] for name in lora.also_train if name in TABLE_NAMES}
     also_train = ("embedding",) if tables and architecture.tied_head else tuple(sorted(tables))
     alpha = 2.0 * lora.rank if lora.alpha == "auto" else lora.alpha

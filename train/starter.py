@@ -24,7 +24,8 @@ SECTIONS = ("output", "seed", "model", "tokenizer", "data", "batch", "optimizer"
 DEFAULT_LENGTH = 2048
 
 
-def starter_config(source: str) -> str:
+def starter_config(source: str | os.PathLike[str]) -> str:
+    source = os.fspath(source)
     path = epath.Path(os.path.expanduser(source))
     if path.suffix == ".json" and path.exists():
         config = Settings.read(path)

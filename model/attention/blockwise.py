@@ -17,7 +17,7 @@ HIDDEN_SCORE = -1e30
 def attend(q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:
     rows, length, heads, head_dim = q_BLHE.shape
     kv_heads = k_BLKE.shape[2]
-    block = 64 if jax.default_backend() == "cpu" else 512
+    block = 128 if jax.default_backend() == "cpu" else 512
     padding = -length % block
 
     def to_blocks(x: Array) -> Array:

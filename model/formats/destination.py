@@ -21,6 +21,7 @@ COMMIT_FILES = (*CONFIGS, orbax.COMMIT_FILE)
 MODEL_FILES = (
     *(pattern.partition("/")[0] for pattern in hub.SMALL_FILES),
     *("model.safetensors", "model[-.][0-9]*.safetensors", "adapter_model.safetensors", "README.md"),
+    *("consolidated*", "params.json", "pytorch_model*.bin*", "adapter_model.bin"),
     *("model", "weights", "_CHECKPOINT_METADATA", orbax.COMMIT_FILE),
 )
 
@@ -124,6 +125,7 @@ def _in_place(dest: epath.Path) -> Iterator[epath.Path]:
         yield dest
     except BaseException:
         clear()
-        (dest / UNFINISHED).unlink()
+        if file_names(dest) == [UNFINISHED]:  # beside a user's files, it lets the same command run again
+            (dest / UNFINISHED).unlink()
         raise
     (dest / UNFINISHED).unlink()

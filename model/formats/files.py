@@ -12,6 +12,9 @@ from etils import epath
 
 from model.errors import ModelError
 
+# Where TensorFlow is installed, epath would open a bucket's files through it, and those lack `readinto`.
+os.environ.setdefault("EPATH_USE_TF", "0")
+
 
 def is_remote(path: epath.PathLike) -> bool:
     return "://" in str(path)

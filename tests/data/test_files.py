@@ -102,7 +102,7 @@ def test_folders_and_globs_are_read_in_order_of_name(write, tmp_path):
 
 @pytest.mark.parametrize("location", ["", "/*", "/**/*.jsonl*"])
 def test_hidden_files_are_never_read_and_other_formats_are_named(location, write, build, letters, tmp_path):
-    for name in ("._a.jsonl", ".copies/a.jsonl", "LICENSE-MIT.txt", "readme.txt", "license_qa.jsonl", "b.jsonl.bz2"):
+    for name in ("._a.jsonl", ".copies/a.jsonl", "LICENSE-2.0.txt", "readme.txt", "license_qa.jsonl", "b.jsonl.bz2"):
         write([{"text": name}], f".set/{name}")
     corpus = build(f"{tmp_path}/.set{location}")
     assert texts(corpus, letters) == ["license_qa.jsonl<|endoftext|>"]

@@ -5,7 +5,7 @@ import pytest
 from data.errors import DataError
 from data.tokenizer import load_tokenizer
 from data.values import MAX_CHARACTERS, MAX_MESSAGES
-from tests.data.support import assistant, call, calling, chat, plain, system, texts, trained, user
+from tests.data.support import assistant, call, calling, chat, plain, reply, system, texts, trained, user
 
 MESSAGES = [system("S"), user("Q1"), assistant("A1"), user("Q2"), assistant("A2"), user("Q3\n\nI"), assistant("A3")]
 SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
@@ -64,6 +64,10 @@ def test_what_looks_like_a_slip_is_named_in_a_warning(record, fields, warning, b
     ("record", "same"),
     [
         ({"instruction": "Q", "input": 0, "output": "A"}, {"prompt": "Q\n\n0", "completion": "A"}),
+        (
+            chat(user("Q"), calling(call("f", {})), reply([{"type": "text", "text": "R", "citations": [], "x": None}])),
+            chat(user("Q"), calling({"name": "f", "metadata": {"a": 1}}), reply("R")),
+        ),
         (chat({"Role": "User", "Content": "Q"}, {"ROLE": "assistant", "CONTENT": "A"}), GOOD),
         (
             chat(user("Q"), assistant("A", reasoning_content="", reasoning="Why")),

@@ -67,7 +67,8 @@ def test_a_model_is_replaced_only_when_asked_and_then_wholly(source, arrays, des
 def test_replacing_a_model_keeps_the_users_files_and_none_of_its_own(to, source, dest, tmp_path):
     convert(source, str(tmp_path / "clean"), to="orbax")
     convert(source, dest, to=to)
-    (epath.Path(dest) / "mine.gguf").write_text("mine")
+    for name in ("mine.gguf", "consolidated.safetensors"):
+        (epath.Path(dest) / name).write_text("mine")
     convert(source, dest, to="orbax", overwrite=True)
     assert (epath.Path(dest) / "mine.gguf").read_text() == "mine"
     assert set(file_names(epath.Path(dest))) == {"mine.gguf", *os.listdir(tmp_path / "clean")}

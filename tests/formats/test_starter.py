@@ -11,7 +11,7 @@ from train.starter import starter_config
 
 
 def started(source, tmp_path):
-    (tmp_path / "starter.yaml").write_text(text := starter_config(str(source)))
+    (tmp_path / "starter.yaml").write_text(text := starter_config(source))
     return load_config(str(tmp_path / "starter.yaml"), {}), text
 
 

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import jax
 import numpy as np
@@ -9,8 +10,9 @@ from model import attention
 from model.attention import attend, kernel_problem
 from tests.formats.support import TINY, random_arrays
 from tests.model.support import decoder_logits, pack, reader
+from train.host import extra_for_accelerator
 
-SEGMENTS = np.stack([np.repeat([1, 2, 3, 0], [5, 130, 50, 15]), np.repeat([1, 2], [64, 136])]).astype(np.int32)
+SEGMENTS = np.stack([np.repeat([1, 2, 3, 0], [5, 260, 50, 15]), np.repeat([1, 2], [128, 202])]).astype(np.int32)
 
 
 def torch_attention(q, k, v, d_out, window):
@@ -65,5 +67,6 @@ def test_the_start_up_check_finds_a_kernel_that_leaks_between_examples(monkeypat
 @pytest.mark.parametrize("windowed", [False, True])
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_this_machines_kernel_is_right(head_dim, windowed):
+    assert jax.default_backend() != "cpu" or os.environ["JAX_PLATFORMS"] or not extra_for_accelerator(), "add EXTRAS"
     kernel = {"tpu": "splash", "gpu": "cudnn", "cpu": "blockwise"}[jax.default_backend()]
     assert kernel_problem(kernel, 8, 2, head_dim, windowed, "bfloat16") is None

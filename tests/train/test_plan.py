@@ -103,7 +103,7 @@ def test_options_that_the_user_set_or_the_compiler_lacks_are_left_out(monkeypatc
         flags.OPTIONS, "v6e", {"xla_cpu_enable_fast_math": False, "xla_cpu_enable_fast_min_max": False, "xla_gone": 1}
     )
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_cpu_enable_fast_math=true")
-    assert flags.compiler_options(CHIPS["v6e"], mesh_of()) == {"xla_cpu_enable_fast_min_max": False}
+    assert flags.compiler_options(CHIPS["v6e"], "bfloat16", mesh_of()) == {"xla_cpu_enable_fast_min_max": False}
 
 
 def test_collectives_are_counted_through_loops():

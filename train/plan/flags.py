@@ -6,6 +6,7 @@ does not have, and one that this version of XLA lacks is left out instead of end
 
 import functools
 import os
+import platform
 from typing import Any
 
 import jax
@@ -26,6 +27,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "v5e": _TPU_OVERLAP,
     "v5p": _TPU_OVERLAP,
     "v6e": _TPU_OVERLAP,  # MaxText also raises the vector memory limit, which triples the time to compile
+    # YNNPACK, which bfloat16 and ARM need, is no faster than Eigen in large products here, and slower in attention's.
+    "x86_64 float32": {"xla_cpu_experimental_ynn_fusion_type": ""},
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         "xla_gpu_enable_triton_gemm": False,
@@ -35,11 +38,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def compiler_options(chip: Chip, mesh: Mesh) -> dict[str, Any]:
+def compiler_options(chip: Chip, dtype: str, mesh: Mesh) -> dict[str, Any]:
     """Our options for the chip, less those that the user has set and those that the compiler does not know."""
     flags = f"{os.environ.get('XLA_FLAGS', '')} {os.environ.get('LIBTPU_INIT_ARGS', '')}".split()
     users = {flag.lstrip("-").partition("=")[0].removeprefix("no") for flag in flags}
-    ours = OPTIONS.get(chip.name) or OPTIONS.get(chip.platform, {})
+    name = f"{platform.machine()} {dtype}" if chip.platform == "cpu" else chip.name
+    ours = OPTIONS.get(name) or OPTIONS.get(chip.platform, {})
     return {name: value for name, value in ours.items() if name not in users and _is_known(name, value, mesh)}
 
 

@@ -42,7 +42,7 @@ def _chip_bytes(abstract: Any) -> int:
 
 def _compile(recipe: Recipe, chosen: Candidate, hardware: Hardware, devices: Sequence[Any]) -> Plan:
     step = Step(recipe, chosen.layout, make_mesh(chosen.layout.mesh, devices))
-    options = compiler_options(hardware.chip, step.mesh)
+    options = compiler_options(hardware.chip, recipe.dtype, step.mesh)
     plan = Plan(hardware, chosen, 0, step)
     resident = _chip_bytes(step.resident())
     for name, program in step.programs().items():
