@@ -32,7 +32,7 @@ CAPITALISED = {spell(key): key for key in ("role", "content", "from", "value") f
 def read_message(turn: Any) -> Message:
     """Keys that we do not know pass through, since a template may read them."""
     given = structure(turn, dict, "a message").items()
-    message = {CAPITALISED.get(key, key): value for key, value in given if value is not None}
+    message: Message = {CAPITALISED.get(key) or key: value for key, value in given if value is not None}
     speaker = message.pop("role" if "role" in message else "from", None)
     spelling = speaker.strip().lower() if isinstance(speaker, str) else ""
     if spelling not in ROLES:

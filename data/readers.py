@@ -155,7 +155,8 @@ def _find_header(lines: list[str], separators: str, is_header: IsHeader) -> tupl
 
     Without known columns the first line of the usual width stands in, so that the error can list what it holds.
     """
-    seen, widths = [], []
+    seen = []
+    widths: list[int] = []
     for number, line in enumerate(lines, 1):
         separator = max(separators, key=re.sub(r'"[^"]*"', "", line).count)
         cells = next(csv.reader([line], delimiter=separator), [])

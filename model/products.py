@@ -1,5 +1,6 @@
 """Matrix products in the compute dtype, summed in float32."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,32 +9,35 @@ from jax import Array
 
 
 def product(subscripts: str, a: Array, b: Array, result: Any = jnp.float32) -> Array:
-    # Accelerators round float32 operands to fewer bits unless told not to.
-    precision = "highest" if a.dtype == jnp.float32 else None
-    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=result)
-
-
-def _rounded_product(subscripts: str, a: Array, b: Array) -> Array:
-    """In the operands' type. A CPU is fast only when asked for float32; a TPU would then keep that in memory."""
+    """An einsum that sums over one of a's last two axes. Its result has shared axes first, then a's, then b's."""
     if a.dtype == jnp.float32:
-        return product(subscripts, a, b)
+        return jnp.einsum(subscripts, a, b, precision="highest")  # or accelerators would round the operands
     return jax.lax.platform_dependent(
         a,
         b,
-        cpu=lambda a, b: product(subscripts, a, b).astype(a.dtype),
-        default=lambda a, b: product(subscripts, a, b, a.dtype),
+        cpu=lambda a, b: _on_a_cpu(subscripts, a, b).astype(result),
+        default=functools.partial(jnp.einsum, subscripts, preferred_element_type=result),
     )
+
+
+def _on_a_cpu(subscripts: str, a: Array, b: Array) -> Array:
+    """XLA's bfloat16 kernel gives float32 and sums over a's last axis. Other forms are half as fast, or fail."""
+    axes, rest = subscripts.split(",")
+    if axes[-1] in rest.partition("->")[2]:
+        axes, turned = axes[:-2] + axes[-1] + axes[-2], a.swapaxes(-1, -2)
+        a = jax.lax.optimization_barrier(turned.ravel()).reshape(turned.shape)  # or XLA would turn it back
+    return jnp.einsum(f"{axes},{rest}", a, b, preferred_element_type=jnp.float32)
 
 
 @jax.custom_vjp
 def project(x_NI: Array, weight_OI: Array) -> Array:
     """x times the weight's transpose. The derived gradient would multiply in float32, hence our own."""
-    return _rounded_product("ni,oi->no", x_NI, weight_OI)
+    return product("ni,oi->no", x_NI, weight_OI, x_NI.dtype)
 
 
 def _project_backward(saved: tuple[Array, Array], d_NO: Array) -> tuple[Array, Array]:
     x_NI, weight_OI = saved
-    return _rounded_product("no,oi->ni", d_NO, weight_OI), _rounded_product("no,ni->oi", d_NO, x_NI)
+    return product("no,oi->ni", d_NO, weight_OI, d_NO.dtype), product("no,ni->oi", d_NO, x_NI, d_NO.dtype)
 
 
 project.defvjp(lambda x, weight: (project.fun(x, weight), (x, weight)), _project_backward)

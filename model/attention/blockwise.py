@@ -73,6 +73,7 @@ def _backward(saved: tuple[Array, ...], d_out_NKME: Array) -> tuple[Array, Array
     def query_block(d_kv: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         i, q, first_key, out, log_total, d_out = inputs
         mean_d_share = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
+        q_KEM, d_out_KEM = q.mT, d_out.mT  # turned once here, instead of the scores in every block
 
         def key_block(j: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             d_q, d_k, d_v = sums
@@ -80,16 +81,16 @@ def _backward(saved: tuple[Array, ...], d_out_NKME: Array) -> tuple[Array, Array
             d_scores = (shares * (product("kme,kte->kmt", d_out, v_NKTE[j]) - mean_d_share) * scale).astype(dtype)
             return (
                 d_q + product("kmt,kte->kme", d_scores, k_NKTE[j]),
-                d_k.at[j].set(d_k[j] + product("kmt,kme->kte", d_scores, q)),
-                d_v.at[j].set(d_v[j] + product("kmt,kme->kte", shares.astype(dtype), d_out)),
+                d_k.at[j].set(d_k[j] + product("kem,kmt->ket", q_KEM, d_scores)),
+                d_v.at[j].set(d_v[j] + product("kem,kmt->ket", d_out_KEM, shares.astype(dtype))),
             )
 
         d_q, d_k, d_v = lax.fori_loop(first_key[0] // len(first_key), i + 1, key_block, (jnp.zeros(q.shape), *d_kv))
         return (d_k, d_v), d_q.astype(dtype)
 
     inputs = (jnp.arange(len(q_NKME)), q_NKME, first_key_NT, out_NKME, log_total_NKM1, d_out_NKME)
-    (d_k, d_v), d_q = lax.scan(query_block, (jnp.zeros(k_NKTE.shape), jnp.zeros(v_NKTE.shape)), inputs)
-    return d_q, d_k.astype(dtype), d_v.astype(dtype), None
+    (d_k_NKET, d_v_NKET), d_q = lax.scan(query_block, (jnp.zeros(k_NKTE.mT.shape),) * 2, inputs)
+    return d_q, d_k_NKET.mT.astype(dtype), d_v_NKET.mT.astype(dtype), None
 
 
 @jax.custom_vjp

@@ -19,9 +19,9 @@ def _visible(segments_BL: Array, window: int | None) -> Array:
 def masked(q_BLHE: Array, k_BKSE: Array, v_BKSE: Array, visible_B1LS: Array) -> Array:
     rows, length, _, head_dim = q_BLHE.shape
     q_BLKGE = q_BLHE.reshape(rows, length, k_BKSE.shape[1], -1, head_dim)
-    scores = product("blkge,bkse->bkgls", q_BLKGE, k_BKSE) * head_dim**-0.5
-    shares = jax.nn.softmax(jnp.where(visible_B1LS[:, :, None], scores, -1e30)).astype(v_BKSE.dtype)
-    return product("bkgls,bkse->blkge", shares, v_BKSE).reshape(q_BLHE.shape).astype(q_BLHE.dtype)
+    scores = product("blkge,bkse->bklgs", q_BLKGE, k_BKSE) * head_dim**-0.5
+    shares = jax.nn.softmax(jnp.where(visible_B1LS[:, :, :, None], scores, -1e30)).astype(v_BKSE.dtype)
+    return product("bklgs,bkse->bklge", shares, v_BKSE).swapaxes(1, 2).reshape(q_BLHE.shape).astype(q_BLHE.dtype)
 
 
 def reference(q_BLHE: Array, k_BLKE: Array, v_BLKE: Array, segments_BL: Array, window: int | None) -> Array:

@@ -116,6 +116,19 @@ def test_a_failure_leaves_nothing(to, source, dest, full_disk, tmp_path):
     assert file_names(epath.Path(tmp_path)) == ["source"]
 
 
+def test_a_failed_replacement_can_be_tried_again_beside_a_users_file(source, arrays, dest, request, monkeypatch):
+    convert(source, dest, to="hf")
+    (epath.Path(dest) / "mine.gguf").write_text("mine")
+    read_block = stored.Stream._read_block
+    request.getfixturevalue("full_disk")
+    with pytest.raises(ModelError, match="No space left"):
+        convert(source, dest, to="hf", overwrite=True)
+    monkeypatch.setattr(stored.Stream, "_read_block", read_block)
+    convert(source, dest, to="hf", overwrite=True)
+    assert_identical(read_all(dest), arrays)
+    assert (epath.Path(dest) / "mine.gguf").read_text() == "mine"
+
+
 def test_a_kill_keeps_the_old_model_and_the_next_attempt_clears_up(source, arrays, tmp_path, request):
     old = write_model(tmp_path / "dest", seed=1)
     command = [sys.executable, "-c", KILLED_WHILE_WRITING, source, tmp_path / "dest"]

@@ -151,6 +151,7 @@ def test_hosts_that_disagree_all_say_so_before_compiling(fault, message, argumen
         ({"KUBERNETES_SERVICE_HOST": "127.0.0.1"}, "alone"),
         ({"TPU_WORKER_HOSTNAMES": "localhost", "TPU_ML_PLATFORM": "JAX"}, "alone"),
         ({"TPU_WORKER_HOSTNAMES": "a,b"}, None),
+        ({"TPU_PROCESS_ADDRESSES": "a:1,b:1", "TPU_WORKER_HOSTNAMES": "a"}, None),
         ({"SLURM_STEP_NUM_TASKS": "4"}, "slurm"),
         ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_MCA_orte_hnp_uri": "x"}, "ompi"),
         ({"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "0"}, None),
@@ -167,6 +168,13 @@ def test_mpi_gives_the_ranks_and_the_user_the_coordinator():
     assert (found["num_processes"], found["process_id"]) == (4, 3)
     with pytest.raises(ConfigError, match="--coordinator"):
         launch_settings(variables, None, None, None)
+    assert launch_settings(variables | {"JAX_COORDINATOR_ADDRESS": "127.0.0.1:9"}, None, None, None) == found
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "127.0.0.1:", ":9", "127.0.0.1:70000"])
+def test_a_coordinator_needs_a_host_and_a_port(address):
+    with pytest.raises(ConfigError, match="is not HOST:PORT"):
+        launch_settings({}, address, 2, 0)
 
 
 @pytest.mark.ci

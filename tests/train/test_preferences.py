@@ -3,11 +3,11 @@ import math
 import pytest
 
 from data.tokenizer import load_tokenizer
-from tests.formats.support import tiny, write_model
+from tests.formats.support import edit_tensors, tiny, write_model
 from tests.train import oracles
 from tests.train.support import column, pairs, results
 from train import api
-from train.errors import Interrupted
+from train.errors import ConfigError, Interrupted
 
 DPO = {"objective": "dpo", "data.max_length": 48}
 DATA = {"data": list(pairs(24)), "eval_data": list(pairs(5, seed=1))}
@@ -34,6 +34,15 @@ def test_the_reference_stays_the_starting_model(config, tmp_path, stop_at, capsy
 
     after = api.evaluate(config, DPO | {"model.source": tmp_path / "run"}, eval_data=DATA["eval_data"])
     assert after["eval_loss"] == pytest.approx(whole[-1]["eval_loss"], abs=1e-5)
+
+
+def test_more_pairs_are_not_scored_by_a_base_that_has_changed(config, tmp_path):
+    changes, tokenizer = DPO | {"model.source": tmp_path / "base"}, load_tokenizer("bytes")
+    arrays = write_model(tmp_path / "base", tokenizer=tokenizer)
+    api.train(config, changes | {"run.steps": 1}, **DATA)
+    edit_tensors(tmp_path / "base", {"lm_head.weight": arrays["head"] + 1})
+    with pytest.raises(ConfigError, match="not those that it started with"):
+        api.train(config, changes | {"run.steps": 3}, **DATA)
 
 
 def test_an_adapter_to_continue_belongs_to_the_reference(config, tmp_path):

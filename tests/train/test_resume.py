@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.formats.support import assert_identical, edit_json, read_all
+from tests.formats.support import assert_identical, edit_json, read_all, read_json
 from tests.train.support import assert_close_runs, chats, column, metrics, results, write_lines
 from train import api, checkpoint
 from train.claim import claimed
@@ -95,6 +95,33 @@ def test_other_data_at_the_same_path_is_refused(config, tmp_path):
     write_lines(tmp_path / "data.jsonl", chats(9, seed=5))
     with pytest.raises(ConfigError, match="the data is not what the run started with"):
         api.train(config, changes)
+
+
+def test_a_run_outlives_a_change_in_how_data_is_read(config, tmp_path, stop_at, monkeypatch, unbroken):
+    changes = SAVING | {"cache": tmp_path / "cache"}
+    stop_at(2)
+    with pytest.raises(Interrupted):
+        api.train(config, changes)
+    monkeypatch.setattr("data.prepare.REVISION", 1000)
+    monkeypatch.setattr("data.prepare.Encoder", None)  # so that reading the file again would fail
+    api.train(config, changes)
+    assert_same_run(tmp_path / "run", unbroken)
+
+
+@pytest.mark.parametrize(("memory_gib", "remat"), [(0.5, "full"), (1e6, "none")])
+def test_a_stored_plan_holds_unless_it_was_made_for_more_memory(memory_gib, remat, config, run):
+    ((name, plan),) = read_json(run / "run.json")["plans"].items()
+    plan |= {"memory_gib": memory_gib, "chosen": plan["chosen"] | {"remat": "full"}}
+    edit_json(run / "run.json", plans={name: plan})
+    api.train(config, SAVING | {"run.steps": 7})
+    assert read_json(run / "run.json")["plans"][name]["chosen"]["remat"] == remat
+
+
+def test_a_changed_export_holds_for_every_reader_of_the_run(config, run, tmp_path):
+    api.train(config, SAVING | {"export.dtype": "bfloat16"})
+    api.convert(run, tmp_path / "converted", to="hf")
+    assert read_json(tmp_path / "converted/config.json")["dtype"] == "bfloat16"
+    assert_identical(read_all(tmp_path / "converted"), read_all(run / "hf"))
 
 
 def test_a_longer_run_keeps_its_warm_up_and_stretches_the_decay(config, run, unbroken):
