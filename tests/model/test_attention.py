@@ -45,6 +45,18 @@ def test_output_and_gradients_equal_pytorchs_on_packed_rows(kernel, window):
         np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
+@pytest.mark.parametrize("queries", [1, 32])
+def test_several_rows_attend_to_a_bfloat16_cache(queries):
+    """XLA's CPU library refuses some orders of axes, and only when the program runs."""
+    shapes = (4, queries, 4, 16), (4, 2, 64, 16), (4, 2, 64, 16)
+    q, k, v = (np.random.default_rng(seed).standard_normal(shape, "f") for seed, shape in enumerate(shapes))
+    rounded = (x.astype(jax.numpy.bfloat16) for x in (q, k, v))
+    found = jax.jit(attention.dense.masked)(*rounded, np.ones((4, 1, queries, 64), bool))
+    inputs = map(torch.tensor, (q.swapaxes(1, 2), k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, enable_gqa=True).transpose(1, 2)
+    np.testing.assert_allclose(np.asarray(found, "f"), expected, atol=2e-2)
+
+
 @pytest.mark.parametrize("kernel", ["reference", "blockwise", "splash"])
 def test_a_packed_example_ignores_its_neighbour(kernel):
     first, edited, second = np.random.default_rng(0).integers(256, size=(3, 50))

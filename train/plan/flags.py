@@ -22,13 +22,17 @@ _TPU_OVERLAP = {
     "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
     "xla_tpu_overlap_compute_collective_tc": "true",
 }
+# Otherwise a loop over layers starts by making a float32 copy of every layer's weights and activations.
+_CPU = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 OPTIONS: dict[str, dict[str, Any]] = {
     "v4": {"xla_enable_async_all_gather": "true"},
     "v5e": _TPU_OVERLAP,
     "v5p": _TPU_OVERLAP,
     "v6e": _TPU_OVERLAP,  # MaxText also raises the vector memory limit, which triples the time to compile
     # YNNPACK, which bfloat16 and ARM need, is no faster than Eigen in large products here, and slower in attention's.
-    "x86_64 float32": {"xla_cpu_experimental_ynn_fusion_type": ""},
+    "x86_64 float32": _CPU | {"xla_cpu_experimental_ynn_fusion_type": ""},
+    "x86_64 bfloat16": _CPU | {"xla_cpu_prefer_vector_width": 512},
+    "cpu": _CPU,
     "gpu": {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         "xla_gpu_enable_triton_gemm": False,
