@@ -75,7 +75,7 @@ def compare(name: str, args: argparse.Namespace, folder: Path, ceiling: float) -
     (folder / "config.yaml").write_text(json.dumps(work.config(folder, method)))
     peer = ["-m", "benchmarks.peer", *work.peer.split(), "--model", work.model, "--data", data, "--output", output]
     peer += ["--updates", args.updates, "--length", work.length, "--lora", 16 * bool(method)]
-    peer += ["--precision", dtype_for("auto", "gpu" if name in workloads.ON_A_GPU else "cpu")] + shlex.split(args.peer)
+    peer += ["--precision", dtype_for("auto", "gpu" if name in workloads.ON_A_GPU else "cpu"), *shlex.split(args.peer)]
     commands = {
         "podtune": ["-m", "train", "--config", folder / "config.yaml", *shlex.split(args.podtune)],
         "peer": peer,
