@@ -108,13 +108,14 @@ def test_a_run_outlives_a_change_in_how_data_is_read(config, tmp_path, stop_at, 
     assert_same_run(tmp_path / "run", unbroken)
 
 
-@pytest.mark.parametrize(("memory_gib", "remat"), [(0.5, "full"), (1e6, "none")])
-def test_a_stored_plan_holds_unless_it_was_made_for_more_memory(memory_gib, remat, config, run):
+@pytest.mark.parametrize(("memory_gib", "holds"), [(0.5, True), (1e6, False)])
+def test_a_stored_plan_holds_unless_it_was_made_for_more_memory(memory_gib, holds, config, run):
     ((name, plan),) = read_json(run / "run.json")["plans"].items()
-    plan |= {"memory_gib": memory_gib, "chosen": plan["chosen"] | {"remat": "full"}}
-    edit_json(run / "run.json", plans={name: plan})
+    fresh, stored = plan["chosen"], plan["chosen"] | {"remat": "full"}
+    assert fresh != stored
+    edit_json(run / "run.json", plans={name: plan | {"memory_gib": memory_gib, "chosen": stored}})
     api.train(config, SAVING | {"run.steps": 7})
-    assert read_json(run / "run.json")["plans"][name]["chosen"]["remat"] == remat
+    assert read_json(run / "run.json")["plans"][name]["chosen"] == (stored if holds else fresh)
 
 
 def test_a_changed_export_holds_for_every_reader_of_the_run(config, run, tmp_path):
