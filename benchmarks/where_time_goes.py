@@ -21,6 +21,7 @@ KINDS = {
     "products of the head": r"\bhead\b.*dot_general",
     "products of the layers": r"dot_general",
 }
+UPDATE = ("jit__accumulate", "jit__reduce", "jit__apply")  # the trace also holds the last save's checksums
 CONTAINERS = ("while", "call", "conditional")
 
 
@@ -34,7 +35,7 @@ def operations(trace: Path, accumulate: str) -> list[tuple[float, float, str]]:
         if event.name.startswith("end: ") and event.name[5:] in latest:
             started = latest.pop(event.name[5:])
             started[1] = max(started[1], event.end_ns)
-        elif (module := dict(event.stats).get("hlo_module")) and not event.name.startswith(CONTAINERS):
+        elif (module := dict(event.stats).get("hlo_module")) in UPDATE and not event.name.startswith(CONTAINERS):
             kinds = (kind for kind, pattern in KINDS.items() if re.search(pattern, origins.get(event.name, "")))
             kind = next(kinds, "norms, activations, softmax and copies") if "accumulate" in module else "optimiser"
             found.append([event.start_ns, event.end_ns, kind])
