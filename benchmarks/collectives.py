@@ -15,6 +15,9 @@ def shapes(text: str) -> list[tuple[str, tuple[int, ...]]]:
 def _group_size(line: str) -> int:
     if listed := re.search(r"replica_groups=\{\{([\d,]*)\}", line):
         return listed[1].count(",") + 1
+    if named := re.search(r"replica_groups=mesh\[(.*?)\].*?\{(.*?)\}", line):  # newer JAX: mesh['a'=2,'b'=4] {'b'}
+        sizes = dict(axis.split("=") for axis in named[1].split(","))
+        return math.prod(int(sizes[axis]) for axis in named[2].split(","))
     return int(re.search(r"replica_groups=\[\d+,(\d+)\]", line)[1])
 
 
