@@ -4,6 +4,8 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 # Further extras, such as EXTRAS=cuda.
 EXTRAS ?=
+# `make test-ci LIBTPU=` is for machines that cannot install libtpu. The test that compiles for a TPU is then skipped.
+LIBTPU ?= $(VENV)/installed-tpu
 
 # Packages are compiled as they are first imported, which is quicker than compiling all of them.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,10 +23,10 @@ demo: $(INSTALLED)
 test: $(VENV)/installed-dev
 	$(PYTEST) -m "not ci and not slow"
 
-test-ci: $(VENV)/installed-tpu
+test-ci: $(VENV)/installed-dev $(LIBTPU)
 	$(PYTEST) -m "not slow"
 
-test-all: $(VENV)/installed-tpu
+test-all: $(VENV)/installed-dev $(LIBTPU)
 	$(PYTEST)
 
 # JAX_PLATFORMS is empty so that JAX takes whatever chip is present.

@@ -4,11 +4,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import jax
 import pytest
+from jax.experimental.pallas.ops.tpu import splash_attention
 
 from benchmarks.collectives import bytes_received
 from benchmarks.plan_table import faults
-from model.sharding import MeshShape
+from model.sharding import MeshShape, make_mesh
 from tests.model.support import mesh_of
 from tests.train.support import environment
 from train import api
@@ -20,6 +22,7 @@ from train.plan.hardware import CHIPS, GIB, named_hardware
 from train.plan.planner import make_plan, refusal
 from train.recipe import recipe_for
 from train.start import stated_adapter
+from train.step import Step
 
 
 def inspected(target):
@@ -133,6 +136,23 @@ def test_the_search_for_forbidden_arrays_finds_them(shape, fault):
         f"{shape} f32[4096,16128] bf16[1,14336,4096]", SimpleNamespace(recipe=recipe, layout=plan.chosen.layout)
     )
     assert found.startswith(fault)
+
+
+def test_the_8b_recipe_lowers_for_a_tpu_with_its_kernel(monkeypatch):
+    """As far as a TPU's programs get without libtpu. On this mesh of CPUs the kernel would be interpreted."""
+    make = splash_attention.make_splash_mha_single_device
+    monkeypatch.setattr(
+        splash_attention,
+        "make_splash_mha_single_device",
+        lambda *args, **options: make(*args, **options | {"interpret": False}),
+    )
+    recipe, plan = estimated("v6e-8")
+    layout = plan.chosen.layout
+    texts = [
+        program.jitted.trace(*program.arguments).lower(lowering_platforms=("tpu",)).as_text()
+        for program in Step(recipe, layout, make_mesh(layout.mesh, jax.devices())).programs().values()
+    ]
+    assert any("tpu_custom_call" in text and "splash" in text for text in texts)
 
 
 @pytest.mark.ci
