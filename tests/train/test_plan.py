@@ -4,13 +4,12 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import jax
 import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention
 
 from benchmarks.collectives import bytes_received
 from benchmarks.plan_table import faults
-from model.sharding import MeshShape, make_mesh
+from model.sharding import MeshShape
 from tests.model.support import mesh_of
 from tests.train.support import environment
 from train import api
@@ -150,7 +149,7 @@ def test_the_8b_recipe_lowers_for_a_tpu_with_its_kernel(monkeypatch):
     layout = plan.chosen.layout
     texts = [
         program.jitted.trace(*program.arguments).lower(lowering_platforms=("tpu",)).as_text()
-        for program in Step(recipe, layout, make_mesh(layout.mesh, jax.devices())).programs().values()
+        for program in Step(recipe, layout, mesh_of(*layout.mesh)).programs().values()
     ]
     assert any("tpu_custom_call" in text and "splash" in text for text in texts)
 
