@@ -134,8 +134,9 @@ def test_lora_equals_peft_from_the_same_adapter(case, tmp_path):
     assert_the_loss_moved(case, ours, oracles.load(case.source))
 
     ids = case.updates[0][0][0][None].numpy()
-    adapted = logits(peft.PeftModel.from_pretrained(oracles.load(case.source), tmp_path / "run/adapter"), ids)
-    merged = logits(oracles.load(tmp_path / "run/hf"), ids)
+    # Evaluated in float64: over SmolLM2's 30 layers, float32's own rounding reaches the tolerance.
+    adapted = logits(peft.PeftModel.from_pretrained(oracles.load(case.source), tmp_path / "run/adapter").double(), ids)
+    merged = logits(oracles.load(tmp_path / "run/hf").double(), ids)
     print(f"merged logits within {np.abs(adapted - merged).max():.1e}")
     np.testing.assert_allclose(adapted, merged, atol=1e-4, rtol=0)
     assert np.abs(adapted - logits(oracles.load(case.source), ids)).max() > 0.1
