@@ -23,8 +23,8 @@ class Grouping(NamedTuple):
     tile: int  # rows at once
 
     def buffer_rows(self, most: int) -> int:
-        """A kernel may read a whole tile past the last group."""
-        return most + -most % self.tile + self.tile
+        """A kernel may read past the last group by as much as it takes at once."""
+        return most + -most % self.tile + self.tile * (looped.SPAN if self.kernel == "looped" else 1)
 
 
 def grouping(attention: str, usual_rows: float) -> Grouping:

@@ -20,12 +20,16 @@ def matmul(subscripts: str, a: Array, b: Array, result: Any = jnp.float32) -> Ar
     )
 
 
+def as_laid_out(x: Array) -> Array:
+    """Stops XLA from folding a transpose into a matmul."""
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
 def _on_a_cpu(subscripts: str, a: Array, b: Array) -> Array:
     """XLA's bfloat16 kernel gives float32 and sums over a's last axis. Other forms are half as fast, or fail."""
     axes, rest = subscripts.split(",")
     if axes[-1] in rest.partition("->")[2]:
-        axes, turned = axes[:-2] + axes[-1] + axes[-2], a.swapaxes(-1, -2)
-        a = jax.lax.optimization_barrier(turned.ravel()).reshape(turned.shape)  # or XLA would turn it back
+        axes, a = axes[:-2] + axes[-1] + axes[-2], as_laid_out(a.mT)
     return jnp.einsum(f"{axes},{rest}", a, b, preferred_element_type=jnp.float32)
 
 
