@@ -64,20 +64,25 @@ class Prepared:
         return [f"{self.listing.files[file].name}:{line}: {cause}" for (file, line), cause in self.entry.tally.faults]
 
 
+def all_held_out(evaluation: list[Prepared]) -> list[tuple[Prepared, np.ndarray]]:
+    return [(each, np.ones(len(each.entry.lengths), bool)) for each in evaluation]
+
+
 class Corpus:
     def __init__(
         self, settings: DataSettings, tokenizer: Tokenizer, train: list[Prepared], evaluation: list[Prepared]
     ) -> None:
-        self._settings, self._tokenizer, self._train, self._evaluation = settings, tokenizer, train, evaluation
+        self.settings, self._tokenizer, self._train, self._evaluation = settings, tokenizer, train, evaluation
         self.sources = train + evaluation
-        kept, held = [], [Part.whole(each.entry) for each in evaluation]
+        kept, self.held_out_parts = [], all_held_out(evaluation)
         is_weighted = any(source.weight is not None for source in settings.train)
         for source, each in zip(settings.train, train, strict=True):
             is_held, weight = _held_out(each.entry, settings.held_out_share, settings.seed), source.weight
             if is_weighted and settings.mix_by == "tokens":
                 weight = (weight or 1) / float(each.entry.lengths[~is_held].mean())
             kept.append(Part(each.entry, np.flatnonzero(~is_held), weight))
-            held += [Part(each.entry, np.flatnonzero(is_held))] if is_held.any() else []
+            self.held_out_parts += [(each, is_held)] if is_held.any() else []
+        held = [Part(each.entry, np.flatnonzero(is_held)) for each, is_held in self.held_out_parts]
         if settings.held_out_share and not held:
             raise DataError("data.eval: one example is too few to hold any out. Add data, or set it to null.")
         self.train = Examples(kept, pairs=settings.pairs)
@@ -95,23 +100,23 @@ class Corpus:
         self.has_split = any(each.entry.tally.split for each in self.sources)
         self.has_dropped = any(each.entry.tally.too_long for each in self.sources)
 
-    def held_out_records(self) -> dict[int, Iterator[Any]]:
+    def held_out_records(self) -> dict[int, Iterator[tuple[str, Any]]]:
         """By the source's number, the records that a fraction holds out. They are read only when iterated."""
-        if self._settings.revision not in (None, REVISION):  # the tokens may be from before records were numbered
+        if self.settings.revision not in (None, REVISION):  # the tokens may be from before records were numbered
             return {}
         return {
-            number: original_records(each.listing, self._settings, each.entry, is_held)
+            number: original_records(each.listing, self.settings, each.entry, is_held)
             for number, each in enumerate(self._train)
-            if (is_held := _held_out(each.entry, self._settings.held_out_share, self._settings.seed)).any()
+            if (is_held := _held_out(each.entry, self.settings.held_out_share, self.settings.seed)).any()
         }
 
     def summary(self) -> list[str]:
-        lines, train = [each.summary(self._settings) for each in self.sources], self.train
+        lines, train = [each.summary(self.settings) for each in self.sources], self.train
         if train.draws != train.sizes:
             passes = [draws / size for draws, size in zip(train.draws, train.sizes, strict=True)]
             tokens = [int(part.entry.lengths[part.chosen].sum()) for part in train.parts]
             for index in range(len(passes)):
-                share = describe_share(index, passes, list(zip(train.sizes, tokens, strict=True)), self._settings)
+                share = describe_share(index, passes, list(zip(train.sizes, tokens, strict=True)), self.settings)
                 lines[index] += f"; {share}"
         return lines + counts_of(train, self.eval)
 

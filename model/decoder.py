@@ -224,10 +224,10 @@ class Decoder(nnx.Module):
 
     def log_probs(
         self, x_BSD: Array, tokens_BL: Array, targets_BL: Array, sums: Sums, loss_is_their_sum: bool
-    ) -> tuple[Array, Sums]:
-        """From `hidden_states`, each target token's log-probability, and 0 elsewhere, as (B, L).
+    ) -> tuple[Array, Array, Sums]:
+        """From `hidden_states`, each target token's log-probability and whether it is the likeliest, as (B, L).
 
-        `loss_is_their_sum`, or a fixed multiple of it, spares the head a matmul.
+        Other tokens get 0 and false. `loss_is_their_sum`, or a fixed multiple of it, spares the head a matmul.
         """
         hidden_ND, head, sums = self.to_head(x_BSD.reshape(-1, x_BSD.shape[-1]), sums)
         # A row's first token is never a target, so rolling it to the end is harmless.
@@ -235,8 +235,11 @@ class Decoder(nnx.Module):
             own_part(jnp.roll(x, -1, axis=1), RULES["length"], axis=1).reshape(-1) for x in (tokens_BL, targets_BL)
         )
         sizes = (self.architecture, self.execution.head_chunk)
-        found_N = vocabulary.label_log_probs(hidden_ND, head, labels_N, wanted_N, *sizes, loss_is_their_sum)
-        return jnp.roll(gather(found_N.reshape(len(tokens_BL), -1), RULES["length"], axis=1), 1, axis=1), sums
+        found = vocabulary.label_log_probs(hidden_ND, head, labels_N, wanted_N, *sizes, loss_is_their_sum)
+        log_probs_BL, is_top_BL = (
+            jnp.roll(gather(x_N.reshape(len(tokens_BL), -1), RULES["length"], axis=1), 1, axis=1) for x_N in found
+        )
+        return log_probs_BL, is_top_BL, sums
 
 
 def _device_logits(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:

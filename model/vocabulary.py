@@ -83,8 +83,8 @@ def label_log_probs(
     architecture: Architecture,
     chunk: int,
     loss_is_their_sum: bool,
-) -> Array:
-    """The log-probability of each wanted label, and 0 for the others, which cost no head matmul.
+) -> tuple[Array, Array]:
+    """Each wanted label's log-probability, and whether it is the likeliest. The others cost no head matmul.
 
     The backward pass computes the logits again, unless `loss_is_their_sum`, or a multiple of it that is the same on
     every device. The gradient is then taken in the forward pass, while the logits are at hand.
@@ -93,7 +93,8 @@ def label_log_probs(
     places = jnp.where(wanted_N, wanted_N.cumsum(), wanted_N.sum() + (~wanted_N).cumsum()) - 1
     hidden, labels = _chunks(_permuted(hidden_ND, order, places), chunk), _chunks(labels_N[order], chunk)
     found = _log_probs(architecture, loss_is_their_sum, hidden, table, labels, wanted_N.sum())
-    return _permuted(found.reshape(-1)[: len(order)], places, order)
+    log_probs_N, is_top_N = (x.reshape(-1)[: len(order)] for x in found)
+    return _permuted(log_probs_N, places, order), is_top_N[places]
 
 
 @jax.custom_vjp
@@ -112,8 +113,8 @@ def _over_chunks(
     labels: Array,
     wanted: Array,
     d_log_probs: Array | None,
-) -> tuple[Array, tuple[Array, ...]]:
-    """The first `wanted` labels' log-probabilities and, given their cotangent, the gradients of hidden and table."""
+) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    """`label_log_probs` for the first `wanted` labels and, given their cotangent, the gradients of hidden and table."""
     head, chunk = table.merged(hidden.dtype), labels.shape[1]
     is_wanted = jnp.arange(labels.size).reshape(labels.shape) < wanted
     axis = platforms.choices().vocab_axis
@@ -124,13 +125,14 @@ def _over_chunks(
         return jnp.expand_dims(gather(x_C, VOCAB_AXES), axis)
 
     def one_chunk(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        _, i, log_probs, gradients = state
+        _, i, log_probs, is_top, gradients = state
         hidden_GD, label = gather(hidden[i], VOCAB_AXES), _local_ids(of_all_devices(labels[i]), head)
         scores = logits(hidden_GD, head, architecture, axis)
         peak = lax.pmax(scores.max(axis, keepdims=True), VOCAB_AXES)
         odds, picked = jnp.exp(scores - peak), jnp.take_along_axis(scores, label, axis, mode="fill", fill_value=0)
         total, picked = lax.psum((odds.sum(axis, keepdims=True), picked), VOCAB_AXES)
         log_probs = log_probs.at[i].set(own_part((picked - peak - jnp.log(total)).ravel(), VOCAB_AXES))
+        is_top = is_top.at[i].set(own_part((picked == peak).ravel(), VOCAB_AXES))
         if d_log_probs is not None:
             d = of_all_devices(jnp.where(is_wanted[i], d_log_probs[i], 0))
             d_scores = jnp.where(label == local_ids, d, 0) - odds * (d / total)
@@ -142,37 +144,38 @@ def _over_chunks(
                 gradients[1] + matmul(f"{axes},gd->vd", d_logits, hidden_GD),  # XLA drops this for a frozen table
                 gradients[2] + matmul(f"{axes},gd->vd", d_of_rows, hidden_GD),
             )
-        return lax.pmax(wanted - (i + 1) * chunk, VOCAB_AXES) > 0, i + 1, log_probs, gradients
+        return lax.pmax(wanted - (i + 1) * chunk, VOCAB_AXES) > 0, i + 1, log_probs, is_top, gradients
 
     zeros = (jnp.zeros_like(hidden), jnp.zeros(head.shape), jnp.zeros(table.rows_TD.shape))
     start: tuple[Any, ...] = (
         jnp.bool_(True),
         jnp.int32(0),
         jnp.zeros(labels.shape),
+        jnp.zeros(labels.shape, bool),
         () if d_log_probs is None else zeros,
     )
-    *_, log_probs, gradients = lax.while_loop(lambda state: state[0], one_chunk, start)
-    return jnp.where(is_wanted, log_probs, 0), gradients
+    *_, log_probs, is_top, gradients = lax.while_loop(lambda state: state[0], one_chunk, start)
+    return (jnp.where(is_wanted, log_probs, 0), is_wanted & is_top), gradients
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _log_probs(
     architecture: Architecture, loss_is_their_sum: bool, hidden: Array, table: TableShard, labels: Array, wanted: Array
-) -> Array:
+) -> tuple[Array, Array]:
     return _over_chunks(architecture, hidden, table, labels, wanted, None)[0]
 
 
-def _forward(architecture: Architecture, loss_is_their_sum: bool, *inputs: Any) -> tuple[Array, Any]:
+def _forward(architecture: Architecture, loss_is_their_sum: bool, *inputs: Any) -> tuple[Any, Any]:
     hidden, table, labels, wanted = inputs
     unit = jnp.ones(labels.shape) if loss_is_their_sum else None
-    log_probs, gradients = _over_chunks(architecture, hidden, table, labels, wanted, unit)
-    return log_probs, (inputs, gradients)
+    found, gradients = _over_chunks(architecture, hidden, table, labels, wanted, unit)
+    return found, (inputs, gradients)
 
 
 def _backward(
-    architecture: Architecture, loss_is_their_sum: bool, saved: Any, d_log_probs: Array
+    architecture: Architecture, loss_is_their_sum: bool, saved: Any, cotangents: tuple[Array, Any]
 ) -> tuple[Array, TableShard, None, None]:
-    (hidden, table, labels, wanted), gradients = saved
+    ((hidden, table, labels, wanted), gradients), (d_log_probs, _) = saved, cotangents
     if loss_is_their_sum:
         d_hidden, d_weight, d_rows = ((each * d_log_probs[0, 0]).astype(each.dtype) for each in gradients)
     else:

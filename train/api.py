@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,7 @@ __all__ = [
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Mapping[str, Any] | None
 Records = Iterable[Any] | None  # dicts, or a table of pandas, Polars, Arrow or `datasets`
+Scores = Sequence[str | Callable[..., Any]]  # as in `eval.scores`, or functions in the signature of TRL's rewards
 
 
 @contextlib.contextmanager
@@ -77,6 +78,12 @@ def _command() -> Iterator[None]:
 
 convert = _command()(convert_command.convert)
 init = _command()(starter_config)
+
+
+def _listed(name: str, given: Scores) -> Scores:
+    if not isinstance(given, list | tuple) or not all(callable(each) or isinstance(each, str) for each in given):
+        raise ConfigError(f"{name} is a list of functions, or of the names of built-in scores.")
+    return given
 
 
 def _as_file(records: Records, cache: Path, earlier: Any) -> str:
@@ -118,25 +125,28 @@ def train(
     objective: Objective | None = None,
     optimizer: MakeOptimizer | None = None,
     callbacks: Sequence[Callback] = (),
+    scores: Scores = (),
 ) -> list[dict[str, Any]]:
     """Train or resume, and return the lines of `metrics.jsonl`. `data` may be a list, a data frame or a `Dataset`.
 
     `optimizer` makes an optax transformation from the learning rate. Each callback gets each line of metrics, and
-    stops the run by returning True.
+    stops the run by returning True. `scores` are added to `eval.scores`.
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise ConfigError("callbacks is a list of functions, each of which takes a line of metrics.")
     resolved = _config(config, overrides, data, eval_data, resumes=True)
     if not isinstance(config, Mapping) and "output" not in (overrides or {}):
         check_output_of(os.fspath(config), output_folder(resolved))
-    train_command.train(resolved, Custom(objective, optimizer, callbacks))
+    train_command.train(resolved, Custom(objective, optimizer, callbacks, _listed("scores", scores)))
     return read_metrics(output_folder(resolved))
 
 
 @_command()
-def evaluate(config: ConfigSource, overrides: Overrides = None, *, eval_data: Records = None) -> dict[str, Any]:
-    """`eval_loss` and `target_tokens` of `model.source` on `data.eval`."""
-    return evaluate_command.evaluate(_config(config, overrides, None, eval_data))
+def evaluate(
+    config: ConfigSource, overrides: Overrides = None, *, eval_data: Records = None, scores: Scores = ()
+) -> dict[str, Any]:
+    """What `podtune eval --json` prints: the loss and the scores of `model.source` on `data.eval`."""
+    return evaluate_command.evaluate(_config(config, overrides, None, eval_data), _listed("scores", scores))
 
 
 @_command()
@@ -177,8 +187,9 @@ def generate(
     top_p: float | None = None,
     dtype: str = "auto",
     seed: int | None = None,
+    samples: int = 1,
 ) -> list[dict[str, Any]]:
-    """`ids` and `message` for each prompt, which is a user's text or a list of messages."""
+    """`ids`, `log_probs` and `message` for each sample of each prompt, which is a user's text or a list of messages."""
     if isinstance(prompts, str):
         raise ConfigError("prompts is a list. Put the one prompt in brackets.")
     responder = Responder(
@@ -189,6 +200,7 @@ def generate(
         dtype=dtype,
         seed=seed,
         system=system,
+        samples=samples,
     )
     chats = ([{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts)
     return responder.answer([prompt_ids(responder.tokenizer, chat, tools) for chat in chats])

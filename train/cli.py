@@ -147,7 +147,7 @@ def check(as_json: AsJson = False) -> None:
 
 @app.command("eval")
 def evaluate(file: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Measure the loss of model.source on data.eval."""
+    """Measure the loss and the scores of model.source on data.eval."""
     config = _load(file, overrides)
     from train.commands.evaluate import evaluate
     from train.output.metrics import as_json as json_text
@@ -155,7 +155,8 @@ def evaluate(file: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fa
     _join()
     results = evaluate(config)
     if not console.is_silent():
-        print(json_text(results) if as_json else "\n".join(f"{name}: {value:,.6g}" for name, value in results.items()))
+        lines = (f"{name}: {'none' if value is None else f'{value:,.6g}'}" for name, value in results.items())
+        print(json_text(results) if as_json else "\n".join(lines))
 
 
 @app.command()
@@ -167,18 +168,44 @@ def generate(
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: up to the model's length.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
+    samples: Annotated[int, typer.Option(min=1, max=2**16, help="Answers to each prompt.")] = 1,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same samples. Default: a new one.")] = None,
+    config: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Take its fields, system prompt and template. Default: the run's."),
+    ] = None,
     dtype: Annotated[str, typer.Option(help="bfloat16 or float32.")] = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Answer prompts, or chat."""
+    settings = _load(config, None) if config else None
     from train.commands.generate import Responder, show_answers
-    from train.hosts.process import configure_process
 
-    configure_process()
+    _join()
     responder = Responder(
-        source, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, dtype=dtype, system=system
+        source,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        dtype=dtype,
+        system=system,
+        seed=seed,
+        samples=samples,
+        config=settings,
     )
     show_answers(responder, prompt, file, as_json)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN RUN...", help="The runs' folders.")],
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page, with curves.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what differs in the settings of runs, and in their results."""
+    from train.commands.compare import compare_runs
+
+    compare_runs(runs, as_json, html)
 
 
 @app.command()
@@ -248,7 +275,7 @@ def run_command(arguments: list[str]) -> int:
 
 def main() -> NoReturn:
     signals.hold()
-    if _spelled_out(sys.argv[1:])[0] in ("train", "check"):
+    if _spelled_out(sys.argv[1:])[0] in ("train", "check", "generate"):
         restart_with_huge_pages()
     signals.listen()
     status = run_command(sys.argv[1:])

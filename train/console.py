@@ -1,12 +1,17 @@
 """What a person reads. It goes to standard error, from the first host alone."""
 
 import contextlib
+import datetime
 import logging
 import re
 import sys
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+LINE_SECONDS = 60  # between two signs of life, where there is no terminal
 _silent = False
 
 
@@ -27,6 +32,74 @@ def inert(text: str) -> str:
 def say(text: str, *, on_every_host: bool = False) -> None:
     if on_every_host or not _silent:
         print(inert(text), file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+@dataclass
+class Status:
+    activity: str
+    line: str | None = None  # shown in place of the activity and its time
+    detail: str = ""
+    started: float = field(default_factory=time.monotonic)
+
+    def count(self, are_done: Iterable[bool]) -> None:
+        flags = list(are_done)
+        self.detail = f", {sum(flags):,} of {len(flags):,} done"
+
+    def __str__(self) -> str:
+        return self.line or f"{self.activity.capitalize()}{self.detail}  {duration(time.monotonic() - self.started)}"
+
+
+_statuses: list[Status] = []  # the last is shown
+
+
+@contextlib.contextmanager
+def _live_line(first: Status) -> Iterator[None]:
+    """Whatever else is printed meanwhile appears above it."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    def line() -> Text:
+        return Text(str([first, *_statuses][-1]), no_wrap=True, overflow="ellipsis")
+
+    terminal = Console(stderr=True)
+    with Live(console=terminal, get_renderable=line, transient=True, redirect_stdout=sys.stdout.isatty()):
+        yield
+
+
+@contextlib.contextmanager
+def _plain_lines(first: Status) -> Iterator[None]:
+    def repeat() -> None:
+        while not ended.wait(LINE_SECONDS):
+            if not (status := [first, *_statuses][-1]).line and time.monotonic() > status.started + LINE_SECONDS / 2:
+                say(str(status))
+
+    ended = threading.Event()
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+def has_terminal() -> bool:
+    return sys.stderr.isatty() and not _silent
+
+
+@contextlib.contextmanager
+def working(activity: str) -> Iterator[Status]:
+    """Signs of life during slow work: one changing line on a terminal, and elsewhere a line now and then."""
+    status = Status(activity)
+    with contextlib.nullcontext() if _statuses else (_live_line if has_terminal() else _plain_lines)(status):
+        _statuses.append(status)
+        try:
+            yield status
+        finally:
+            _statuses.remove(status)
 
 
 class _WarningPrinter(logging.Handler):

@@ -11,9 +11,8 @@ import numpy as np
 from jax import Array
 
 from data.rows.batch import Batch
-from model.decoder import Decoder
 from model.weights import Reader, load_weights
-from train.step import Arrays, Master, Step, shardings
+from train.step import ACCURACY_COUNTS, Arrays, Master, Step, shardings
 
 COUNTS = ("tokens", "target_tokens")
 
@@ -51,10 +50,6 @@ class Evaluator:
     def __init__(self, step: Step, compiled: dict[str, Any], weights: Arrays) -> None:
         self.step, self.compiled, self.weights = step, compiled, weights
 
-    @property
-    def model(self) -> Decoder:
-        return self.step.model(self.weights)
-
     def _micro_batches(self, batch: Batch) -> Iterator[Batch]:
         def place(abstract: Any, own_rows: np.ndarray) -> Array:
             return jax.make_array_from_process_local_data(abstract.sharding, own_rows, abstract.shape)
@@ -73,7 +68,9 @@ class Evaluator:
         for totals, _ in self.forward(batches):
             sums.update({name: total.item() for name, total in totals.items()})
             progress()
-        return {f"eval_{name}": mean for name, mean in means(sums).items()} | {"target_tokens": sums["target_tokens"]}
+        top, judged = (sums.pop(name) for name in ACCURACY_COUNTS)
+        found = means(sums) | {"token_accuracy": top / (judged or math.nan)}
+        return {f"eval_{name}": mean for name, mean in found.items()} | {"target_tokens": sums["target_tokens"]}
 
 
 class Learner(Evaluator):

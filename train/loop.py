@@ -13,18 +13,21 @@ import jax
 import numpy as np
 
 from data.rows.batch import Batch
+from train.answers.answerer import Answerer
+from train.answers.saved import answers_file
 from train.config.schema import seconds
 from train.config.updates import Updates, learning_rates
-from train.console import say
-from train.errors import Interrupted, TrainingError
+from train.console import say, working
+from train.errors import Interrupted, TrainingError, warning_on_failure
 from train.feed import Feed, one_pass
 from train.hosts.cluster import RESUME
 from train.hosts.watchdog import Watchdog, watching
 from train.learner import COUNTS, Learner, means
-from train.output.checkpoint import Checkpoints, Progress
+from train.output.checkpoint import VERSION, Checkpoints, Progress
 from train.output.health import ExpertLoad, refuse_non_finite, warn_if_worse
 from train.output.metrics import Metrics, parse_metrics
 from train.output.progress_bar import ProgressBar, peak_memory_gib
+from train.output.report import LiveReport, write_report
 from train.plan.allocation import Allocation
 from train.plan.cost import model_flops
 from train.run import Run
@@ -62,19 +65,27 @@ class Loop:
     eval_references: np.ndarray | None
     checkpoints: Checkpoints
     model_files: Path
+    answerer: Answerer | None
+    progress: Progress  # as of the last update
+    started: float  # when this command did, less the wall time of earlier ones
     metrics: Metrics | None = None  # open while training, on the first host alone
+    report: LiveReport | None = None  # the same
     callback_stopped: bool = False
     saved_step: int = 0
 
-    def train(self, progress: Progress) -> int:
-        """Returns the last step, which has a checkpoint."""
-        run, hardware = self.run, self.allocation.hardware
+    def train(self) -> None:
+        """The last update has a checkpoint."""
+        run, hardware, progress = self.run, self.allocation.hardware, self.progress
         with contextlib.ExitStack() as opened:
             if self.allocation.cluster.is_first:
                 self.metrics = opened.enter_context(
                     contextlib.closing(Metrics(run.config, run.output, str(run.record.curves_id), progress))
                 )
-            bar = ProgressBar(progress.step, run.updates.steps, hardware, model_flops(self.learner.step.workload))
+                self.report = opened.enter_context(contextlib.closing(LiveReport(run)))
+            status = opened.enter_context(working("training"))
+            bar = ProgressBar(
+                status, progress.step, run.updates.steps, hardware, model_flops(self.learner.step.workload)
+            )
             opened.callback(bar.close)
             opened.enter_context(self.allocation.cluster.deferring_signals())
             watchdog = opened.enter_context(watching(self.allocation.stall_seconds, "training or saving"))
@@ -82,24 +93,33 @@ class Loop:
             self.saved_step = progress.step
             if (progress.step == 0 or progress.owes_evaluation) and not self._evaluate(progress.step, watchdog):
                 raise Interrupted(f"Interrupted. {RESUME}")
-            last_step = self._take_updates(
-                batches, progress.step, bar, watchdog, opened.enter_context(contextlib.ExitStack())
-            )
+            if not self.progress.best.has_waited(run.config.eval.patience):
+                self._take_updates(batches, progress.step, bar, watchdog, opened.enter_context(contextlib.ExitStack()))
             self.checkpoints.wait()
         self.allocation.cluster.stop_if_signalled()
         if self.metrics:
             warn_if_worse(parse_metrics(bytes(self.metrics.content)))
-        return last_step
+
+    def _note(self, **changes: Any) -> None:
+        self.progress = self.progress.model_copy(update={"seconds": time.monotonic() - self.started, **changes})
+        if self.report and self.metrics:
+            self.report.refresh(self.metrics.content, self.progress, has_news="best" in changes)
+
+    def write_last_report(self) -> None:
+        if self.metrics:
+            progress = self.progress.model_copy(update={"seconds": time.monotonic() - self.started})
+            with warning_on_failure("report.html could not be written"):
+                write_report(self.run, bytes(self.metrics.content), progress, has_ended=True)
 
     def _take_updates(
         self, batches: Iterator[Batch], done: int, bar: ProgressBar, watchdog: Watchdog, profiling: contextlib.ExitStack
-    ) -> int:
+    ) -> None:
         settings, updates, cluster = self.run.config.run, self.run.updates, self.allocation.cluster
         rates = learning_rates(self.run.config.optimizer, updates.steps)
         saving, evaluating = Timer(settings.save_every, updates), Timer(settings.eval_every, updates)
         mixture = self.run.inputs.architecture.mixture
         routing = ExpertLoad(mixture) if mixture else None
-        step, non_finite, started = done, 0, time.perf_counter()
+        non_finite, started = 0, time.perf_counter()
         for step, batch in enumerate(batches, done + 1):
             if settings.profile and step == min(done + 2, updates.steps):  # the first update also warms caches
                 profiling.enter_context(jax.profiler.trace(self.run.output / "profile"))
@@ -109,6 +129,7 @@ class Loop:
             load = routing.note(step, results.pop("expert_load")) if routing else {}
             line = _update_line(step, results, float(rates[step - 1]), taken) | load
             self._log(line)
+            self._note(step=step)
             bar.update(line)
             if step == done + 1 + PROFILED_UPDATES:
                 profiling.close()
@@ -127,9 +148,10 @@ class Loop:
             if owes_evaluation and not signalled:  # after a signal, time is short
                 signalled = owes_evaluation = not self._evaluate(step, watchdog)
                 evaluating.restart()
-                (is_last,) = cluster.any(is_last or self.callback_stopped)
+                has_waited = self.progress.best.has_waited(self.run.config.eval.patience)
+                (is_last,) = cluster.any(is_last or self.callback_stopped or has_waited)
             # During a run of skipped updates, a save would only push good checkpoints out.
-            if (save and not non_finite) or signalled or is_last:
+            if (save and not non_finite) or signalled or is_last or self.progress.best.step == step:
                 self._save(step, owes_evaluation)
                 saving.restart()
                 watchdog.progress()
@@ -139,7 +161,6 @@ class Loop:
             if is_last:
                 break
             started = time.perf_counter()
-        return step
 
     def _stop_if_hopeless(self, step: int, non_finite: int) -> None:
         has_learned = int(self.learner.applied) > 0
@@ -174,18 +195,28 @@ class Loop:
                 raise Interrupted
 
         try:
-            with contextlib.closing(one_pass(rows, self.learner.step, self.eval_references)) as batches:
-                results = self.learner.evaluate(batches, after_each_batch)
+            batches = one_pass(rows, self.learner.step, self.eval_references)
+            with working("measuring the held-out loss"), contextlib.closing(batches):
+                results, scores = self.learner.evaluate(batches, after_each_batch), {}
+            if self.answerer and (scoring := self.run.scoring):
+                file, position = answers_file(self.run.output, step), (step, self.run.updates.steps)
+                scores = scoring.run(self.answerer, self.learner.weights, cluster, file, after_each_batch, position)
         except Interrupted:
             return False
         del results["target_tokens"]
-        say(f"Held-out loss {f'after update {step}' if step else 'before training'}: {results['eval_loss']:.4f}")
-        self._log({"step": step, **results})
+        shown = "".join(f", {name.removeprefix('eval_')} {x:.4g}" for name, x in scores.items() if x is not None)
+        say(f"Held-out loss {f'after update {step}' if step else 'before training'}: {results['eval_loss']:.4f}{shown}")
+        line, metric = {"step": step, **results, **scores}, self.run.config.eval.metric
+        self._log(line)
+        self._note(best=self.progress.best.after(step, metric, line[metric]))
         return True
 
     def _save(self, step: int, owes_evaluation: bool) -> None:
         rows, applied = int(self.run.updates.ends[step]), int(self.learner.applied)
-        progress = Progress(step=step, rows=rows, applied=applied, owes_evaluation=owes_evaluation)
+        progress = self.progress.model_copy(
+            update={"rows": rows, "applied": applied, "owes_evaluation": owes_evaluation}
+        )
+        progress.version = VERSION
         lines = bytes(self.metrics.content) if self.metrics else b""
         progress.metrics_bytes, progress.metrics_checksum = len(lines), zlib.crc32(lines)
         self.checkpoints.save(self.learner.masters, progress, self.model_files, lines)

@@ -16,6 +16,8 @@ from model.formats.files import file_names
 from model.formats.orbax import complete_steps
 from model.formats.stored import StoredModel
 from model.lora import Adapter
+from train.answers.functions import load_scores
+from train.answers.scoring import Scoring, prepare_scoring
 from train.config.schema import Config, OptimizerConfig
 from train.config.updates import Updates
 from train.errors import ConfigError
@@ -26,6 +28,7 @@ from train.inputs.starting_model import TOKEN_RULE, named_tokens
 from train.inputs.trained_parts import stated_adapter, warn_of_skipped_experts, workload_for
 from train.objectives import Objective
 from train.optimizer import MakeOptimizer
+from train.output.best import check_evaluation
 from train.output.metrics import check_wandb
 from train.output.resume import Record, fixed_settings, read_record, refuse_changes, with_settings
 from train.output.retention import USED_BY, is_in_use
@@ -45,6 +48,7 @@ class Custom:
     objective: Objective | None = None
     optimizer: MakeOptimizer | None = None
     callbacks: Sequence[Callback] = ()
+    scores: Sequence[str | Callable[..., Any]] = ()
 
     def workload(self, config: Config, architecture: Architecture, adapter: Adapter | None, dtype: str) -> Workload:
         stated = workload_for(config, architecture, adapter, dtype)
@@ -60,6 +64,7 @@ class Run:
     custom: Custom
     inputs: Inputs
     reference: StoredModel | None
+    scoring: Scoring | None
     updates: Updates
     record: Record
     saved: list[int]  # the steps that have a checkpoint
@@ -89,6 +94,8 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
         config = given
         record = Record(given=fixed_settings(given), resolved={}, date=today, revision=REVISION, token_rule=TOKEN_RULE)
     check_wandb(config.log.wandb)
+    scores = load_scores("eval.scores", [*config.eval.scores, *custom.scores])
+    check_evaluation(config, [score.name for score in scores])
     hardware = allocation.hardware
 
     def fitting(architecture: Architecture) -> Workload:
@@ -113,7 +120,7 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
     workload = fitting(inputs.architecture)
     _warn_of_unused_settings(workload)
     named_tokens(config, inputs)
-    reference = open_reference(config, inputs)
+    reference, scoring = open_reference(config, inputs), prepare_scoring(config, scores, inputs)
 
     contents = fingerprints.of_contents(inputs, custom.objective, custom.optimizer, workload)
     behaviour = fingerprints.of_behaviour(custom.objective, custom.optimizer, workload)
@@ -124,7 +131,7 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
         update={"resolved": fixed_settings(config), "contents": contents, "behaviour": behaviour}
     )
     lines = summary(config, inputs, workload, updates, chosen, hardware, allocation.cluster.size)
-    run = Run(output, config, custom, inputs, reference, updates, record, saved, lines, has_past)
+    run = Run(output, config, custom, inputs, reference, scoring, updates, record, saved, lines, has_past)
     _check_resume_point(run)
     return run
 

@@ -30,6 +30,7 @@ from train.optimizer import State
 from train.workload import Workload
 
 Arrays = dict[str, Array]
+ACCURACY_COUNTS = ("top_tokens", "judged_tokens")  # of the targets; in pairs, of the chosen side's
 
 
 class Master(NamedTuple):
@@ -67,7 +68,10 @@ class Step:
         self.offloaded = layout.offloads("optimizer")
         self.dither_seed = None if workload.dtype == "float32" else workload.dither_seed
         self.masters = {name: self._abstract_master(name) for name in workload.masters}
-        self.weights = {name: self._abstract_weight(name) for name in workload.specs}
+        self.weights = {
+            name: abstract_weight(spec, mesh, workload.read_dtype(name, self.offloaded))
+            for name, spec in workload.specs.items()
+        }
         self.sums = {name: abstract_sum(spec, mesh) for name, spec in workload.trained.items()}
         shards = layout.mesh.row_shards
         ids = self._array((shards * layout.micro_rows, workload.length), jnp.int32, RULES["rows"])
@@ -75,6 +79,7 @@ class Step:
         self.batch = Batch(ids, ids, ids, ids.update(dtype=jnp.bool_), row, ids.update(dtype=jnp.float32))
         one_total = jax.eval_shape(self._totals, self.batch.reference, self.batch)
         self.scores = {name: self._array((), total.dtype) for name, total in one_total.items()}
+        self.scores |= dict.fromkeys(ACCURACY_COUNTS, self._array((), jnp.int32))
         if mixture := workload.architecture.mixture:
             load = self._array((workload.architecture.layers, mixture.experts), jnp.float32)
             one_total |= {"balance_loss": self._array((), jnp.float32), "expert_load": load}
@@ -85,9 +90,10 @@ class Step:
         trained = list(workload.trained)
         self.apply_groups = {f"apply_{name}": [name] for name in trained} if self.offloaded else {"apply": trained}
 
-    def model(self, weights: Arrays) -> Decoder:
+    @property
+    def execution(self) -> Execution:
         workload, layout = self.workload, self.layout
-        execution = Execution(
+        return Execution(
             workload.dtype,
             layout.attention,
             layout.remat,
@@ -97,21 +103,18 @@ class Step:
             fuse_projections=not workload.adapter,
             dither_seed=self.dither_seed,
         )
-        return Decoder(workload.architecture, weights, self.mesh, execution, workload.adapter, workload.frozen_layers)
+
+    def model(self, weights: Arrays) -> Decoder:
+        workload = self.workload
+        return Decoder(
+            workload.architecture, weights, self.mesh, self.execution, workload.adapter, workload.frozen_layers
+        )
 
     # What each device does.
 
     def _totals(self, log_probs_BL: Array, batch: Batch) -> Arrays:
         counts = {"tokens": (batch.segments > 0).sum(), "target_tokens": batch.targets.sum()}
         return self.workload.objective(log_probs_BL, batch) | counts
-
-    def _log_probs(
-        self, weights: Arrays, batch: Batch, sums: Arrays, keys_B: Array | None
-    ) -> tuple[Array, Any, Arrays]:
-        model, loss_is_their_sum = self.model(weights), self.workload.objective is next_token_loss
-        hidden_BSD, routing, sums = model.hidden_states(batch.tokens, batch.positions, batch.segments, sums, keys_B)
-        log_probs_BL, sums = model.log_probs(hidden_BSD, batch.tokens, batch.targets, sums, loss_is_their_sum)
-        return log_probs_BL, routing, sums
 
     def _routing_totals(self, routing: Routing, batch: Batch) -> Arrays:
         layers = len(self.workload.architecture.weights["router"].layers)
@@ -125,7 +128,11 @@ class Step:
         dropout_keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.workload.seed), batch.row)
 
         def loss(sums: Arrays) -> tuple[tuple[Array, Arrays], Arrays]:
-            log_probs_BL, routing, sums = self._log_probs(weights, batch, sums, dropout_keys_B)
+            model, loss_is_their_sum = self.model(weights), self.workload.objective is next_token_loss
+            x_BSD, routing, sums = model.hidden_states(
+                batch.tokens, batch.positions, batch.segments, sums, dropout_keys_B
+            )
+            log_probs_BL, _, sums = model.log_probs(x_BSD, batch.tokens, batch.targets, sums, loss_is_their_sum)
             added = self._totals(log_probs_BL, batch)
             if routing is None:
                 return (added["loss"], sums), added
@@ -157,9 +164,14 @@ class Step:
 
     def _evaluate(self, weights: Arrays, batch: Batch) -> tuple[Arrays, Array]:
         """The objective's sums, and each sequence's log-probability."""
-        log_probs_BL, *_ = self._log_probs(weights, batch, {}, None)
+        model = self.model(weights)
+        x_BSD, *_ = model.hidden_states(batch.tokens, batch.positions, batch.segments, {})
+        log_probs_BL, is_top_BL, _ = model.log_probs(x_BSD, batch.tokens, batch.targets, {}, False)
+        judged_BL = batch.targets & (batch.segments % 2 == 1) if self.workload.counts_pairs else batch.targets
+        counts = dict(zip(ACCURACY_COUNTS, (is_top_BL.sum(where=judged_BL), judged_BL.sum()), strict=True))
         by_sequence = gather(sequence_sums(log_probs_BL, batch.segments), RULES["rows"])
-        totals, unravel = ravel_pytree(self._totals(log_probs_BL, batch))  # one all-reduce, ordered after the layers'
+        # One all-reduce, ordered after the layers'.
+        totals, unravel = ravel_pytree(self._totals(log_probs_BL, batch) | counts)
         return unravel(lax.psum(totals, RULES["rows"])), by_sequence
 
     # The optimiser. It works on whole arrays: under `shard_map`, Muon would orthogonalise each shard by itself.
@@ -231,12 +243,6 @@ class Step:
             return Master(weight, state)
         on_host = lambda array: array.update(sharding=array.sharding.with_memory_kind("pinned_host"))  # noqa: E731
         return jax.tree.map(on_host, Master(weight, state))
-
-    def _abstract_weight(self, name: str) -> Any:
-        """The model reads the master weights or, when those are on the host, a copy in the dtype that it would use."""
-        workload, spec = self.workload, self.workload.specs[name]
-        dtype = workload.dtype if self.offloaded and spec.is_matrix else jnp.float32
-        return abstract_weight(spec, self.mesh, workload.base_dtypes.get(name, dtype))
 
     def resident(self) -> tuple[Any, ...]:
         """All that stays in memory between programs."""

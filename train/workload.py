@@ -43,6 +43,10 @@ class Workload:
         arrays = self.adapter.frozen(self.architecture, held) if self.adapter else {}
         return {name: dtype for name, (_, dtype) in arrays.items()}
 
+    def read_dtype(self, name: str, offloaded: bool) -> Any:
+        """The model reads the master weights or, when those are on the host, a copy in the dtype that it would use."""
+        return self.base_dtypes.get(name, self.dtype if offloaded and self.specs[name].is_matrix else "float32")
+
     @functools.cached_property
     def masters(self) -> dict[str, WeightSpec]:
         """The float32 master weights, which checkpoints hold."""

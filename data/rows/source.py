@@ -47,13 +47,17 @@ def own_system_prompts(files: list[File], source: Source, settings: DataSettings
     return system_prompts(files, RecordReader(source, "pairs" if settings.pairs else "answers"), source.documents)
 
 
-def original_records(listing: Listing, settings: DataSettings, entry: Entry, wanted: np.ndarray) -> Iterator[Any]:
-    """The records from which the `wanted` sequences of an entry were made."""
+def original_records(
+    listing: Listing, settings: DataSettings, entry: Entry, wanted: np.ndarray
+) -> Iterator[tuple[str, Any]]:
+    """The records from which the `wanted` sequences of an entry were made, each after its file and line."""
     numbers = np.delete(np.arange(entry.tally.records), entry.tally.left_out)[np.unique(entry.records[wanted])]
     source, chosen = listing.source, set(numbers.tolist())
     reader = RecordReader(source, "pairs" if settings.pairs else "answers")
-    records = (record for file in listing.files for _, record in read_records(file, reader.is_header, source.documents))
-    yield from (record for number, record in enumerate(records) if number in chosen)
+    records = (
+        (file, *each) for file in listing.files for each in read_records(file, reader.is_header, source.documents)
+    )
+    yield from ((f"{file.name}:{line}", record) for n, (file, line, record) in enumerate(records) if n in chosen)
 
 
 def token_rules(source: Source, settings: DataSettings, tokenizer: Tokenizer) -> list[Any]:

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 
 from data.errors import DataError
-from data.prepare import Prepared, counts_of, describe_share, repeated_warning
+from data.prepare import Prepared, all_held_out, counts_of, describe_share, repeated_warning
 from data.rows.examples import Examples, Part
 from data.settings import DataSettings, Source
 from data.shards.store import MANIFEST, Folder, Manifest, Packing, digest_of, source_key
@@ -22,7 +22,7 @@ class ShardedCorpus:
     def __init__(
         self, root: Folder, settings: DataSettings, tokenizer: Tokenizer, packing: Packing, evaluation: list[Prepared]
     ) -> None:
-        self._root, self._settings, self._tokenizer, self._evaluation = root, settings, tokenizer, evaluation
+        self._root, self.settings, self._tokenizer, self._evaluation = root, settings, tokenizer, evaluation
         folders = [root / source_key(source, settings, tokenizer, packing) for source in settings.train]
         self._manifests = manifests = list(map(self._manifest, settings.train, folders))
         both = list(zip(folders, manifests, strict=True))
@@ -31,6 +31,7 @@ class ShardedCorpus:
         if settings.held_out_share and not held:
             raise DataError("data.eval: that fraction of these examples is none. Raise it, or name a file.")
         self.eval = ShardedExamples(held) if held else held_out_files(evaluation)
+        self.held_out_parts = all_held_out(evaluation)
         self.rows = Stream(self.train, self._shares(), shuffle=packing.shuffle, seed=settings.seed)
         self.fingerprint = digest_of([self.train.fingerprint, self.rows.draws, self.eval and self.eval.fingerprint])
         self.special_ids = sorted({token for each in manifests for token in each.special_ids})
@@ -57,12 +58,12 @@ class ShardedCorpus:
         )
 
     def _shares(self) -> list[float] | None:
-        if all(source.weight is None for source in self._settings.train):
+        if all(source.weight is None for source in self.settings.train):
             return None
-        by_tokens = self._settings.mix_by == "tokens"
+        by_tokens = self.settings.mix_by == "tokens"
         return [
             (source.weight or 1) * each.train.rows / (each.train.tokens if by_tokens else each.train.lengths.total())
-            for source, each in zip(self._settings.train, self._manifests, strict=True)
+            for source, each in zip(self.settings.train, self._manifests, strict=True)
         ]
 
     def summary(self) -> list[str]:
@@ -70,11 +71,11 @@ class ShardedCorpus:
         passes = [draws / len(each) for draws, each in zip(self.rows.draws, self.train.sources, strict=True)]
         if self._shares():
             sizes = [(each.train.lengths.total(), each.train.tokens) for each in self._manifests]
-            lines = [f"{line}; {describe_share(n, passes, sizes, self._settings)}" for n, line in enumerate(lines)]
+            lines = [f"{line}; {describe_share(n, passes, sizes, self.settings)}" for n, line in enumerate(lines)]
         return [
             f"read from the shards in {self._root.location}. If the files have changed, run `podtune prepare` again",
             *lines,
-            *(each.summary(self._settings) for each in self._evaluation),
+            *(each.summary(self.settings) for each in self._evaluation),
             *counts_of(self.train, self.eval),
         ]
 

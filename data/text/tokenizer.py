@@ -72,6 +72,9 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
 
+    def plain_text(self, ids: Iterable[int]) -> str:
+        return self.backend.decode([int(token) for token in ids], skip_special_tokens=True)
+
     def token(self, index: int) -> str:
         return self.backend.id_to_token(int(index)) or f"<id {index}>"
 

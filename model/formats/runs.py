@@ -45,6 +45,14 @@ def export_of(checkpoint: str) -> str | None:
     return str(run / "hf") if is_same and (run / "hf/config.json").exists() else None
 
 
+def exported_from(source: str) -> epath.Path | None:
+    """The checkpoint behind a run's hf/."""
+    if (folder := epath.Path(source)).name != "hf" or not folder.exists():
+        return None
+    checkpoint = folder.parent / "checkpoints" / str(recorded(folder.parent, "exported").get("step"))
+    return checkpoint if checkpoint.exists() else None
+
+
 def _verified_metrics(run: epath.Path, step: int) -> bytes:
     """The run's file if it starts as the checkpoint says, or else the checkpoint's copy. Version 1 says nothing."""
     checkpoint = run / "checkpoints" / str(step)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from etils import epath
 
 from model.errors import ModelError
-from model.formats import hub, orbax
+from model.formats import hub, orbax, runs
 from model.formats.eole import EoleModel
 from model.formats.eole.config import is_eole
 from model.formats.files import Settings, is_folder, is_remote
@@ -55,13 +55,15 @@ def _as_path(source: str) -> epath.Path:
 
 
 def _latest_step(path: epath.Path) -> epath.Path:
-    """A run's newest complete checkpoint. Any other path stays as it is."""
+    """A run's newest complete checkpoint, or its best if it exported that. Any other path stays as it is."""
     checkpoints = path if path.name == "checkpoints" else path / "checkpoints"
     if not is_folder(checkpoints) or any((path / name).exists() for name in ("config.json", orbax.DESCRIPTION)):
         return path
     if not (steps := orbax.complete_steps(checkpoints)):
         raise ModelError(f"The run {path} has no complete checkpoint yet.")
-    return checkpoints / str(steps[-1])
+    exported = runs.recorded(checkpoints.parent, "exported")
+    is_best = exported.get("checkpoint") == "best" and exported.get("step") in steps
+    return checkpoints / str(exported["step"] if is_best else steps[-1])
 
 
 def _open_folder(folder: epath.Path, snapshot: hub.Snapshot | None, max_positions: int | None) -> StoredModel:

@@ -39,9 +39,12 @@ def test_every_form_gives_its_prompt(letters, write):
     assert read_prompts(write("Q\n\nQ\n", "a.txt"), letters) == [ids] * 2
 
 
-def test_a_bad_prompt_names_its_line(letters, write):
-    with pytest.raises(DataError, match=r"jsonl:2: the example has no prompt; its columns are 'query'"):
-        read_prompts(write([{"prompt": "Q"}, {"query": "Q"}]), letters)
+def test_a_bad_prompt_is_named_and_keeps_its_place(letters, write, caplog):
+    good, bad, also_good = read_prompts(write([{"prompt": "Q"}, {"query": "Q"}, {"prompt": "Q"}]), letters)
+    assert good == also_good == prompt_ids(letters, [{"role": "user", "content": "Q"}])
+    assert "jsonl:2: the example has no prompt; its columns are 'query'" in str(bad) and str(bad) in caplog.text
+    with pytest.raises(DataError, match="jsonl:1: the example has no prompt"):
+        read_prompts(write([{"query": "Q"}]), letters)
 
 
 def test_a_rows_template_variables_reach_its_prompt(write, tmp_path):

@@ -12,11 +12,10 @@ from flax import nnx
 from model import platforms
 from model.formats.source import open_model
 from model.pretrained import load_decoder
-from model.sampling import Sampling, sample
 from model.variables import flatten
 from tests.families.support import EXAMPLES, FAMILIES, IDS, SEGMENTS, in_ci, save, slow
 from tests.formats.support import logits, read_all
-from tests.model.support import mesh_of
+from tests.model.support import mesh_of, sampled
 
 ONE, EIGHT = (1, 1, 1), (2, 2, 2)
 MESHES = {"qwen3.5": EIGHT, "gemma4 small": EIGHT, "olmo2": EIGHT, "gpt-oss": (1, 2, 2, 2)}
@@ -95,12 +94,10 @@ def test_editing_one_example_changes_no_bit_of_another(family, dtype, tmp_path):
 def test_greedy_answers_in_a_batch_of_unequal_prompts(family, mesh, tmp_path):
     ours, theirs = both(family, tmp_path, mesh)
     prompts = [IDS[0, :length].tolist() for length in (1, 35, 50)]  # the second outgrows longrope's first length
-    answers = [[] for _ in prompts]
-    for index, token in sample(ours, prompts, [10] * 3, [], Sampling(), np.random.default_rng(0)):
-        answers[index].append(token)
-    for prompt, answer in zip(prompts, answers, strict=True):
+    prompts.append(prompts[1])  # its slot is a copy, and the last to come reuses one
+    for prompt, answer in zip(prompts, sampled(ours, prompts, [10] * 4, slots=2 + (mesh == ONE)), strict=True):
         expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=10, do_sample=False, eos_token_id=None)
-        assert answer == expected[0, len(prompt) :].tolist()
+        assert answer.ids == expected[0, len(prompt) :].tolist()
 
 
 def test_a_program_does_not_grow_with_the_depth(tmp_path):

@@ -114,6 +114,11 @@ def test_generate_answers_a_prompt_a_file_and_a_chat_as_transformers_does(run, c
     assert column(answers("--json"), "ids") == [expected("fed"), expected("fed", batch[1]["message"]["content"], "ab")]
     sampled = api.generate(run, ["fed"] * 4, max_new_tokens=9, temperature=2.0, seed=0)
     assert len({tuple(answer["ids"]) for answer in sampled}) == 4
+    monkeypatch.setattr("train.commands.generate.FIRST_ROOM", 0)  # so that the answers outgrow their first cache
+    arguments = ("--prompt", "fed", "--samples", 4, "--seed", 0, "--temperature", 9, "--max-new-tokens", 70, "--json")
+    longer = column(answers(*arguments), "ids")
+    monkeypatch.undo()
+    assert longer == column(answers(*arguments), "ids") and max(map(len, longer)) == 70
 
 
 def test_nothing_compiles_after_the_first_update_and_evaluation(config, inputs, monkeypatch):

@@ -1,5 +1,6 @@
 """A run's export serves as it was trained, and its card says how that was."""
 
+import json
 import shutil
 
 import numpy as np
@@ -84,6 +85,21 @@ def test_generate_and_transformers_use_the_runs_defaults(run, asked, command, tm
     command("generate", run, "--input", write_lines(tmp_path / "q.jsonl", [{"prompt": "Q"}]), "--system", "Hum.")
     api.generate(run, ["Q", [system("Own."), user("Q")]], system="Hum.")
     assert asked[3:] == [prompt("Hum.")] * 3 + [prompt("Own.")]
+
+
+def test_generate_builds_prompts_from_the_columns_that_the_run_trained_on(trained, asked, command, tmp_path):
+    data = trained["data"] | {"format": {"prompt": "{Subject}{Body}"}, "fields": {"response": "Reply"}}
+    config = trained | {"data": data, "output": str(run := tmp_path / "run")}
+    api.train(config, data=[{"Subject": "a", "Body": "b", "Reply": "c"}])
+    (file := tmp_path / "new.csv").write_text("subject,body\nQ,\n")
+    mixed = write_lines(tmp_path / "mixed.jsonl", [{"Subject": "", "Body": "Q"}, {"Subject": "Q"}, {"prompt": "Q"}])
+    for source in (run, run / "hf"):
+        command("generate", source, "--input", file)
+    printed = command("generate", run, "--input", mixed, "--json")
+    assert "mixed.jsonl:2: data.format names the column 'body'" in printed.err
+    assert ["error" in json.loads(line) for line in printed.out.splitlines()] == [False, True, False]
+    command("generate", config["model"]["source"], "--input", file, "--config", run / "config.yaml")
+    assert asked == [prompt("Shout.")] * 5
 
 
 def test_a_run_on_a_run_keeps_its_tokens_its_base_and_an_adapter_that_peft_loads(trained, run, config, capsys):

@@ -12,8 +12,10 @@ from gcsfs.retry import HttpError
 from tests.formats.support import read_json
 from tests.train.support import chats
 from train import api
+from train.answers import samples
+from train.answers.answerer import Answerer
 from train.errors import Interrupted
-from train.output import references, samples
+from train.output import references
 
 RELEASED = Path(__file__).with_name("version_1") / "run" / references.FILE
 BUSY = HttpError({"code": 503, "message": "Busy"})
@@ -38,11 +40,11 @@ def fail(*_):
     ids=["none stops", "one is long", "one stops", "long answers", "plain text"],
 )
 def test_answers_that_never_stop_are_warned_of(held_out, stopping, warns, config, monkeypatch, capsys):
-    def answer(model, prompts, limits, stop_ids, *_):
-        for index, limit in enumerate(limits):
-            yield from [(index, stop_ids[0])] if index in stopping else [(index, ord("A"))] * limit
+    def extend(self, weights, answers, progress):
+        for index, answer in enumerate(answers):
+            answer.ids = [self.programs.stop_ids[0]] if index in stopping else [ord("A")] * answer.limit
 
-    monkeypatch.setattr(samples, "sample", answer)
+    monkeypatch.setattr(Answerer, "extend", extend)
     api.train(config, {"log.samples": 2, "run.steps": 1}, eval_data=held_out)
     assert capsys.readouterr().err.count("No sample answer stopped") == warns
 

@@ -1,10 +1,11 @@
-"""`podtune eval`: the loss of `model.source` on `data.eval`."""
+"""`podtune eval`: the loss and the scores of `model.source` on `data.eval`."""
 
 import contextlib
 import dataclasses
 import datetime
 import logging
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from etils import epath
@@ -13,6 +14,9 @@ from data.errors import DataError
 from model.formats.peft import open_adapter
 from model.lora import NOTHING_TRAINED, Adapter
 from model.weights import Reader
+from train.answers.functions import load_scores
+from train.answers.saved import answers_file
+from train.answers.scoring import greedy_answerer, prepare_scoring
 from train.commands.reference import frozen_model, reference_model, score
 from train.config.schema import Config
 from train.console import say
@@ -60,13 +64,14 @@ def _inputs(config: Config, output: epath.Path) -> Inputs:
     return from_files(kept)
 
 
-def evaluate(config: Config) -> dict[str, Any]:
+def evaluate(config: Config, more_scores: Sequence[str | Callable[..., Any]] = ()) -> dict[str, Any]:
     if config.data.eval is None:
         raise ConfigError("data.eval is not set. Name the held-out data, or a fraction of data.train such as 0.05.")
+    scores = load_scores("eval.scores", [*config.eval.scores, *more_scores])
     allocation, output = start_allocation(config.run.stall_timeout), output_folder(config)
     with allocation.stage("preparing the model and the data", on_cpu=True):
         inputs = _inputs(config, output)
-        reference = open_reference(config, inputs)
+        reference, scoring = open_reference(config, inputs), prepare_scoring(config, scores, inputs)
         adapter, earlier = _stored_adapter(config, inputs)
     rows = inputs.eval_rows
     assert rows
@@ -75,6 +80,9 @@ def evaluate(config: Config) -> dict[str, Any]:
     for warning in dict.fromkeys(inputs.corpus.warnings(trains=False)):
         log.warning("%s", warning)
     cache_programs(cache_folder(config) / "programs")
+    with allocation.stage("fetching the weights", on_cpu=True, is_shown=False):
+        for stored in filter(None, (inputs.stored, reference)):
+            stored.fetch()
     known = References(rows) if config.method.has_reference else None
     if known and reference:
         with allocation.stage("scoring with the reference model") as watchdog:
@@ -86,7 +94,8 @@ def evaluate(config: Config) -> dict[str, Any]:
             raise ConfigError(
                 f"The reference scores in {output} are damaged. Name the model that gave them as dpo.reference."
             )
-        model = frozen_model(config, inputs, inputs.stored, allocation, rows.per_epoch, adapter, earlier)
+        model, plan = frozen_model(config, inputs, inputs.stored, allocation, rows.per_epoch, adapter, earlier)
+        answerer = greedy_answerer(plan, inputs, scoring, [])
     with allocation.stage("evaluating") as watchdog:
         if known and (unknown := known.unknown_rows(rows.per_epoch)):
             log.warning(
@@ -95,6 +104,10 @@ def evaluate(config: Config) -> dict[str, Any]:
             )
             score(known, model, unknown, watchdog.progress)
         results = model.evaluate(one_pass(rows, model.step, known.values if known else None), watchdog.progress)
+        if scoring and answerer:
+            file = answers_file(output, "eval")
+            results |= scoring.run(answerer, model.weights, allocation.cluster, file, watchdog.progress)
+            say(f"The answers are in {file}.")
     if not math.isfinite(results["eval_loss"]):
         log.warning("The loss is not finite. The model's weights may be damaged.")
     return results

@@ -1,4 +1,4 @@
-"""The end of a run: its report, and its last checkpoint converted to each format of `export.formats`."""
+"""The end of a run: its last or its best checkpoint, converted to each format of `export.formats`."""
 
 import contextlib
 import tempfile
@@ -19,9 +19,9 @@ from model.lora import Adapter, dither_seeds
 from train.commands.convert import write_model
 from train.commands.finished import EXPORTS, export_facts
 from train.console import say
-from train.errors import warning_on_failure
 from train.inputs.fingerprints import EXPERT_FORM, UNTOUCHED
-from train.output.report import write_report
+from train.output.best import exported_step
+from train.output.checkpoint import Progress
 from train.run import Run
 
 
@@ -68,19 +68,30 @@ def _provenance(run: Run) -> provenance.Provenance:
     )
 
 
-def export(run: Run, step: int, files: Path) -> None:
+def export(run: Run, progress: Progress, files: Path) -> None:
     """`files` are from `model_files`."""
-    settings, last = run.config.export, run.output / "checkpoints" / str(step)
-    with warning_on_failure("report.html could not be written"):
-        write_report(run.output, run.summary, run.inputs.corpus.train.length_counts)
+    settings, best = run.config.export, progress.best
+    step = exported_step(run.config, run.output, best, progress.step)
+    checkpoint = run.output / "checkpoints" / str(step)
     # `export` may have changed since the checkpoint was saved, and every reader of the run must follow it.
-    replace_description(last, epath.Path(files))
+    replace_description(checkpoint, epath.Path(files))
     checksums: dict[str, int | None] = {}
     for name in settings.formats:
-        model, folder = open_model(str(last)), run.output / name
+        model, folder = open_model(str(checkpoint)), run.output / name
         of_weights = write_model(model, folder, EXPORTS[name][0], None, True, provenance.read_provenance(model.pinned))
         own_files = (file for file in files_within(folder) if not is_users(file.partition("/")[0]))
         checksums |= {f"{name}/{file}": of_weights.get(file) or file_checksum(folder / file) for file in own_files}
-    run.record.model_copy(update={"exported": export_facts(run, step), "exported_files": checksums}).write(run.output)
-    ending = "Finished" if step == run.updates.steps else f"A callback stopped the run after update {step}"
-    say(f"{ending}. The model is in {' and '.join(str(run.output / name) for name in settings.formats) or last}.")
+    facts = export_facts(run, step, progress.step, best)
+    run.record.model_copy(update={"exported": facts, "exported_files": checksums}).write(run.output)
+    best_one = f"best model, of update {step} with {run.config.eval.metric} {best.value:.4g},"
+    where = " and ".join(str(run.output / name) for name in settings.formats) or checkpoint
+    which = best_one if settings.checkpoint == "best" and best.step else "model"
+    say(f"{_ending(run, progress)}. The {which} is in {where}.")
+
+
+def _ending(run: Run, progress: Progress) -> str:
+    if progress.step == run.updates.steps:
+        return "Finished"
+    if progress.best.has_waited(run.config.eval.patience):
+        return f"Stopped after update {progress.step}, as eval.patience ran out with no new best"
+    return f"A callback stopped the run after update {progress.step}"

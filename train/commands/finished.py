@@ -1,9 +1,12 @@
 """Whether a run has nothing left to do, and whether its export is still the one that it wrote."""
 
 import logging
+import math
+from typing import Any
 
 from model.formats.integrity import file_checksum
 from train.errors import ConfigError, warning_on_failure
+from train.output.best import Best
 from train.output.checkpoint import read_progress
 from train.output.metrics import mended_metrics
 from train.run import Run
@@ -13,20 +16,29 @@ log = logging.getLogger(__name__)
 EXPORTS = {"hf": ("hf", "config.json"), "adapter": ("peft", "adapter_config.json")}  # the format, and its last file
 
 
-def export_facts(run: Run, step: int) -> dict[str, object]:
-    return {"step": step, **run.config.export.model_dump()}
+def export_facts(run: Run, step: int, last_step: int, best: Best) -> dict[str, Any]:
+    return {"step": step, "last_step": last_step, "waited": best.waited, **run.config.export.model_dump()}
+
+
+def last_step_of(run: Run) -> int:
+    """Of a run that has exported."""
+    exported = run.record.exported or {}
+    return exported.get("last_step", exported.get("step", 0))
 
 
 def is_finished(run: Run) -> bool:
     """Refuses to go on where that would replace a model that no checkpoint could make again."""
     present = all((run.output / name / EXPORTS[name][1]).exists() for name in run.config.export.formats)
-    finished = present and run.record.exported == export_facts(run, run.updates.steps) and not run.rolls_back
+    exported = {"checkpoint": "last", "waited": 0} | (run.record.exported or {})  # earlier releases lack these
+    has_ended = last_step_of(run) == run.updates.steps or exported["waited"] >= (run.config.eval.patience or math.inf)
+    is_as_asked = run.config.export.model_dump().items() <= exported.items()
+    finished = present and has_ended and is_as_asked and not run.rolls_back
     if run.has_past and not run.saved and not finished:
         raise ConfigError(
             f"{run.output} holds a finished model but no checkpoint, so this command would start again and replace "
             "it. Name another output, perhaps with that model as model.source."
         )
-    if finished and run.saved and run.done != run.updates.steps:
+    if finished and run.saved and run.done != last_step_of(run):
         return False
     if finished:
         _verify(run)

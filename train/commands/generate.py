@@ -1,8 +1,11 @@
 """`podtune generate`: answers to prompts, or a chat."""
 
-import dataclasses
+import contextlib
+import datetime
 import functools
 import json
+import logging
+import secrets
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,25 +13,49 @@ from typing import Any
 import jax
 import numpy as np
 
+from data.errors import DataError
 from data.prompts import prompt_ids, read_prompts
+from data.settings import Source
 from data.text.replies import parse_reply
+from data.text.tokenizer import Tokenizer
 from model.decoder import Decoder
+from model.formats import runs
 from model.formats.source import open_model
+from model.formats.stored import StoredModel
 from model.pretrained import load_decoder
-from model.sampling import Sampling, empty_cache, sample
-from model.sharding import MeshShape, make_mesh, mesh_problem
-from train.console import inert, say
+from model.sampling import extend
+from model.sampling.answers import Answer, empty_answers
+from model.sampling.cache import CacheSize
+from model.sampling.choice import Sampling
+from model.sampling.programs import Programs
+from model.sharding import MeshShape, make_mesh
+from train import console
+from train.config.schema import Config, DataConfig
 from train.errors import ConfigError
 from train.hosts.process import cache_programs
-from train.inputs.prepare import default_cache
+from train.inputs.prepare import data_sources, default_cache, tokenizer_for
 from train.inputs.stop_tokens import stop_ids, tokenizer_of
 from train.plan.allocation import start_allocation
 from train.plan.chips import GIB
-from train.plan.search import mesh_shapes
+from train.plan.flags import sampling_options
+from train.plan.sampling import Demand, SamplingPlan, demand_of, plan_sampling
+
+log = logging.getLogger(__name__)
 
 DEFAULT_LENGTH = 4096  # of prompt and answer together, where the model states none
-BATCH_FOR_EACH_DEVICE = 16
-MEMORY_SHARE = 0.9  # of a chip's, for the weights and the cache
+STREAMED_STEPS = 2
+FIRST_ROOM = 512  # for new tokens. The few answers that outgrow a cache go on in a longer one.
+
+
+def _tokenizer(stored: StoredModel, source: str, system: str | None, config: Config | None) -> Tokenizer:
+    if not config:
+        if not (tokenizer := tokenizer_of(stored.folder, system)):
+            raise ConfigError(f"{source} has no tokenizer. Put its tokenizer.json beside the weights.")
+        return tokenizer
+    tokenizer = tokenizer_for(config.replace({"data.system": system} if system else {}), stored, datetime.date.today())
+    if tokenizer.rows_needed(rows := stored.architecture.vocab_size) > rows:
+        raise ConfigError(f"The tokenizer of --config has more tokens than {source}. Leave --config out.")
+    return tokenizer
 
 
 class Responder:
@@ -44,6 +71,8 @@ class Responder:
         dtype: str = "auto",
         seed: int | None = None,
         system: str | None = None,
+        samples: int = 1,
+        config: Config | None = None,
     ) -> None:
         if dtype not in ("auto", "bfloat16", "float32"):
             raise ConfigError(f"--dtype must be bfloat16 or float32, not {dtype}.")
@@ -51,43 +80,53 @@ class Responder:
             raise ConfigError("--temperature must be 0 or more, and --top-p above 0 and at most 1.")
         if not isinstance(system, str | None):
             raise ConfigError(f"system must be text, not {type(system).__name__}.")
-        self.stored = open_model(source)
-        if not (tokenizer := tokenizer_of(self.stored.folder, system)):
-            raise ConfigError(f"{source} has no tokenizer. Put its tokenizer.json beside the weights.")
-        self.tokenizer = tokenizer
+        if not isinstance(samples, int) or samples < 1:
+            raise ConfigError(f"samples must be 1 or more, not {samples!r}.")
+        self.stored, self.samples, self._config = open_model(source), samples, config
+        self.tokenizer = _tokenizer(self.stored, source, system, config)
         own = {name: value for name, value in self.stored.generation.items() if value is not None}
-        self.stop_ids = stop_ids(tokenizer, [*own["eos_token_id"], tokenizer.eos_id])
+        self.stop_ids = stop_ids(self.tokenizer, [*own["eos_token_id"], self.tokenizer.eos_id])
         self._new_tokens = max_new_tokens or own.get("max_new_tokens")
         self._length = min(own.get("max_length", DEFAULT_LENGTH), self.stored.architecture.max_positions)
         if temperature is None:
             temperature = own.get("temperature", 1.0) if own.get("do_sample") or top_p else 0.0
+        if samples > 1 and not temperature:
+            log.warning("The answers are greedy, so a prompt's samples are all the same. Give --temperature.")
         self._sampling = Sampling(
             temperature, top_p or own.get("top_p", 1.0), own.get("top_k", 0), own.get("repetition_penalty", 1.0)
         )
-        self._hardware = start_allocation().hardware
-        self._random = np.random.default_rng(seed if jax.process_count() == 1 else seed or 0)  # hosts must choose alike
+        allocation = start_allocation()
+        self._hardware = allocation.hardware
+        self._seed = allocation.cluster.share(secrets.randbits(63) if seed is None else int(seed))[0]
         self._dtype = self._hardware.chip.fastest_dtype if dtype == "auto" else dtype
-        self._weights_gib = self.stored.architecture.parameters * np.dtype(self._dtype).itemsize / GIB
-        self._mesh_shape = self._smallest_split()
+        self._model = functools.lru_cache(1)(self._load)
+        self._programs = functools.lru_cache(1)(self._compile)
+        self._plan(Demand(1, 1, 1))
 
-    def _smallest_split(self) -> MeshShape:
-        """Split along `tensor`, which moves no weights, and along `fsdp` only as far as memory requires."""
-        architecture, hardware = self.stored.architecture, self._hardware
-        for shape in sorted(mesh_shapes(hardware), key=lambda shape: (shape.fsdp, -shape.tensor)):
-            fits = self._weights_gib / (shape.fsdp * shape.tensor) < MEMORY_SHARE * hardware.chip.memory_gib
-            if fits and not mesh_problem(architecture, architecture.weights, shape, shape.tensor):
-                return shape
-        raise ConfigError(
-            f"This model needs {self._weights_gib:.1f} GiB in {self._dtype}, more than {hardware.name} has. "
-            "Use a larger machine."
-        )
+    def _plan(self, demand: Demand) -> SamplingPlan:
+        architecture = self.stored.architecture
+        if plan := plan_sampling(architecture, architecture.weights, self._dtype, self._hardware, demand):
+            return plan
+        size = f"{architecture.parameters * np.dtype(self._dtype).itemsize / GIB:.1f} GiB in {self._dtype}"
+        cache = f" and a cache of {demand.length:,} tokens" * (demand.length > 1)
+        raise ConfigError(f"This model needs {size}{cache}, more than {self._hardware.name} has. Use a larger machine.")
 
-    @functools.cached_property
-    def _model(self) -> Decoder:
+    def _load(self, mesh: MeshShape) -> Decoder:
+        self._model.cache_clear()  # a longer cache may need the weights split further, and both copies need not fit
         cache_programs(default_cache() / "programs")
-        return load_decoder(self.stored, self._dtype, make_mesh(self._mesh_shape, jax.devices()))
+        self.stored.fetch()
+        with console.working("loading the weights"):
+            return load_decoder(self.stored, self._dtype, make_mesh(mesh, jax.devices()))
 
-    def _limit(self, prompt: Sequence[int]) -> int:
+    def _compile(self, mesh: MeshShape, size: CacheSize) -> Programs:
+        model = self._model(mesh)
+        options = sampling_options(self._hardware.chip, model.mesh)
+        programs = Programs(model, size, self._sampling, self.stop_ids, options)
+        with console.working("compiling"):
+            programs.compile()
+        return programs
+
+    def limit(self, prompt: Sequence[int]) -> int:
         if (limit := self._new_tokens or self._length - len(prompt)) < 1:
             raise ConfigError(
                 f"A prompt of {len(prompt):,} tokens leaves no room in the model's length of {self._length:,}. "
@@ -95,51 +134,79 @@ class Responder:
             )
         return limit
 
-    def _batch_size(self, length: int) -> int:
-        """As many as have room to reach `length`. While a cache doubles, the old one is still there."""
-        architecture, shape = self.stored.architecture, self._mesh_shape
-        free_gib = MEMORY_SHARE * self._hardware.chip.memory_gib - self._weights_gib / (shape.fsdp * shape.tensor)
-        cache = jax.eval_shape(lambda: empty_cache(architecture, 1, 2 ** length.bit_length(), self._dtype))
-        room = free_gib * GIB // (1.5 * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)))
-        return int(np.clip(room, 1, BATCH_FOR_EACH_DEVICE)) * self._hardware.chips
+    def data_sources(self) -> tuple[Source, ...]:
+        """Those of --config, or else of the run that made the model. They say how columns become a prompt."""
+        data = self._config.data if self._config else None
+        if not data and (run := runs.run_of(str(runs.exported_from(self.stored.pinned) or self.stored.pinned))):
+            with contextlib.suppress(ValueError):  # `recorded` has warned of any damage
+                data = DataConfig.model_validate(runs.recorded(run, "resolved", "data"))
+        return data_sources(data) if data else ()
+
+    def _empty_answers(self, prompts: list[list[int]]) -> list[Answer]:
+        repeated = [prompt for prompt in prompts for _ in range(self.samples)]
+        return empty_answers(repeated, list(map(self.limit, repeated)), self._seed)
+
+    def _ready_for(self, answers: list[Answer]) -> tuple[Programs, Decoder]:
+        wanted = demand_of(answers)
+        room = 1 << max(answer.length + max(FIRST_ROOM, len(answer.ids)) for answer in answers).bit_length()
+        # For one answer it is a power of two, so that a chat seldom needs new programs.
+        length = 1 << (wanted.length - 1).bit_length() if len(answers) == 1 else wanted.length
+        plan = self._plan(wanted._replace(length=min(room, length)))
+        return self._programs(plan.mesh, plan.size), self._model(plan.mesh)
+
+    def prepare(self, prompts: list[list[int]]) -> None:
+        """Load and compile ahead of answering these."""
+        self._ready_for(self._empty_answers(prompts))
 
     def answer(self, prompts: list[list[int]], show: Callable[[list[int]], None] | None = None) -> list[dict[str, Any]]:
-        """For each prompt, `ids` and `message`. `show` sees an answer grow."""
-        limits = list(map(self._limit, prompts))
-        answers: list[list[int]] = [[] for _ in prompts]
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # so that little is padding
-        size = self._batch_size(max(map(len, prompts), default=0) + max(limits, default=1))
-        for batch in (order[start : start + size] for start in range(0, len(order), size)):
-            chosen = [prompts[index] for index in batch], [limits[index] for index in batch]
-            for place, token in sample(self._model, *chosen, self.stop_ids, self._sampling, self._random):
-                answers[batch[place]].append(token)
-                if show:
-                    show(answers[batch[place]])
-        return [{"ids": ids, "message": parse_reply(self.text(ids))} for ids in answers]
+        """`ids`, `log_probs` and `message` for each sample of each prompt. `show` sees the first answer grow."""
+        answers = self._empty_answers(prompts)
+        while left := [answer for answer in answers if not answer.is_done]:
+            programs, model = self._ready_for(left)
+            if show:
+                extend(programs, model, left, lambda: show(answers[0].ids), steps=STREAMED_STEPS)
+            else:
+                with console.working("answering") as status:
+                    extend(programs, model, left, lambda: status.count(answer.is_done for answer in answers))
+        return [{"ids": x.ids, "log_probs": x.log_probs, "message": parse_reply(self.text(x.ids))} for x in answers]
 
     def text(self, ids: list[int]) -> str:
         return self.tokenizer.decode(token for token in ids if token not in self.stop_ids)
 
 
-@dataclasses.dataclass
-class _Typewriter:
-    responder: Responder
-    shown: int = 0
-
-    def __call__(self, ids: list[int]) -> None:
-        text = self.responder.text(ids).rstrip("\ufffd")  # a character may still lack some of its bytes
-        print(inert(text[self.shown :]), end="", flush=True)
-        self.shown = max(self.shown, len(text))
+def _out(text: str, end: str = "\n") -> None:
+    if not console.is_silent():
+        print(text, end=end, flush=True)
 
 
-def _print_answers(responder: Responder, prompts: list[list[int]], as_json: bool) -> list[dict[str, Any]]:
-    streams = len(prompts) == 1 and not as_json
-    answers = responder.answer(prompts, _Typewriter(responder) if streams else None)
-    for number, answer in enumerate(answers, 1):
-        print(
-            json.dumps(answer) if as_json else "" if streams else f"[{number}] {inert(responder.text(answer['ids']))}"
-        )
-    sys.stdout.flush()
+def _stream(responder: Responder, prompt: list[int]) -> dict[str, Any]:
+    shown = 0
+
+    def show(ids: list[int]) -> None:
+        nonlocal shown
+        text = responder.text(ids).rstrip("\ufffd")  # a character may still lack some of its bytes
+        _out(console.inert(text[shown:]), end="")
+        shown = max(shown, len(text))
+
+    (answer,) = responder.answer([prompt], show)
+    _out("")
+    return answer
+
+
+def _print_answers(responder: Responder, prompts: Sequence[list[int] | DataError], as_json: bool) -> list[Any]:
+    """A bad prompt keeps its place, so that the lines still match the file's examples."""
+    good, samples = [each for each in prompts if isinstance(each, list)], responder.samples
+    if len(prompts) == samples == 1 and not as_json:
+        return [_stream(responder, good[0])]
+    found = iter(answers := responder.answer(good))
+    for number, prompt in enumerate(prompts, 1):
+        for sample in range(1, samples + 1):
+            answer = next(found) if isinstance(prompt, list) else {"error": str(prompt)}
+            label = f"{number}.{sample}" if samples > 1 else number
+            if as_json:
+                _out(json.dumps(answer))
+            elif "ids" in answer:
+                _out(f"[{label}] {console.inert(responder.text(answer['ids']))}")
     return answers
 
 
@@ -147,12 +214,21 @@ def show_answers(responder: Responder, prompt: str | None, file: str | None, as_
     if prompt is not None and file is not None:
         raise ConfigError("Give --prompt or --input, not both.")
     if file is not None:
-        _print_answers(responder, read_prompts(file, responder.tokenizer), as_json)
+
+        def check(ids: list[int]) -> None:
+            try:
+                responder.limit(ids)
+            except ConfigError as error:
+                raise DataError(str(error)) from None
+
+        _print_answers(responder, read_prompts(file, responder.tokenizer, responder.data_sources(), check), as_json)
         return
+    if prompt is None and (responder.samples > 1 or jax.process_count() > 1):
+        raise ConfigError("A chat has one sample and one host. Give --prompt or --input.")
     if prompt is None:
-        say("Type a message and press Enter. Ctrl-D ends the chat.")
+        console.say("Type a message and press Enter. Ctrl-D ends the chat.")
     messages: list[dict[str, Any]] = []
     for text in filter(None, map(str.strip, sys.stdin)) if prompt is None else [prompt]:
         messages.append({"role": "user", "content": text})
-        (answer,) = _print_answers(responder, [prompt_ids(responder.tokenizer, messages)], as_json)
+        answer, *_ = _print_answers(responder, [prompt_ids(responder.tokenizer, messages)], as_json)
         messages.append({"role": "assistant", "content": responder.text(answer["ids"])})

@@ -1,7 +1,6 @@
 """`podtune plan`: what a run would do on a machine, present or not."""
 
 import dataclasses
-import datetime
 import json
 import logging
 from pathlib import Path
@@ -16,7 +15,7 @@ from model.formats.stored import StoredModel
 from train.config.load import SHIPPED, read_settings
 from train.config.schema import Config
 from train.config.updates import Updates, as_schedule, stated_rows
-from train.console import inert, say
+from train.console import duration, inert, say, working
 from train.errors import ConfigError
 from train.inputs.duration import known_updates
 from train.inputs.prepare import open_source, stated_architecture
@@ -25,6 +24,7 @@ from train.plan.allocation import start_allocation, warn_of_emulation
 from train.plan.chips import GIB
 from train.plan.cost import model_flops
 from train.plan.planner import Plan, make_plan, refusal
+from train.plan.sampling import NO_ROOM, Demand, SamplingPlan, held_by, plan_sampling
 from train.plan.search import MARGIN, candidates, kernels_for
 from train.plan.targets import compile_only_devices, named_hardware, why_not_compiled
 from train.workload import Workload
@@ -39,6 +39,11 @@ class Forecast(NamedTuple):
     rows: int  # in the update that was planned
     plan: Plan
     updates: Updates | str  # or why they are unknown
+    sampling: SamplingPlan | str | None  # for the scores, or why it does not fit
+
+    @property
+    def fits(self) -> bool:
+        return self.plan.fits and not isinstance(self.sampling, str)
 
     @property
     def seconds(self) -> float | None:
@@ -84,15 +89,26 @@ def plan_for(config: Config, target: str | None) -> Forecast:
     elif parallel.attention == "cudnn" and (architecture.attention_softcap or architecture.attention_sinks):
         raise ConfigError("parallel.attention: cudnn has no softcap or sinks, which this model needs. Set it to auto.")
     devices = compile_only_devices(hardware) if target else jax.devices()
-    return Forecast(workload, rows, make_plan(workload, parallel, hardware, rows, devices), updates)
+    with working("compiling"):
+        plan = make_plan(workload, parallel, hardware, rows, devices)
+    return Forecast(workload, rows, plan, updates, _sampling(config, workload, plan) if config.eval.scores else None)
+
+
+def _sampling(config: Config, workload: Workload, plan: Plan) -> SamplingPlan | str:
+    """For the longest prompts that the data could hold. A run plans for those that it has."""
+    count, length = config.eval.prompts, config.max_length + config.eval.max_new_tokens
+    demand, held = Demand(count, length, count * config.max_length), held_by(workload, plan.chosen)
+    return plan_sampling(
+        workload.architecture, workload.specs, workload.dtype, plan.hardware, demand, held
+    ) or NO_ROOM.format(length)
 
 
 def plan_facts(forecast: Forecast) -> dict[str, Any]:
-    workload, rows, plan, updates = forecast
+    workload, rows, plan, updates, sampling = forecast
     layout, estimate = plan.chosen
     tokens_per_second = rows * workload.length / estimate.seconds
     return {
-        "fits": plan.fits,
+        "fits": forecast.fits,
         "memory_gib": round(plan.memory_bytes / GIB, 3),
         "limit_gib": round(plan.hardware.chip.memory_gib, 3),
         "host_memory_gib": round(estimate.host_bytes * plan.hardware.chips_per_host / GIB, 3),
@@ -107,6 +123,7 @@ def plan_facts(forecast: Forecast) -> dict[str, Any]:
         "estimated_tokens_per_second": round(tokens_per_second),
         "estimated_mfu": round(tokens_per_second * model_flops(workload) / plan.hardware.flops, 3),
         "bound": estimate.bound,
+        "sampling": sampling.facts() if isinstance(sampling, SamplingPlan) else None,
         "steps": None if isinstance(updates, str) else updates.steps,
         "estimated_seconds": forecast.seconds and round(forecast.seconds, 1),
     }
@@ -115,20 +132,20 @@ def plan_facts(forecast: Forecast) -> dict[str, Any]:
 def _duration(forecast: Forecast) -> str:
     if isinstance(forecast.updates, str):
         return f"Duration: unknown, as {forecast.updates}"
-    taken = datetime.timedelta(seconds=round(forecast.seconds or 0))
+    taken = duration(forecast.seconds or 0)
     doubt = "" if forecast.plan.hardware.rated else " This chip's speed is only a guess."
     return f"Duration, estimated: {taken} for {counted(forecast.updates.steps, 'update')}, without start-up.{doubt}"
 
 
 def _explanation(config: Config, forecast: Forecast) -> list[str]:
-    workload, rows, plan, updates = forecast
+    workload, rows, plan, updates, sampling = forecast
     facts, (layout, estimate) = plan_facts(forecast), plan.chosen
     method = "by the compiler" if plan.programs else "estimated, not compiled"
     is_known = stated_rows(config.batch, 1) or not isinstance(updates, str)
     assumed = "" if is_known else " (assumed: training takes the size from the data)"
     active = f", {facts['active_parameters']:,} of them active," * bool(workload.architecture.mixture)
     lines = [
-        f"{'Fits' if plan.fits else 'Does not fit'} on {plan.hardware.name}: {facts['memory_gib']:.1f} of "
+        f"{'Fits' if forecast.fits else 'Does not fit'} on {plan.hardware.name}: {facts['memory_gib']:.1f} of "
         f"{facts['limit_gib']:.1f} GiB a chip, {method}. {MARGIN:.0%} is kept free.",
         f"Model: {facts['parameters']:,} parameters{active} in {workload.dtype}",
         f"Update: {rows:,} rows of {workload.length:,} tokens{assumed}",
@@ -140,6 +157,8 @@ def _explanation(config: Config, forecast: Forecast) -> list[str]:
         lines.append(f"  {facts['host_memory_gib']:7.2f} GiB  more in each host's memory")
     if not plan.fits:
         return [*lines, refusal(workload, config.parallel, plan)]
+    if sampling:
+        lines.append(sampling if isinstance(sampling, str) else f"Sampling, estimated, between updates: {sampling}")
     options = candidates(workload, config.parallel, plan.hardware, rows)
     best = min(options, key=lambda option: option.estimate.seconds)
     why = f"Why: of {len(options):,} layouts it is the fastest that fits"

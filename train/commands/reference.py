@@ -20,6 +20,7 @@ from train.inputs.trained_parts import workload_for
 from train.learner import Evaluator, frozen_weights
 from train.output.references import References
 from train.plan.allocation import Allocation
+from train.plan.planner import Plan
 
 SAVE_SECONDS = 300
 
@@ -32,7 +33,7 @@ def frozen_model(
     rows: int,
     adapter: Adapter = NOTHING_TRAINED,
     earlier: tuple[Adapter, Reader] | None = None,
-) -> Evaluator:
+) -> tuple[Evaluator, Plan]:
     """`earlier` is the stored adapter that gives `adapter` its weights."""
     architecture, dtype, read, seeds = inputs.architecture, "float32", None, dict[str, int]()
     if stored:
@@ -46,7 +47,7 @@ def frozen_model(
     workload = dataclasses.replace(workload, evaluates=True, trains=False, stored_dtype=dtype)
     plan = allocation.plan(workload, config.parallel.model_copy(update={"remat": "none", "offload": "none"}), rows)
     assert plan.step
-    return Evaluator(plan.step, plan.compiled, frozen_weights(plan.step, read, plan.step.weights, seeds))
+    return Evaluator(plan.step, plan.compiled, frozen_weights(plan.step, read, plan.step.weights, seeds)), plan
 
 
 def reference_model(
@@ -54,7 +55,7 @@ def reference_model(
 ) -> Evaluator:
     """Quantised as the trained model is, so that it fits where that does, and equals it if they have one source."""
     adapter = dataclasses.replace(NOTHING_TRAINED, quantize=config.lora.quantize if config.lora else None)
-    return frozen_model(config, inputs, reference, allocation, rows, adapter)
+    return frozen_model(config, inputs, reference, allocation, rows, adapter)[0]
 
 
 def score(known: References, model: Evaluator, span: range, progress: Callable[[], None]) -> None:

@@ -6,6 +6,7 @@ import datetime
 import functools
 import json
 import logging
+import time
 import uuid
 from collections.abc import Callable, Iterable
 
@@ -15,8 +16,12 @@ from etils import epath
 
 from model.formats.files import copy_missing
 from model.formats.fingerprint import fingerprint
+from train.answers.answerer import Answerer
+from train.answers.samples import empty_samples, write_samples
+from train.answers.saved import remove_answers_after
+from train.answers.scoring import greedy_answerer
 from train.commands.export import export, model_files
-from train.commands.finished import is_finished
+from train.commands.finished import is_finished, last_step_of
 from train.commands.reference import reference_model, score_together
 from train.config.schema import Config, ParallelConfig
 from train.console import say
@@ -28,13 +33,13 @@ from train.inputs.prepare import cache_folder, output_folder, remote_cache
 from train.inputs.starting_model import StartingModel, stored_dtype
 from train.learner import Evaluator, Learner, frozen_weights, starting_masters
 from train.loop import Loop
+from train.output.best import Best
 from train.output.checkpoint import SAVE_TIMEOUT_SECONDS, Checkpoints, Progress, checksums
 from train.output.held_out import write_held_out
 from train.output.lock import STALE_SECONDS, locked_on_all_hosts
 from train.output.references import References, read_references, write_references
 from train.output.resume import refuse_changes, version_1_curves_id, write_settings
 from train.output.retention import clear_after, keep_for
-from train.output.samples import write_samples
 from train.plan.allocation import Allocation, start_allocation
 from train.plan.chips import GIB
 from train.plan.planner import Plan
@@ -46,6 +51,7 @@ log = logging.getLogger(__name__)
 
 
 def train(given: Config, custom: Custom) -> None:
+    started = time.monotonic()
     allocation, output = start_allocation(given.run.stall_timeout), output_folder(given)
     cluster = allocation.cluster
     with contextlib.ExitStack() as cleanup:
@@ -58,16 +64,17 @@ def train(given: Config, custom: Custom) -> None:
         with allocation.stage("checking the export", on_cpu=True), cluster.together():
             finished = cluster.is_first and is_finished(run)
         if cluster.share(finished)[0]:
-            say(f"This run is already finished, after {run.updates.steps} updates. It is in {output}.")
+            say(f"This run is already finished, after {last_step_of(run)} updates. It is in {output}.")
             return
         for line in run.summary:
             say(line)
 
         start = StartingModel(run.config, run.inputs, run.record.token_rule)
-        with allocation.stage("fetching the weights", on_cpu=True), cluster.together():
+        with allocation.stage("fetching the weights", on_cpu=True, is_shown=False), cluster.together():
             run, workload = _fetch(run, start, allocation)
         with allocation.stage("checking the attention kernel and compiling"):
             run, plan = _plan(run, workload, allocation)
+            run, answerer = _plan_answers(run, plan)
             cluster.stop_if_signalled()
         references, eval_references = _reference_scores(run, start, plan, allocation)
         files = cleanup.enter_context(model_files(run, workload.adapter))  # these must outlast any save
@@ -76,15 +83,18 @@ def train(given: Config, custom: Custom) -> None:
         run = _begin(run, progress, allocation)
 
         if not run.done:
-            _sample(run, learner, "before", allocation)
+            _sample(run, answerer, learner, "before", allocation)
         feed = StoredRows(run.inputs.rows, run.updates.ends, references)
-        last_step = Loop(run, allocation, learner, feed, eval_references, checkpoints, files).train(progress)
-        _sample(run, learner, "after", allocation)
+        began = started - progress.seconds
+        loop = Loop(run, allocation, learner, feed, eval_references, checkpoints, files, answerer, progress, began)
+        loop.train()
+        _sample(run, answerer, learner, "after", allocation)
+        loop.write_last_report()
         checkpoints.close()
         cluster.stop_if_signalled()
         with cluster.together():
             if cluster.is_first:
-                export(run, last_step, files)
+                export(run, loop.progress, files)
 
 
 def _open_on_all_hosts(given: Config, custom: Custom, output: epath.Path, allocation: Allocation) -> Run:
@@ -148,6 +158,15 @@ def _plan(run: Run, workload: Workload, allocation: Allocation) -> tuple[Run, Pl
     return dataclasses.replace(run, config=config, record=record, summary=[*run.summary, line]), plan
 
 
+def _plan_answers(run: Run, plan: Plan) -> tuple[Run, Answerer | None]:
+    answerer = greedy_answerer(plan, run.inputs, run.scoring, empty_samples(run.inputs, run.config.log.samples))
+    if not (answerer and run.scoring):
+        return run, answerer
+    say(line := f"Plan: answering {len(run.scoring.questions):,} held-out prompts, {answerer.plan}")
+    answerer.programs.compile()
+    return dataclasses.replace(run, summary=[*run.summary, line]), answerer
+
+
 def _reference_scores(run: Run, start: StartingModel, plan: Plan, allocation: Allocation) -> list[np.ndarray | None]:
     """For the training and the held-out pairs. The model that gives them is gone before training starts."""
     if not run.config.method.has_reference:
@@ -195,6 +214,9 @@ def _load(
         if run.done:
             masters, progress = checkpoints.restore(step.masters, [run.done] if run.rolls_back else run.saved)
             say(f"Resuming after update {progress.step}.")
+            if progress.best.step and progress.best.step not in run.saved:
+                log.warning("Checkpoint %d, the best so far, is gone. A new best is sought.", progress.best.step)
+                progress.best = Best()
         else:
             masters, progress = starting_masters(step, start.read), Progress()
             jax.block_until_ready(checksums(masters))  # compiled now, so that the first save does not wait for it
@@ -220,11 +242,14 @@ def _begin(run: Run, progress: Progress, allocation: Allocation) -> Run:
                 clear_after(run.output / "checkpoints", progress.step, "rolled_back" if run.rolls_back else "damaged")
                 write_settings(run.output, record, run.config, run.inputs.corpus.skipped)
                 write_held_out(run.output, run.inputs.corpus, replace=not progress.step)
+                remove_answers_after(run.output, progress.step)
         cluster.stop_if_signalled()
     return dataclasses.replace(run, record=record)
 
 
-def _sample(run: Run, learner: Learner, moment: str, allocation: Allocation) -> None:
-    with allocation.stage("answering the sample prompts"):
-        output = run.output if allocation.cluster.is_first else None
-        write_samples(run.inputs, run.config.log.samples, learner.model, moment, output)
+def _sample(run: Run, answerer: Answerer | None, learner: Learner, moment: str, allocation: Allocation) -> None:
+    if answerer and (answers := empty_samples(run.inputs, run.config.log.samples)):
+        with allocation.stage("answering the sample prompts") as watchdog:
+            answerer.extend(learner.weights, answers, watchdog.progress)
+            if allocation.cluster.is_first:
+                write_samples(run.inputs, answers, moment, run.output)

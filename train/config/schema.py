@@ -203,7 +203,7 @@ class RunConfig(Section):
     eval_every: Auto | Interval = key(
         "auto", "The same. Unless `never`, also before the first update and after the last."
     )
-    keep: Count = key(3, "Checkpoints to keep.")
+    keep: Count = key(3, "The newest checkpoints to keep. The best is kept too.")
     resume: Auto | Count = key("auto", "Auto is the latest checkpoint; a step rolls back to it.")
     stall_timeout: Duration = key("10m", "With several hosts, exit after this long without progress, also at start-up.")
     profile: bool = key(False, "Write a profiler trace of three updates to `profile/`.")
@@ -265,7 +265,28 @@ class MoeConfig(Section):
     )
 
 
+def _as_names(given: Any) -> Any:
+    """The list needs no brackets."""
+    return [part.strip() for part in given.split(",")] if isinstance(given, str) else [] if given is None else given
+
+
+class EvalConfig(Section):
+    scores: Annotated[list[Text], BeforeValidator(_as_names)] = key(
+        [], "Of `exact_match`, `json_match`, `number_match` and `tool_match`, or your own as `FILE.py:FUNCTION`."
+    )
+    prompts: Count = key(200, "Held-out prompts that are answered, greedily, when there are scores.")
+    max_new_tokens: Annotated[Count, Field(le=2**20)] = key(256, "In each of those answers.")
+    best: Text = key("eval_loss", "What the best checkpoint is chosen by: this, `token_accuracy` or a score's name.")
+    patience: Count | None = key(None, "Stop after this many evaluations without a new best.")
+
+    @property
+    def metric(self) -> str:
+        """The name of `best` in the metrics."""
+        return self.best if self.best.startswith("eval_") else f"eval_{self.best}"
+
+
 class ExportConfig(Section):
+    checkpoint: Literal["last", "best"] = key("last", "The one to export. `eval.best` says which is the best.")
     dtype: Literal["bfloat16", "float16", "float32"] = key(
         "bfloat16", "Of the weights in `hf/`. An adapter is float32."
     )
@@ -299,6 +320,7 @@ class Config(Section):
     lora: LoraConfig | None = key(None, "Train adapters instead of every weight. `{}` gives the defaults.")
     dpo: DpoConfig = DpoConfig()
     moe: MoeConfig = MoeConfig()
+    eval: EvalConfig = EvalConfig()
     export: ExportConfig = ExportConfig()
     log: LogConfig = LogConfig()
 

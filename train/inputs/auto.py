@@ -15,6 +15,7 @@ from train.plan.hardware import Hardware
 from train.workload import Workload
 
 EVALUATIONS_IN_A_RUN, FEWEST_UPDATES_BETWEEN = 5, 50
+EVALUATIONS_TO_CHOOSE_FROM = 10
 WARMUP_SHARE = 0.03
 
 
@@ -31,6 +32,8 @@ def resolve(
     """The resolved configuration, its updates, and the values that were chosen."""
     updates = updates_for(config, inputs.rows, hardware.chips)
     between = max(FEWEST_UPDATES_BETWEEN, math.ceil(updates.steps / EVALUATIONS_IN_A_RUN))
+    if config.eval.patience or config.export.checkpoint == "best":
+        between = math.ceil(updates.steps / EVALUATIONS_TO_CHOOSE_FROM)
     automatic = {
         "cache": str(cache_folder(config)),
         "model.compute_dtype": hardware.chip.fastest_dtype,

@@ -124,9 +124,13 @@ def _sources(given: str | list[str | SourceConfig], data: DataConfig) -> tuple[S
     )
 
 
+def data_sources(data: DataConfig) -> tuple[Source, ...]:
+    named = (given for given in (data.train, data.eval) if isinstance(given, str | list))
+    return tuple(source for given in named for source in _sources(given, data))
+
+
 def data_paths(config: Config) -> list[str]:
-    named = (given for given in (config.data.train, config.data.eval) if isinstance(given, str | list))
-    return [source.path for given in named for source in _sources(given, config.data)]
+    return [source.path for source in data_sources(config.data)]
 
 
 @dataclass(frozen=True)

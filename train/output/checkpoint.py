@@ -30,6 +30,7 @@ from model.formats.orbax import PROGRESS
 from train.errors import ConfigError, Interrupted, PassingFault, TrainingError, warning_on_failure
 from train.hosts.cluster import RESUME, Cluster
 from train.output.array_writer import ArrayWriter
+from train.output.best import Best
 from train.output.retention import SAVING, prune
 from train.step import Master
 
@@ -47,6 +48,8 @@ class Progress(BaseModel):
     metrics_bytes: int = 0  # how much of metrics.jsonl belongs to this step and those before
     metrics_checksum: int | None = None  # of that much. Version 1 has none.
     owes_evaluation: bool = False  # one was due, but a signal left no time for it
+    best: Best = Best()
+    seconds: float = 0  # of wall time, from each start to its last checkpoint
     checksums: dict[str, int] = {}
 
 

@@ -29,7 +29,9 @@ def write_held_out(output: epath.Path, corpus: Corpus | ShardedCorpus, replace: 
         for source in range(len(corpus.train.parts)):
             path = _path(output, source)
             if source in held and (replace or not path.exists()):
-                lines = "".join(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in held[source])
+                lines = "".join(
+                    json.dumps(record, ensure_ascii=False, default=str) + "\n" for _, record in held[source]
+                )
                 path.parent.mkdir(exist_ok=True)
                 write_whole(path, lines.encode(errors="backslashreplace"))
             elif replace:  # an earlier start may have had other data

@@ -50,6 +50,20 @@ def parse_metrics(content: bytes) -> list[dict[str, Any]]:
     return lines
 
 
+def with_speed(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [line | {"speed": line["tokens"] / line["seconds"]} if "seconds" in line else line for line in lines]
+
+
+def held_out_values(lines: list[dict[str, Any]]) -> dict[str, dict[int, float]]:
+    """By the metric's name without `eval_`, and then by step."""
+    values: dict[str, dict[int, float]] = {}
+    for line in lines:
+        for name, value in line.items():
+            if name.startswith("eval_") and value is not None:
+                values.setdefault(name.removeprefix("eval_"), {})[line["step"]] = value
+    return values
+
+
 def read_metrics(output: epath.Path) -> list[dict[str, Any]]:
     return parse_metrics(_content(output / METRICS))
 

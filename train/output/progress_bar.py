@@ -1,6 +1,5 @@
 """Progress: a bar on a terminal, plain lines elsewhere."""
 
-import datetime
 import resource
 import sys
 import time
@@ -8,8 +7,6 @@ from collections import deque
 from typing import Any
 
 import jax
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from train import console
 from train.plan.chips import GIB
@@ -17,6 +14,7 @@ from train.plan.hardware import Hardware
 
 LINE_SECONDS = 5
 RECENT_UPDATES = 20
+BAR_WIDTH = 12  # so that the line fits 80 columns
 
 
 def peak_memory_gib() -> float:
@@ -26,18 +24,18 @@ def peak_memory_gib() -> float:
 
 
 class ProgressBar:
-    def __init__(self, done: int, steps: int, hardware: Hardware, flops_per_token: float) -> None:
+    def __init__(
+        self, status: console.Status, done: int, steps: int, hardware: Hardware, flops_per_token: float
+    ) -> None:
         self._steps, self._hardware, self._flops_per_token = steps, hardware, flops_per_token
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_UPDATES)
         self._said_at = -float(LINE_SECONDS)
-        self._on_terminal = sys.stderr.isatty() and not console.is_silent()
-        columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
-        self._bar = Progress(
-            *columns, console=Console(stderr=True), disable=not self._on_terminal, refresh_per_second=2
-        )
-        self._task = self._bar.add_task("", total=steps, completed=done)
-        if self._on_terminal:
-            self._bar.start()
+        self._status = status
+        status.line = self._bar(done)
+
+    def _bar(self, step: int) -> str:
+        filled = BAR_WIDTH * step // self._steps
+        return f"{'━' * filled}{'·' * (BAR_WIDTH - filled)} {step}/{self._steps}"
 
     def _tokens_per_second(self) -> float:
         return sum(line["tokens"] for line in self._recent) / sum(line["seconds"] for line in self._recent)
@@ -46,15 +44,14 @@ class ProgressBar:
         self._recent.append(line)
         step, loss = line["step"], "skipped" if "skipped" in line else f"loss {line['loss']:.4f}"
         left = (self._steps - step) * sum(line["seconds"] for line in self._recent) / len(self._recent)
-        text = f"{loss}  {self._tokens_per_second():,.0f} tokens/s  {datetime.timedelta(seconds=round(left))} left"
-        self._bar.update(self._task, completed=step, description=text)
-        if not self._on_terminal and (time.monotonic() > self._said_at + LINE_SECONDS or step == self._steps):
+        text = f"{loss}  {self._tokens_per_second():,.0f} tokens/s  {console.duration(left)} left"
+        self._status.line = f"{self._bar(step)}  {text}"
+        is_due = not console.has_terminal() and time.monotonic() > self._said_at + LINE_SECONDS
+        if is_due or step == self._steps:
             self._said_at = time.monotonic()
             console.say(f"step {step}/{self._steps}  {text}")
 
     def close(self) -> None:
-        if self._on_terminal:
-            self._bar.stop()
         if self._recent:
             speed, hardware = self._tokens_per_second(), self._hardware
             utilisation = f", {speed * self._flops_per_token / hardware.flops:.1%} MFU" if hardware.rated else ""

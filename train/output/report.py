@@ -1,81 +1,103 @@
-"""`report.html`: one page, with no script and nothing to fetch."""
+"""`report.html`, which is kept current while a run trains."""
 
 import math
-from pathlib import Path
-from typing import Any
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 
-import jinja2
 import numpy as np
-from etils import epath
 
 from model.formats.files import write_whole
-from train.output.metrics import read_metrics
-from train.output.samples import read_samples
+from train.answers.changes import Table, changed_answers
+from train.answers.samples import read_samples
+from train.answers.saved import read_answers
+from train.console import duration
+from train.errors import warning_on_failure
+from train.output.charts import Line, chart, curve, page
+from train.output.checkpoint import Progress
+from train.output.metrics import held_out_values, parse_metrics, with_speed
+from train.run import Run
 
-WIDTH, HEIGHT = 380, 150  # of a chart's plotting area
-MOST_POINTS, BINS = 400, 24
+BINS = 24
+REFRESH_SECONDS = 30
+REFRESH_SHARE = 0.01  # of the time at most, however long the metrics grow
 CURVES = {
-    "Loss": ("loss", "eval_loss"),
-    "Learning rate": ("learning_rate",),
-    "Tokens a second": ("speed",),
-    "Gradient norm": ("grad_norm",),
-    "Reward margin": ("reward_margin", "eval_reward_margin"),
-    "Reward accuracy": ("reward_accuracy", "eval_reward_accuracy"),
-    "Balancing loss": ("balance_loss",),
-    "Busiest expert, over an even load": ("expert_load_max",),
-    "Share of idle experts": ("idle_experts",),
+    "Learning rate": "learning_rate",
+    "Tokens a second": "speed",
+    "Gradient norm": "grad_norm",
+    "Balancing loss": "balance_loss",
+    "Busiest expert, over an even load": "expert_load_max",
+    "Share of idle experts": "idle_experts",
 }
 
 
-def _axis(low: float, high: float, pixels: int, smallest_step: float = 0) -> list[tuple[float, str]]:
-    """Round values from `low` to `high`, as places and labels."""
-    size = 10 ** math.floor(math.log10((high - low) / 5))
-    step = max(smallest_step, next(size * factor for factor in (1, 2, 5, 10) if (high - low) / (size * factor) <= 5))
-    values = np.arange(math.ceil(low / step), math.floor(high / step) + 1) * step
-    return [((value - low) / (high - low) * pixels, f"{value:,.6g}") for value in values]
-
-
-def _chart(title: str, x_label: str, series: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Each series is an array of (x, y)."""
-    points = np.concatenate(list(series.values()))
-    low, high = np.minimum(points.min(0), 0), points.max(0) * [1, 1.05]
-    high = np.where(high > low, high, low + 1)
-    places = {name: (each - low) / (high - low) * [WIDTH, -HEIGHT] + [0, HEIGHT] for name, each in series.items()}
-    return {
-        "title": title,
-        "x_label": x_label,
-        "x_ticks": _axis(low[0], high[0], WIDTH, 1),
-        "y_ticks": _axis(low[1], high[1], HEIGHT),
-        "series": {name: each.round(1).tolist() for name, each in places.items()},
-    }
-
-
-def _curve(lines: list[dict[str, Any]], name: str) -> np.ndarray:
-    """A long run's points are averaged in groups."""
-    points = np.array([(line["step"], line[name]) for line in lines if line.get(name) is not None])
-    return np.array([group.mean(0) for group in np.array_split(points, MOST_POINTS) if len(group)])
-
-
-def write_report(output: epath.Path, summary: list[str], length_counts: np.ndarray) -> None:
-    lines = [
-        line | {"speed": line["tokens"] / line["seconds"]} if "seconds" in line else line
-        for line in read_metrics(output)
-    ]
+def _charts(run: Run, lines: list[Line], best: int | None) -> list[dict[str, object]]:
     charts = []
-    for title, names in CURVES.items():
-        curves = {"held out" if name.startswith("eval_") else "training": _curve(lines, name) for name in names}
-        if series := {label: curve for label, curve in curves.items() if len(curve)}:
-            charts.append(_chart(title, "update", series))
+    for name in dict.fromkeys(["loss", *held_out_values(lines), "reward_margin", "reward_accuracy"]):
+        is_trained = name in ("loss", "reward_margin", "reward_accuracy")
+        series = {"training": curve(lines * is_trained, name), "held out": curve(lines, f"eval_{name}")}
+        charts += chart(name.replace("_", " ").capitalize() if is_trained else name, "update", series, best)
+    for title, name in CURVES.items():
+        charts += chart(title, "update", {"training": curve(lines, name)})
     if loads := [line["expert_load"] for line in lines if line.get("expert_load")]:
         by_layer = np.array(list(enumerate(loads[-1])))
-        charts.append(_chart("Each layer's busiest expert, at the end", "layer", {"training": by_layer}))
+        charts += chart("Each layer's busiest expert, at the end", "layer", {"training": by_layer})
+    by_length = run.inputs.corpus.train.length_counts
     counts, edges = np.histogram(
-        np.arange(len(length_counts)), np.arange(BINS + 1) * math.ceil(len(length_counts) / BINS), weights=length_counts
+        np.arange(len(by_length)), np.arange(BINS + 1) * math.ceil(len(by_length) / BINS), weights=by_length
     )
     outline = np.stack([np.repeat(edges, 2), np.pad(np.repeat(counts, 2), 1)], axis=1)
-    charts.append(_chart("Examples by length", "tokens", {"histogram": outline}))
-    page = jinja2.Template(Path(__file__).with_name("report.html.jinja").read_text("utf-8"), autoescape=True)
-    facts = [line.split(": ", 1) for line in summary]
-    held_out = [line["eval_loss"] for line in lines if line.get("eval_loss") is not None]
-    values = {"facts": facts, "charts": charts, "samples": read_samples(output), "held_out": held_out}
-    write_whole(output / "report.html", page.render(name=output.name, width=WIDTH, height=HEIGHT, **values))
+    return charts + chart("Examples by length", "tokens", {"histogram": outline})
+
+
+def _answers(run: Run, step: int) -> dict[str, Table]:
+    if run.scoring and step:
+        before, after = (read_answers(run.output, each) for each in (0, step))
+        return changed_answers(
+            before, after, ("Before", f"After update {step}"), run.config.eval.metric[len("eval_") :]
+        )
+    tokenizer, names = run.inputs.tokenizer, ("prompt", "before", "after", "expected")
+    rows = [
+        [tokenizer.plain_text(tokenizer.encode(sample.get(name, ""))) for name in names]
+        for sample in read_samples(run.output)
+    ]
+    return {"Answers to held-out prompts": [["Prompt", "Before", "After", "In the data"], *rows]}
+
+
+def write_report(run: Run, metrics: bytes, progress: Progress, has_ended: bool) -> None:
+    lines, best = with_speed(parse_metrics(metrics)), progress.best.step
+    values = held_out_values(lines)
+    last = max(values.get("loss", {}), default=0)
+    moments = {"Before": 0} | ({f"Best, update {best}": best} if best else {})
+    moments |= {f"Last, update {last}": last} if last else {}
+    figures = [[name, *(f"{x[n]:.4f}" if n in x else "" for n in moments.values())] for name, x in values.items()]
+    state = f"{'Ended after' if has_ended else 'At'} update {progress.step:,} of {run.updates.steps:,}"
+    content = page(
+        name=run.output.name,
+        notes=[f"{state}. Wall time: {duration(progress.seconds)}."],
+        figures=[[["Held out", *moments], *figures]],
+        charts=_charts(run, lines, best),
+        answers=_answers(run, best if best and run.config.export.checkpoint == "best" else last),
+        facts=[line.split(": ", 1) for line in run.summary],
+    )
+    write_whole(run.output / "report.html", content)
+
+
+class LiveReport:
+    """Writes in the background, so that no update waits for a bucket."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._writer, self._due_at = run, ThreadPoolExecutor(1), 0.0
+        self._writing: Future[None] | None = None
+
+    def refresh(self, metrics: bytearray, progress: Progress, has_news: bool) -> None:
+        if (has_news or time.monotonic() > self._due_at) and not (self._writing and not self._writing.done()):
+            self._writing = self._writer.submit(self._write, bytes(metrics), progress)
+
+    def _write(self, metrics: bytes, progress: Progress) -> None:
+        started = time.thread_time()
+        with warning_on_failure("report.html could not be written"):
+            write_report(self._run, metrics, progress, has_ended=False)
+        self._due_at = time.monotonic() + max(REFRESH_SECONDS, (time.thread_time() - started) / REFRESH_SHARE)
+
+    def close(self) -> None:
+        self._writer.shutdown()

@@ -1,13 +1,14 @@
-"""Which of a run's checkpoints stay: the newest, those that another run builds on, and whatever might be of use."""
+"""Which checkpoints stay: the newest, the best, those that another run builds on, and whatever might be of use."""
 
 import itertools
+import json
 import logging
 
 from etils import epath
 
 from model.formats.files import file_names, move_folder, write_whole
-from model.formats.orbax import COMMIT_FILE, complete_steps
-from model.formats.runs import recorded
+from model.formats.orbax import COMMIT_FILE, PROGRESS, complete_steps
+from model.formats.runs import exported_from
 from model.formats.source import checkpoint_of
 from train.errors import warning_on_failure
 
@@ -21,26 +22,27 @@ USED_BY = "used_by.txt"
 def keep_for(output: epath.Path, source: str) -> None:
     """If `source` is another run's checkpoint or export, stop that run from pruning the checkpoint."""
     with warning_on_failure(f"{source} could not be marked as in use, so extending its run may prune it"):
-        if (checkpoint := checkpoint_of(source) or _exported_from(source)) and not (checkpoint / USED_BY).exists():
+        if (checkpoint := checkpoint_of(source) or exported_from(source)) and not (checkpoint / USED_BY).exists():
             write_whole(checkpoint / USED_BY, f"{output} needs this checkpoint. Delete this file to have it pruned.\n")
-
-
-def _exported_from(source: str) -> epath.Path | None:
-    if (folder := epath.Path(source)).name != "hf" or not folder.exists():
-        return None
-    checkpoint = folder.parent / "checkpoints" / str(recorded(folder.parent, "exported").get("step"))
-    return checkpoint if checkpoint.exists() else None
 
 
 def is_in_use(folder: epath.Path, step: int) -> bool:
     return (folder / str(step) / USED_BY).exists()
 
 
+def _best_at(checkpoint: epath.Path) -> int | None:
+    try:
+        return json.loads((checkpoint / PROGRESS).read_bytes())["best"]["step"]
+    except (FileNotFoundError, ValueError, LookupError, TypeError):  # it is damaged, or from before there was a best
+        return None
+
+
 def prune(folder: epath.Path, keep: int) -> None:
     with warning_on_failure(f"Old checkpoints in {folder} could not be removed. The next save tries again"):
-        oldest_kept = min(complete_steps(folder)[-keep:])
+        newest = complete_steps(folder)[-keep:]
+        bests = {_best_at(folder / str(step)) for step in newest}  # a resume may start from any of them
         for step in (int(name) for name in file_names(folder) if name.isdecimal()):
-            if step < oldest_kept and not is_in_use(folder, step):
+            if step < newest[0] and step not in bests and not is_in_use(folder, step):
                 (folder / str(step) / COMMIT_FILE).unlink(missing_ok=True)  # so that half of one is never read
                 (folder / str(step)).rmtree()
 

@@ -11,6 +11,7 @@ import jax
 from model.attention import kernel_problem
 from model.grouped import grouped_problem, grouping
 from train.config.schema import ParallelConfig, RunConfig, seconds
+from train.console import working
 from train.errors import ConfigError
 from train.hosts import process, watchdog
 from train.hosts.cluster import Cluster, exchange
@@ -43,11 +44,16 @@ class Allocation:
     cluster: Cluster
     stall_seconds: float
 
+    @contextlib.contextmanager
     def stage(
-        self, activity: str, *, on_cpu: bool = False, grace_seconds: float = 0
-    ) -> contextlib.AbstractContextManager[watchdog.Watchdog]:
-        """Work that all hosts do together, under the watchdog."""
-        return watchdog.stage(self.stall_seconds + grace_seconds, activity, on_cpu=on_cpu)
+        self, activity: str, *, on_cpu: bool = False, grace_seconds: float = 0, is_shown: bool = True
+    ) -> Iterator[watchdog.Watchdog]:
+        """Work that all hosts do together, under the watchdog. A download is not shown, as it has its own bar."""
+        with (
+            working(activity) if is_shown else contextlib.nullcontext(),
+            watchdog.stage(self.stall_seconds + grace_seconds, activity, on_cpu=on_cpu) as watcher,
+        ):
+            yield watcher
 
     def with_checked_attention(self, workload: Workload, parallel: ParallelConfig) -> ParallelConfig:
         """With the kernel that was asked for if it is right on these chips, or else one that is."""

@@ -18,6 +18,7 @@ from train.workload import Workload
 
 FLOAT32 = 4  # bytes
 GB = 1e9
+RESIDENT = ("frozen weights", "weights", "optimiser state", "gradient sums")  # the uses that outlast an update
 
 # Assumptions, where no vendor publishes a figure.
 MATMUL_EFFICIENCY = 0.75  # of the peak

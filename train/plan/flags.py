@@ -68,6 +68,11 @@ def compiler_options(chip: Chip, dtype: str, mesh: Mesh, more: Mapping[str, Any]
     return {name: value for name, value in ours.items() if name not in users and _is_known(name, value, mesh)}
 
 
+def sampling_options(chip: Chip, mesh: Mesh) -> dict[str, Any]:
+    """With as few rows as sampling has, YNNPACK is the faster library in float32 too."""
+    return compiler_options(chip, "bfloat16", mesh)
+
+
 @functools.cache
 def _is_known(name: str, value: Any, mesh: Mesh) -> bool:
     number = jax.ShapeDtypeStruct((), jnp.float32, sharding=NamedSharding(mesh, PartitionSpec()))

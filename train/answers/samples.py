@@ -9,9 +9,8 @@ import numpy as np
 from etils import epath
 from pydantic import BaseModel
 
-from model.decoder import Decoder
 from model.formats.files import write_whole
-from model.sampling import Sampling, sample
+from model.sampling.answers import Answer, empty_answers
 from train.console import say
 from train.inputs.prepare import Inputs
 
@@ -57,17 +56,15 @@ def read_samples(output: epath.Path) -> list[dict[str, str]]:
         return []
 
 
-def write_samples(inputs: Inputs, count: int, model: Decoder, moment: str, output: epath.Path | None) -> None:
-    """`moment` is before or after. Every host computes, and the one that is given `output` writes."""
-    if not (questions := _questions(inputs, count)):
-        return
-    prompts, decode = [each.prompt for each in questions], inputs.tokenizer.decode
-    answers: list[list[int]] = [[] for _ in prompts]
-    limits, stop_ids = [NEW_TOKENS] * len(prompts), inputs.generation["eos_token_id"]
-    for index, token in sample(model, prompts, limits, stop_ids, Sampling(), np.random.default_rng(0)):
-        answers[index].append(token)
-    if output is None:
-        return
+def empty_samples(inputs: Inputs, count: int) -> list[Answer]:
+    prompts = [each.prompt for each in _questions(inputs, count)]
+    return empty_answers(prompts, [NEW_TOKENS] * len(prompts))
+
+
+def write_samples(inputs: Inputs, answered: list[Answer], moment: str, output: epath.Path) -> None:
+    """`moment` is before or after."""
+    questions, answers = _questions(inputs, len(answered)), [each.ids for each in answered]
+    decode, stop_ids = inputs.tokenizer.decode, inputs.generation["eos_token_id"]
     earlier = {each.get("prompt"): each for each in read_samples(output)} if moment == "after" else {}
     samples: list[dict[str, Any]] = [
         earlier.get(decode(prompt), {})

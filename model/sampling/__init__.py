@@ -1,0 +1,22 @@
+"""Generation. The devices choose the tokens, in `programs`, and the host decides whose turn it is, in `schedule`."""
+
+from collections.abc import Callable, Sequence
+
+from model.decoder import Decoder
+from model.sampling.answers import Answer
+from model.sampling.programs import MOST_STEPS, Programs
+from model.sampling.schedule import Schedule
+
+
+def extend(
+    programs: Programs,
+    model: Decoder,
+    answers: Sequence[Answer],
+    progress: Callable[[], None] = lambda: None,
+    steps: int = MOST_STEPS,
+) -> None:
+    """Add tokens until each answer is done or as long as a slot. `progress` is called after every `steps`."""
+    schedule = Schedule(programs, model, answers)
+    while not schedule.is_done:
+        schedule.advance(steps)
+        progress()

@@ -1,0 +1,164 @@
+"""Sampling's three programs: read a chunk of prompts, copy slots, and add several tokens to every sequence.
+
+Each changes the cache in place. Their other inputs have a leading axis over the shards of the rows.
+Shapes: B slots, C positions of a slot, R runs of T prompt tokens, U the steps of one call, V vocabulary.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from model import vocabulary
+from model.decoder import Decoder, Tokens
+from model.sampling.cache import Cache, Cached, CacheSize, empty_cache
+from model.sampling.choice import Sampling
+from model.sharding import RULES, VOCAB_AXES, MeshShape, gather, own_part
+
+RUN = 16  # prompts are padded to whole runs of this many tokens, and a chunk holds the runs of several
+NARROWING = 4
+MOST_STEPS = 16  # in one call, after which finished sequences give up their slots
+ROWS, CACHE = P(RULES["rows"]), P(None, RULES["rows"], RULES["kv_heads"])  # how they are split
+
+
+class Sequences(NamedTuple):
+    """The cache holds all the known tokens of each but the last."""
+
+    ids_BC: Any  # -1 after the known tokens
+    known_B: Any
+    end_B: Any  # it has finished when that many are known
+    keys_B2: Any
+
+
+def _through_layers(model: Decoder, cache: Cache, tokens: Tokens, *slots_R: Array) -> tuple[Array, Cache]:
+    in_one_row = Tokens(*(x.reshape(1, -1) for x in tokens))
+    memory = functools.partial(Cached, model.architecture)
+    return model.run_layers(in_one_row, memory, slots_R, cache, {}, may_unroll=False)[:2]
+
+
+def read(model: Decoder, cache: Cache, tokens_RT: Tokens, slots_R: Array) -> Cache:
+    return _through_layers(model, cache, tokens_RT, slots_R)[1]
+
+
+def copy(cache: Cache, sources_B: Array) -> Cache:
+    """Each slot becomes a copy of its source, which is itself or a slot that stays as it is."""
+    is_kept_B = sources_B == jnp.arange(len(sources_B))
+    targets_B = jnp.argsort(is_kept_B)
+
+    def one_slot(index: Array, cache: Cache) -> Cache:
+        target = targets_B[index]
+        return jax.tree.map(lambda x: lax.dynamic_update_index_in_dim(x, x[:, sources_B[target]], target, 1), cache)
+
+    return lax.fori_loop(0, (~is_kept_B).sum(), one_slot, cache)
+
+
+def decode(
+    sampling: Sampling, stop_ids: tuple[int, ...], model: Decoder, cache: Cache, start: Sequences, steps: Array
+) -> tuple[Cache, tuple[Array, Array]]:
+    """The new tokens of all shards, as (B, U) with -1 after a sequence's end, and their log-probabilities."""
+    architecture, slots_B = model.architecture, jnp.arange(len(start.known_B))
+
+    def any_is_live(now: Sequences) -> Array:
+        """Devices that share the weights must take the same steps."""
+        return lax.pmax((now.end_B - now.known_B).max(), VOCAB_AXES) > 0
+
+    def one_step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        _, step, cache, now, (tokens_BU, log_probs_BU) = state
+        is_live_B = now.known_B < now.end_B
+        last_B = now.ids_BC[slots_B, now.known_B - 1].clip(0)
+        x, cache = _through_layers(model, cache, Tokens(last_B, jnp.where(is_live_B, now.known_B - 1, -1), now.known_B))
+        hidden, head, _ = model.to_head(x[0], {})
+        logits = vocabulary.logits(gather(hidden, RULES["fsdp"] + RULES["length"]), head.merged(x.dtype), architecture)
+        logits_BV = own_part(gather(logits, VOCAB_AXES, axis=1), RULES["fsdp"])[:, : architecture.vocab_size]
+        keys_B = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(now.keys_B2, impl="threefry2x32"), now.known_B)
+        chosen_B = sampling.choose(logits_BV, now.ids_BC, keys_B)
+        log_probs_B = logits_BV[slots_B, chosen_B] - jax.nn.logsumexp(logits_BV, axis=1)
+        tokens_B = jnp.where(is_live_B, chosen_B, -1)
+        now = now._replace(
+            ids_BC=now.ids_BC.at[slots_B, now.known_B].set(tokens_B, mode="drop"),
+            known_B=now.known_B + is_live_B,
+            end_B=jnp.where(jnp.isin(tokens_B, jnp.array(stop_ids, jnp.int32)), 0, now.end_B),
+        )
+        found = (tokens_BU.at[:, step].set(tokens_B), log_probs_BU.at[:, step].set(log_probs_B))
+        return any_is_live(now) & (step + 1 < steps[0]), step + 1, cache, now, found
+
+    shape = (len(slots_B), MOST_STEPS)
+    first = (any_is_live(start), jnp.int32(0), cache, start, (jnp.full(shape, -1, jnp.int32), jnp.zeros(shape)))
+    _, _, cache, _, (tokens_BU, log_probs_BU) = lax.while_loop(lambda state: state[0], one_step, first)
+    both = gather(jnp.stack([tokens_BU, log_probs_BU.view(jnp.int32)]), RULES["rows"], axis=1)
+    return cache, (both[0], both[1].view(jnp.float32))
+
+
+def _jitted(function: Callable[..., Any], outputs: Any) -> Any:
+    def program(model: Decoder, cache: Cache, *inputs: Any) -> Any:
+        return model.on_each_device(function, (CACHE, *[ROWS] * len(inputs)), outputs)(cache, *inputs)
+
+    return jax.jit(program, donate_argnums=1)
+
+
+class Programs:
+    """For one shape of model and cache. `model` may be abstract."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        size: CacheSize,
+        sampling: Sampling,
+        stop_ids: Sequence[int],
+        compiler_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.size, self.stop_ids, self._options = size, tuple(stop_ids), dict(compiler_options or {})
+        mesh, self._rows = MeshShape(**model.mesh.shape), NamedSharding(model.mesh, ROWS)
+        self.shards = mesh.row_shards
+        # The last few sequences are decoded by narrower programs, in the first slots.
+        narrower = (size.slots // NARROWING**times // mesh.tensor * mesh.tensor for times in (1, 2))
+        self.widths = [size.slots, *(width for width in narrower if width >= NARROWING)]
+        self._jitted = {
+            "read": _jitted(read, CACHE),
+            "copy": _jitted(lambda _, *inputs: copy(*inputs), CACHE),
+            "decode": _jitted(functools.partial(decode, sampling, self.stop_ids), (CACHE, P())),
+        }
+        empty = functools.partial(empty_cache, model.architecture, size, self.shards, model.execution.dtype)
+        self.empty_cache = jax.jit(empty, out_shardings=NamedSharding(model.mesh, CACHE))
+        self._model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), model)
+        self._compiled: dict[tuple[str, int], Any] = {}
+
+    def lowered(self, name: str, count: int) -> Any:
+        """For `count` runs, slots or sequences on each shard."""
+
+        def rows(*rest: int, count: int = count, dtype: Any = np.int32) -> Any:
+            return jax.ShapeDtypeStruct((self.shards * count, *rest), dtype, sharding=self._rows)
+
+        inputs = {
+            "read": (Tokens(*[rows(RUN)] * 3), rows()),
+            "copy": (rows(),),
+            "decode": (Sequences(rows(self.size.length), rows(), rows(), rows(2, dtype=np.uint32)), rows(count=1)),
+        }
+        return self._jitted[name].lower(self._model, self.empty_cache.eval_shape(), *inputs[name])
+
+    def compiled(self, name: str, count: int) -> Any:
+        if (name, count) not in self._compiled:
+            self._compiled[name, count] = self.lowered(name, count).compile(self._options)
+        return self._compiled[name, count]
+
+    def compile(self) -> None:
+        """All of them, ahead of their first use."""
+        self.compiled("read", self.size.prompt_chunk // RUN)
+        self.compiled("copy", self.size.slots)
+        for width in self.widths:
+            self.compiled("decode", width)
+
+    def call(self, name: str, model: Decoder, cache: Cache, *inputs: Any) -> Any:
+        """`inputs` are NumPy arrays, whose first axis is the shard."""
+
+        def placed(x: np.ndarray) -> Array:
+            whole = x.reshape(-1, *x.shape[2:])
+            return jax.make_array_from_callback(whole.shape, self._rows, whole.__getitem__)
+
+        return self.compiled(name, jax.tree.leaves(inputs)[0].shape[1])(model, cache, *jax.tree.map(placed, inputs))

@@ -1,0 +1,61 @@
+"""Saved answers as tables for a page: those whose scores differ between two evaluations, and those still wrong."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from data.questions import reply_message
+from train.answers.saved import ScoredAnswer
+
+MOST_ROWS, MOST_CHARACTERS = 20, 2000
+
+Table = list[list[str]]  # whose first row is the header
+
+
+def _said(message: dict[str, Any]) -> str:
+    """Without reasoning, and without the marks that a template puts around a call."""
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    calls = (f"{each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions)
+    return "\n".join(filter(None, [message["content"], *calls]))
+
+
+def _prompt(prompt: list[dict[str, Any]] | str) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    turns = [each for each in prompt if each["role"] != "system"]
+    return "\n".join(f"{each['role']}: " * (len(turns) > 1) + _said(each) for each in turns)
+
+
+def _table(title: str, labels: Sequence[str], rows: Sequence[Sequence[ScoredAnswer]], name: str) -> dict[str, Table]:
+    def answer(each: ScoredAnswer) -> str:
+        text = _said(reply_message(each.answer))
+        cut = " […]" * (not each.stopped or len(text) > MOST_CHARACTERS)
+        return text[:MOST_CHARACTERS] + cut + f"\n[{name} {each.scores[name]:.4g}]" * (each.scores[name] not in (0, 1))
+
+    cells = [
+        [_prompt(row[0].prompt)[-MOST_CHARACTERS:], *map(answer, row), _said(row[0].expected or {"content": ""})]
+        for row in rows[:MOST_ROWS]
+    ]
+    shown = f", of which the first {MOST_ROWS}" * (len(rows) > MOST_ROWS)
+    return {f"{title} by {name}: {len(rows):,}{shown}": [["Prompt", *labels, "In the data"], *cells]}
+
+
+def changed_answers(
+    before: Sequence[ScoredAnswer], after: Sequence[ScoredAnswer], labels: tuple[str, str], preferred: str
+) -> dict[str, Table]:
+    """By the `preferred` score if both have it, and else by the first that they share."""
+    names = [name for name in after[0].scores if name in before[0].scores] if before and after else []
+    if not names:
+        return {}
+    name = preferred if preferred in names else names[0]
+    earlier = {json.dumps([each.prompt, each.expected]): each for each in before}
+    pairs = ((earlier.get(json.dumps([each.prompt, each.expected])), each) for each in after)
+    scored: list[Any] = [((old, new), old.scores.get(name), new.scores.get(name)) for old, new in pairs if old]
+    scored = [each for each in scored if None not in each[1:]]
+    is_binary = all(value in (0, 1) for _, *values in scored for value in values)
+    groups = {
+        "Became wrong" if is_binary else "Became worse": [pair for pair, old, new in scored if new < old],
+        "Became right" if is_binary else "Became better": [pair for pair, old, new in scored if new > old],
+        "Still wrong": [pair for pair, old, new in scored if is_binary and new == old == 0],
+    }
+    return {key: table for title, rows in groups.items() for key, table in _table(title, labels, rows, name).items()}

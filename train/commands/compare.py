@@ -1,0 +1,150 @@
+"""`podtune compare`: what differs in the settings of runs, and in their results. It only reads their folders."""
+
+import json
+import logging
+import os
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from etils import epath
+from rich.console import Console
+from rich.table import Column
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from model.formats.files import file_names, is_remote, write_whole
+from model.formats.orbax import complete_steps
+from train.answers.changes import Table, changed_answers
+from train.answers.saved import read_answers
+from train.config.load import load_config
+from train.config.schema import Config
+from train.console import duration, inert
+from train.errors import ConfigError, warning_on_failure
+from train.output import resume
+from train.output.charts import Line, chart, curve, page
+from train.output.checkpoint import Progress, read_progress
+from train.output.health import LAST_UPDATES
+from train.output.metrics import held_out_values, read_metrics, with_speed
+
+log = logging.getLogger(__name__)
+
+NEVER_COMPARED = ("output", "cache")
+CONTENTS = ("data", "tokenizer", "custom objective", "custom optimiser")
+
+
+class PastRun(NamedTuple):
+    name: str
+    folder: epath.Path
+    record: resume.Record
+    config: Config
+    lines: list[Line]
+    progress: Progress  # of its last checkpoint
+
+    @property
+    def shown_step(self) -> int:
+        """The update that it exported, or else its last evaluation."""
+        evaluated = held_out_values(self.lines).get("loss", {})
+        return step if (step := (self.record.exported or {}).get("step")) in evaluated else max(evaluated, default=0)
+
+    def settings(self) -> dict[str, Any]:
+        found = {name: value for name, value in self.config.flat().items() if name not in NEVER_COMPARED}
+        found.pop("lora", None)  # its keys say whether it is set
+        contents = ((name, self.record.contents.get(name)) for name in CONTENTS)
+        return found | {f"{name} fingerprint": str(value)[:8] for name, value in contents if value}
+
+    def results(self) -> dict[str, Any]:
+        updates = [line for line in self.lines if "seconds" in line]
+        losses = [line["loss"] for line in updates if line.get("loss") is not None][-LAST_UPDATES:]
+        tokens, best = sum(line["tokens"] for line in updates), self.progress.best.step
+        found = {
+            "updates": updates[-1]["step"] if updates else 0,
+            "best_update": best,
+            "exported_update": (self.record.exported or {}).get("step"),
+            "tokens": tokens,
+            "tokens_per_second": round(tokens / sum(line["seconds"] for line in updates)) if updates else None,
+            "wall_seconds": round(self.progress.seconds) or None,
+            "loss": statistics.fmean(losses) if losses else None,
+        }
+        for name, values in held_out_values(self.lines).items():
+            moments = {"_before": 0, "_at_best": best, "": max(values)}
+            found |= {f"eval_{name}{suffix}": values.get(step) for suffix, step in moments.items()}  # type: ignore[arg-type]
+        return found
+
+
+def _open(name: str) -> PastRun:
+    folder = epath.Path(name if is_remote(name) else os.path.expanduser(name))
+    if resume.FILE not in file_names(folder) or not (record := resume.read_record(folder)):
+        raise ConfigError(f"{name} is not a run: it has no {resume.FILE}. Name the folder that was its output.")
+    config, progress = (
+        resume.with_settings(Config.model_validate({"output": name} | record.resolved), record.resolved),
+        Progress(),
+    )
+    with warning_on_failure(f"The settings of {name} that may change on a resume are shown at their defaults"):
+        config = resume.with_settings(load_config(str(folder / "config.yaml"), {}), record.resolved)
+    with warning_on_failure(f"The best update and the wall time of {name} are unknown"):
+        for step in complete_steps(folder / "checkpoints")[-1:]:
+            progress = read_progress(folder / "checkpoints" / str(step))
+    return PastRun(name, folder, record, config, with_speed(read_metrics(folder)), progress)
+
+
+def _side_by_side(each: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {name: [values.get(name) for values in each] for values in each for name in values}
+
+
+def _table(title: str, names: Sequence[str], rows: dict[str, list[Any]]) -> Table:
+    def shown(name: str, value: Any) -> str:
+        if value is None or isinstance(value, str):
+            return value or "-"
+        if name == "wall_seconds":
+            return duration(value)
+        return f"{value:.4g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+
+    filled = {name: row for name, row in rows.items() if any(value is not None for value in row)}
+    return [[title, *names], *([name, *(shown(name, value) for value in row)] for name, row in filled.items())]
+
+
+def _page(runs: Sequence[PastRun], tables: list[Table], notes: list[str]) -> bytes:
+    held_out = dict.fromkeys(f"eval_{name}" for run in runs for name in held_out_values(run.lines))
+    curves = {name: name for name in (*held_out, "loss", "learning_rate")} | {"tokens a second": "speed"}
+    charts = [
+        each
+        for title, name in curves.items()
+        for each in chart(title, "update", {x.name: curve(x.lines, name) for x in runs})
+    ]
+    (first, before), *others = ((run, read_answers(run.folder, run.shown_step)) for run in runs)
+    answers = {}
+    for run, after in others:
+        changes = changed_answers(before, after, (first.name, run.name), first.config.eval.metric[len("eval_") :])
+        answers |= {f"From {first.name} to {run.name}. {title}": rows for title, rows in changes.items()}
+    return page(name=" · ".join(run.name for run in runs), notes=notes, figures=tables, charts=charts, answers=answers)
+
+
+def compare_runs(names: Sequence[str], as_json: bool, html: Path | None) -> None:
+    if len(names) < 2:
+        raise ConfigError("Name two or more runs to compare.")
+    runs = list(map(_open, names))
+    settings = {
+        name: row for name, row in _side_by_side([x.settings() for x in runs]).items() if row != row[:1] * len(row)
+    }
+    results = _side_by_side([run.results() for run in runs])
+    notes = [] if settings else ["The settings are the same."]
+    if "data fingerprint" in settings and any(name.startswith("eval_") for name in results):
+        notes.append("The runs' data differs. Held-out figures can be compared only if its held-out part does not.")
+    tables = [_table("Setting", names, settings), _table("Result", names, results)]
+    if html:
+        try:
+            write_whole(epath.Path(html.expanduser()), _page(runs, tables, notes))
+        except OSError as error:
+            raise ConfigError(f"--html: {html} cannot be written ({error.strerror}). Name another file.") from None
+    if as_json:
+        print(json.dumps({"runs": list(names), "settings": settings, "results": results, "notes": notes}))
+        return
+    terminal = Console(highlight=False)
+    for header, *rows in tables:
+        table = RichTable(*(Column(Text(inert(cell)), overflow="fold") for cell in header), box=None, pad_edge=False)
+        for row in rows:
+            table.add_row(*(Text(inert(cell)) for cell in row))
+        terminal.print(*[table, ""] * bool(rows))
+    print(*notes, sep="\n", end="\n" * bool(notes))

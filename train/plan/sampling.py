@@ -1,0 +1,135 @@
+"""How a model is laid out for sampling, and how many sequences its cache holds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from model.architecture import Architecture
+from model.sampling.answers import Answer
+from model.sampling.cache import CacheSize, empty_cache, whole_blocks
+from model.sampling.programs import RUN
+from model.sharding import MeshShape, mesh_problem, shard_size
+from model.specs import WeightSpec
+from train.plan.chips import GIB
+from train.plan.cost import FLOAT32, FRAGMENTATION, RESIDENT
+from train.plan.hardware import Hardware
+from train.plan.layer_costs import layer_costs
+from train.plan.search import Candidate, mesh_shapes, usable_bytes
+from train.workload import Workload
+
+# For each shard of the rows. Beyond these a matmul is no faster for each token.
+MOST_SLOTS = {"cpu": 64, "gpu": 256, "tpu": 256}
+PROMPT_CHUNK = {"cpu": 256, "gpu": 2048, "tpu": 2048}
+LOGIT_COPIES = 4  # in float32, while a token is chosen
+NO_ROOM = (
+    "Beside the model, the chips have no room for even one prompt and answer of {:,} tokens. "
+    "Allow fewer new tokens, or use a larger machine."
+)
+
+
+class Demand(NamedTuple):
+    sequences: int
+    length: int  # of the longest prompt with its answer
+    prompt_tokens: int  # of all the distinct prompts
+
+
+def demand_of(*calls: Sequence[Answer]) -> Demand:
+    """For a sampler that is given each of these lists in turn."""
+    return Demand(
+        max(map(len, calls)),
+        max(len(answer.prompt) + answer.limit for answers in calls for answer in answers),
+        max(sum({answer.prompt: answer.length for answer in answers}.values()) for answers in calls),
+    )
+
+
+class Held(NamedTuple):
+    """A training run's hold on the chips between two updates."""
+
+    mesh: MeshShape
+    dtypes: Mapping[str, Any]  # of the weights
+    bytes: float
+
+
+def held_by(workload: Workload, chosen: Candidate) -> Held:
+    offloaded = chosen.layout.offloads("optimizer")
+    dtypes = {name: np.dtype(workload.read_dtype(name, offloaded)).name for name in workload.specs}
+    return Held(chosen.layout.mesh, dtypes, sum(chosen.estimate.memory[use] for use in RESIDENT))
+
+
+class SamplingPlan(NamedTuple):
+    mesh: MeshShape
+    size: CacheSize
+    dtypes: dict[str, Any]  # of the weights that are loaded or copied for it. It reads the others where they are.
+    memory: dict[str, float]  # bytes on a chip, by use
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "mesh": self.mesh.settings,
+            "sequences": self.size.slots * self.mesh.row_shards,
+            "length": self.size.length,
+            "cache_gib": round(self.memory["the cache"] / GIB, 3),
+            "memory_gib": round(sum(self.memory.values()) / GIB, 3),
+        }
+
+    def __str__(self) -> str:
+        uses = ", ".join(f"{size / GIB:.2f} GiB for {use}" for use, size in self.memory.items() if size)
+        return f"{self.size.slots * self.mesh.row_shards:,} sequences of {self.size.length:,} tokens at once; {uses}"
+
+
+def _memory(
+    architecture: Architecture, dtype: str, mesh: MeshShape, size: CacheSize, platform: str
+) -> dict[str, float]:
+    item, kinds = np.dtype(dtype).itemsize, layer_costs(architecture)[0]
+    cache = jax.eval_shape(lambda: empty_cache(architecture, size, 1, dtype))
+    cache_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)) / mesh.tensor
+    of_a_token = max(item * (2 * kind.widths.total() + kind.expert_buffers) + kind.mixer_floats for kind in kinds)
+    weights = item * max(kind.dense_weights + kind.expert_weights / mesh.expert for kind in kinds) / mesh.tensor
+    head = item * shard_size(architecture.weights["embedding"], mesh)
+    choosing = head + LOGIT_COPIES * FLOAT32 * size.slots * mesh.fsdp * mesh.expert * architecture.vocab_size
+    # A compiler may copy one layer's weights and its part of the cache out of their stacks.
+    working = weights + cache_bytes / architecture.layers + max(size.prompt_chunk * of_a_token, choosing)
+    return {"the cache": cache_bytes, "working space": FRAGMENTATION[platform] * working}
+
+
+def plan_sampling(
+    architecture: Architecture,
+    specs: Mapping[str, WeightSpec],
+    dtype: str,
+    hardware: Hardware,
+    demand: Demand,
+    held: Held | None = None,
+) -> SamplingPlan | None:
+    """None if not even one sequence fits.
+
+    Weights are split along `tensor`, which never moves them, and along the other axes only as far as memory requires.
+    """
+    platform, given = hardware.chip.platform, held.dtypes if held else dict.fromkeys(specs, "float32")
+    rounded = {
+        name: dtype if spec.is_matrix and given[name] == "float32" else given[name] for name, spec in specs.items()
+    }
+    meshes = [
+        mesh
+        for mesh in mesh_shapes(hardware, has_experts=bool(architecture.mixture))
+        if not mesh_problem(architecture, specs, mesh, mesh.tensor)
+    ]
+    meshes.sort(key=lambda mesh: (mesh.fsdp * mesh.expert, mesh.fsdp, not held or mesh != held.mesh, -mesh.tensor))
+    options = [
+        (mesh, {name: x for name, x in rounded.items() if not held or mesh != held.mesh or x != given[name]})
+        for mesh in meshes
+    ]
+    for mesh, dtypes in options + ([(held.mesh, {})] if held else []):
+        weights = sum(np.dtype(x).itemsize * shard_size(specs[name], mesh) for name, x in dtypes.items())
+        free = usable_bytes(hardware) - weights - (held.bytes if held else 0)
+        # `tensor` splits the tokens of a call, so both counts are multiples of it.
+        units = math.ceil(min(MOST_SLOTS[platform], demand.sequences / mesh.row_shards) / mesh.tensor)
+        chunk = min(PROMPT_CHUNK[platform], 1 << (demand.prompt_tokens // mesh.row_shards).bit_length())
+        while units:
+            size = CacheSize(units * mesh.tensor, whole_blocks(demand.length), chunk + -chunk % (RUN * mesh.tensor))
+            memory = _memory(architecture, dtype, mesh, size, platform)
+            if sum(memory.values()) <= free:
+                return SamplingPlan(mesh, size, dtypes, {"weights": weights} | memory)
+            units = units * 7 // 8
+    return None
