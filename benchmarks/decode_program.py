@@ -4,7 +4,6 @@ python -m benchmarks.decode_program [FILE for the program's text]
 """
 
 import json
-import math
 import re
 import sys
 from pathlib import Path
@@ -40,10 +39,6 @@ for name, count in {"read": plan.size.prompt_chunk // RUN, "copy": 256, "decode"
         "other_output_bytes": memory.output_size_in_bytes - memory.alias_size_in_bytes,
         "host_transfers": len(re.findall(r" (?:outfeed|send)\(|S\(5\)|python_\w*callback", text)),
     }
-# Any part of the cache that a kernel of `decode` writes out, other than the whole cache, which it updates in place.
-kernels = re.findall(r"= \(?\w+\[([\d,]+)\]\S* (?:fusion|copy)\(", text)
-sizes = (math.prod(map(int, shape.split(","))) for shape in kernels if re.search(r"256,8,.*(64,128|128,64)$", shape))
-facts["copied_parts_of_the_cache"] = sum(size < 32 * 256 * 8 * 1024 * 128 for size in sizes)
 for file in sys.argv[1:]:
     Path(file).write_text(text)
 print(json.dumps(facts))

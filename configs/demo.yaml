@@ -12,3 +12,6 @@ optimizer:
   learning_rate: 1e-4
 run:
   steps: 24
+eval:
+  scores: [json_match]
+  max_new_tokens: 48

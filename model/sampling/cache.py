@@ -21,8 +21,7 @@ from model.ops.softcap import softcapped
 from model.switches import Mixer
 
 BLOCK = 64  # positions that attention reads at once. It stops after the last block that is in use.
-# By mixer, stacked over the layers that keep any: a delta net's state, or else keys as (N, B, K, C, E, S) and values
-# as (N, B, K, C, S, E).
+# By mixer, stacked over the layers that keep any: keys and values, each (N, B, K, C, S, E), or a delta net's state.
 Cache = dict[str, Any]
 
 
@@ -53,19 +52,12 @@ def empty_cache(architecture: Architecture, size: CacheSize, shards: int, dtype:
         ring = whole_blocks((architecture.window(mixer) or size.length) + size.prompt_chunk)
         heads, head_dim = architecture.kv_shape(mixer)
         count, blocks = len(_keepers(architecture, mixer)), min(size.length, ring) // BLOCK
-        values = jnp.zeros((count, shards * size.slots, heads, blocks, BLOCK, head_dim), dtype)
-        cache[mixer] = (values.mT, values)
+        shape = (count, shards * size.slots, heads, blocks, BLOCK, head_dim)
+        cache[mixer] = (jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
     if sizes := architecture.delta_net:
         count, state = len(_keepers(architecture, "delta")), empty_state(sizes, shards * size.slots, dtype)
         cache["delta"] = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), state)
     return cache
-
-
-def _times(a_RKTGI: Array, b_RKIO: Array) -> Array:
-    """For one token it is a sum of products, which XLA fuses with the slice and so reads from the cache in place."""
-    if a_RKTGI.shape[2] > 1:
-        return matmul("rktgi,rkio->rktgo", a_RKTGI.astype(b_RKIO.dtype), b_RKIO)
-    return (a_RKTGI[..., None].astype(jnp.float32) * b_RKIO[:, :, None, None]).sum(-2)
 
 
 class Cached(NamedTuple):
@@ -85,12 +77,19 @@ class Cached(NamedTuple):
         keepers, held = _keepers(self.architecture, mixer), cache[mixer]
         place = len(keepers) - 1 if context.kind.borrows_kv else place_in(keepers, context.layer)
         if not context.kind.borrows_kv:
-            (keys, values), blocks = held, held[0].shape[3]
-            slots_R1 = (jnp.arange(len(positions_RT)) if self.slots_R is None else self.slots_R)[:, None]
-            block_RT, at_RT = jnp.where(positions_RT < 0, blocks, positions_RT // BLOCK % blocks), positions_RT % BLOCK
-            held = (
-                keys.at[place, slots_R1, :, block_RT, :, at_RT].set(self._by_run(k), mode="drop"),
-                values.at[place, slots_R1, :, block_RT, at_RT].set(self._by_run(v), mode="drop"),
+            heads, blocks = held[0].shape[2:4]
+            slots_R = jnp.arange(len(positions_RT)) if self.slots_R is None else self.slots_R
+            at_RT1 = positions_RT[..., None]
+            # With an index for every axis but the last, XLA need not transpose the cache to scatter into it.
+            index = (
+                place,
+                slots_R[:, None, None],
+                jnp.arange(heads),
+                jnp.where(at_RT1 < 0, blocks, at_RT1 // BLOCK % blocks),
+                at_RT1 % BLOCK,
+            )
+            held = tuple(
+                old.at[index].set(self._by_run(new), mode="drop") for old, new in zip(held, (k, v), strict=True)
             )
         out = self._attend(self._by_run(q), held, place, positions_RT, self.architecture.window(mixer), sinks_H)
         return out.reshape(q.shape).astype(q.dtype), cache | {mixer: held}
@@ -111,14 +110,15 @@ class Cached(NamedTuple):
             return of_slots(0, runs) if self.slots_R is None else jax.vmap(lambda n: of_slots(n, 1)[0])(self.slots_R)
 
         def one_block(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            (old_peak, total, out), (k_RKES, v_RKSE) = state, (block_of(stack, index) for stack in held)
-            scores = _times(q_RKTGE, k_RKES) * head_dim**-0.5
+            (old_peak, total, out), (k_RKSE, v_RKSE) = state, (block_of(stack, index) for stack in held)
+            scores = matmul("rktge,rkse->rktgs", q_RKTGE, k_RKSE) * head_dim**-0.5
             distance = (positions - index * BLOCK - jnp.arange(BLOCK)) % ring
             is_visible = (distance <= positions) & (distance < (window or ring))
             scores = jnp.where(is_visible, softcapped(scores, self.architecture.attention_softcap), HIDDEN_SCORE)
             peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
             odds, kept = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
-            return peak, total * kept + odds.sum(-1, keepdims=True), out * kept + _times(odds, v_RKSE)
+            added = matmul("rktgs,rkse->rktge", odds.astype(v_RKSE.dtype), v_RKSE)
+            return peak, total * kept + odds.sum(-1, keepdims=True), out * kept + added
 
         # A sink is a key that comes before all others, with a value of 0.
         ones = jnp.ones((*q_RKTGE.shape[:-1], 1))

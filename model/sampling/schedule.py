@@ -6,6 +6,7 @@ Every host runs the same schedule on the same answers, so hosts need not talk to
 import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -80,8 +81,8 @@ class Schedule:
                 columns[:2, shard, end - len(positions) : end] = ids[self._shared : -1], positions
                 columns[2:, shard, start:end] = [[len(ids)], [slot]]
         for start in range(0, count, chunk):
-            *tokens, slots = columns[..., start : start + chunk].reshape(4, len(by_shard), -1, RUN)
-            self._cache = self._programs.call("read", self._model, self._cache, Tokens(*tokens), slots[..., 0])
+            runs: Any = columns[..., start : start + chunk].reshape(4, len(by_shard), -1, RUN)
+            self._cache = self._programs.call("read", self._model, self._cache, Tokens(*runs[:3]), runs[3, ..., 0])
 
     def _admit(self) -> None:
         """One slot of a group reads its tokens, and the others copy that one."""

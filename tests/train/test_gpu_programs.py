@@ -131,3 +131,13 @@ def test_each_generation_compiles_its_kernel(target, dtype, head_dim, kernel, tm
     facts, text = dumped(tmp_path, target, *TWO_LAYERS, *sizes, f"model.compute_dtype={dtype}")
     assert facts["attention"] == kernel
     assert ("bf16" in text) == (dtype == "bfloat16")
+
+
+def test_8b_decodes_256_sequences_in_place_and_returns_only_tokens():
+    command = [sys.executable, "-m", "benchmarks.decode_program"]
+    facts = json.loads(subprocess.check_output(command, env=environment(optimised=True)))
+    assert (facts["sequences"], facts["length"], facts["cache_gib"]) == (256, 1024, 32)
+    assert facts["memory_gib"] == pytest.approx(facts["decode"]["total_gib"], rel=0.15)
+    for program in (facts["read"], facts["copy"], facts["decode"]):
+        assert program["in_place_gib"] == 32 and program["temporaries_gib"] < 0.6  # a layer's cache is 1 GiB
+        assert program["other_output_bytes"] < 2**16 and not program["host_transfers"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -26,7 +27,9 @@ class Answerer:
         self.plan, self._step = plan, step
         self._mesh = Mesh(step.mesh.devices.reshape(plan.mesh.grid), MESH_AXES)
         specs = step.workload.specs
-        copies = {name: abstract_weight(specs[name], self._mesh, dtype) for name, dtype in plan.dtypes.items()}
+        copies: dict[str, Any] = {
+            name: abstract_weight(specs[name], self._mesh, dtype) for name, dtype in plan.dtypes.items()
+        }
 
         def copied(weights: Arrays) -> Arrays:
             as_read = {name: dithered_whole(x, step.dither_seed, name, specs[name]) for name, x in weights.items()}
@@ -34,7 +37,7 @@ class Answerer:
 
         self._names, self._copied = list(copies), jax.jit(copied, out_shardings=shardings(copies))
         options = sampling_options(chip, self._mesh)
-        self.programs = Programs(self._model(step.weights | copies), plan.size, sampling, stop_ids, options)
+        self.programs = Programs(self._model({**step.weights, **copies}), plan.size, sampling, stop_ids, options)
 
     def _model(self, weights: Arrays) -> Decoder:
         workload = self._step.workload

@@ -17,8 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from data.questions import Question, reply_message
 from data.text.messages import Message
 from data.text.tokenizer import Tokenizer
@@ -103,7 +101,9 @@ class Score(NamedTuple):
     def __call__(self, replies: Sequence[Reply], step: int, steps: int) -> list[Value]:
         """An answer that the function fails on gets 0, since leaving it out would flatter the model."""
         if not self.function:
-            found = (x.question.expected and MATCHES[self.name](x.message, x.question.expected) for x in replies)
+            found = (
+                MATCHES[self.name](x.message, x.question.expected) if x.question.expected else None for x in replies
+            )
             return [None if each is None else float(each) for each in found]
         arguments = self._arguments(replies, types.SimpleNamespace(global_step=step, max_steps=steps))
         try:
@@ -131,7 +131,7 @@ def _not_logged(*_: Any, **__: Any) -> None:
 
 def _as_value(given: Any) -> Value:
     number = given.item() if getattr(given, "shape", None) == () else given
-    if number is not None and not (isinstance(number, numbers.Real) and abs(number) <= np.finfo("f").max):
+    if number is not None and not (isinstance(number, numbers.Real) and math.isfinite(number)):
         raise ValueError(f"it returned {reprlib.repr(given)}, not a finite number or None")
     return None if number is None else float(number)
 

@@ -114,7 +114,7 @@ def _page(runs: Sequence[PastRun], tables: list[Table], notes: list[str]) -> byt
         for each in chart(title, "update", {x.name: curve(x.lines, name) for x in runs})
     ]
     (first, before), *others = ((run, read_answers(run.folder, run.shown_step)) for run in runs)
-    answers = {}
+    answers: dict[str, Table] = {}
     for run, after in others:
         changes = changed_answers(before, after, (first.name, run.name), first.config.eval.metric[len("eval_") :])
         answers |= {f"From {first.name} to {run.name}. {title}": rows for title, rows in changes.items()}

@@ -29,7 +29,9 @@ def last_step_of(run: Run) -> int:
 def is_finished(run: Run) -> bool:
     """Refuses to go on where that would replace a model that no checkpoint could make again."""
     present = all((run.output / name / EXPORTS[name][1]).exists() for name in run.config.export.formats)
-    exported = {"checkpoint": "last", "waited": 0} | (run.record.exported or {})  # earlier releases lack these
+    exported: dict[str, Any] = {"checkpoint": "last", "waited": 0} | (
+        run.record.exported or {}
+    )  # earlier releases lack these
     has_ended = last_step_of(run) == run.updates.steps or exported["waited"] >= (run.config.eval.patience or math.inf)
     is_as_asked = run.config.export.model_dump().items() <= exported.items()
     finished = present and has_ended and is_as_asked and not run.rolls_back

@@ -201,7 +201,7 @@ def _print_answers(responder: Responder, prompts: Sequence[list[int] | DataError
     found = iter(answers := responder.answer(good))
     for number, prompt in enumerate(prompts, 1):
         for sample in range(1, samples + 1):
-            answer = next(found) if isinstance(prompt, list) else {"error": str(prompt)}
+            answer: Any = next(found) if isinstance(prompt, list) else {"error": str(prompt)}
             label = f"{number}.{sample}" if samples > 1 else number
             if as_json:
                 _out(json.dumps(answer))
