@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks.workloads import SMOL
-from data.prompts import prompt_ids
+from data.sources.asking import prompt_ids
 from train.commands.generate import Responder
 from train.hosts import machine, process
 from train.plan.chips import cpu_dtype

@@ -16,7 +16,7 @@ def run(examples: int, updates: int, layers: int) -> str:
     import jax
 
     from train import api
-    from train.feed import StoredRows
+    from train.feeds.stored import StoredRows
 
     compiling, waiting, load = [], [], StoredRows.batches
 

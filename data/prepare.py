@@ -75,12 +75,14 @@ class Corpus:
         self.settings, self._tokenizer, self._train, self._evaluation = settings, tokenizer, train, evaluation
         self.sources = train + evaluation
         kept, self.held_out_parts = [], all_held_out(evaluation)
+        self.trained_parts: list[tuple[Prepared, np.ndarray]] = []  # each with a mask of its sequences
         is_weighted = any(source.weight is not None for source in settings.train)
         for source, each in zip(settings.train, train, strict=True):
             is_held, weight = _held_out(each.entry, settings.held_out_share, settings.seed), source.weight
             if is_weighted and settings.mix_by == "tokens":
                 weight = (weight or 1) / float(each.entry.lengths[~is_held].mean())
             kept.append(Part(each.entry, np.flatnonzero(~is_held), weight))
+            self.trained_parts.append((each, ~is_held))
             self.held_out_parts += [(each, is_held)] if is_held.any() else []
         held = [Part(each.entry, np.flatnonzero(is_held)) for each, is_held in self.held_out_parts]
         if settings.held_out_share and not held:
@@ -118,7 +120,11 @@ class Corpus:
             for index in range(len(passes)):
                 share = describe_share(index, passes, list(zip(train.sizes, tokens, strict=True)), self.settings)
                 lines[index] += f"; {share}"
-        return lines + counts_of(train, self.eval)
+        if not self.settings.answer_room:
+            return lines + counts_of(train, self.eval)
+        return lines + [
+            f"{name}: {counted(len(x), 'prompt')}" for name, x in (("train", train), ("eval", self.eval)) if x
+        ]
 
     def warnings(self, trains: bool = True) -> list[str]:
         """Without `trains`, it is no fault that held-out examples are among the others."""
@@ -217,6 +223,12 @@ def check_settings(settings: DataSettings) -> None:
         raise DataError("data.eval must be a fraction below 1, or name a file.")
     if settings.pairs and (settings.too_long == "split" or settings.loss_on == "all"):
         raise DataError("objective: dpo compares final answers, so remove data.too_long: split and data.loss_on: all.")
+    if (settings.labelled or settings.answer_room) and (
+        settings.too_long in ("split", "truncate") or settings.loss_on == "all"
+    ):
+        raise DataError(
+            "This objective takes examples whole and judges their answers. Remove data.too_long and data.loss_on."
+        )
     for source in settings.train:
         if source.weight is not None and not 0 < source.weight < math.inf:
             raise DataError(f"{source.path}: its weight must be above 0. To leave a source out, remove it.")

@@ -1,17 +1,18 @@
 """Examples as prompts for a model to answer, each with the answer that the data gives."""
 
+import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from data.prepare import Prepared
-from data.prompts import answer_start, prompt_ids
+from data.prepare import Corpus, Prepared
 from data.rows.source import original_records
 from data.settings import DataSettings
+from data.sources.asking import answer_start, prompt_ids
 from data.sources.records import RecordReader
 from data.text.example import Chat, Pair, Tokenized
 from data.text.messages import Message
@@ -26,9 +27,16 @@ log = logging.getLogger(__name__)
 class Question:
     place: str  # its file and line
     ids: list[int]
-    prompt: list[Message] | str  # text under the raw template
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    variables: dict[str, Any]
+    is_raw: bool  # its template only joins the texts
     expected: Message | None
     columns: dict[str, Any]  # of its record
+
+    @property
+    def prompt(self) -> list[Message] | str:
+        return "".join(each["content"] for each in self.messages) if self.is_raw else self.messages
 
 
 def reply_message(text: str) -> Message:
@@ -39,51 +47,109 @@ def reply_message(text: str) -> Message:
     return message
 
 
+class Record(NamedTuple):
+    place: str  # its file and line
+    columns: dict[str, Any]
+    reader: RecordReader
+
+
+def records_of(parts: Sequence[tuple[Prepared, np.ndarray]], settings: DataSettings) -> Iterator[Record]:
+    """Each part has a mask of the sequences whose records are wanted."""
+    for each, mask in parts:
+        reader = RecordReader(each.listing.source, settings.use)
+        yield from (Record(*found, reader) for found in original_records(each.listing, settings, each.entry, mask))
+
+
+def labels_of(parts: Sequence[tuple[Prepared, np.ndarray]], settings: DataSettings) -> np.ndarray:
+    return np.array([each.reader.is_good(each.columns) for each in records_of(parts, settings)], bool)
+
+
+def _asked_turn(chat: Chat, settings: DataSettings, asks_for_calls: bool) -> int:
+    """The last answer or, with `asks_for_calls`, the last that calls a tool. A prompt may have none."""
+    if settings.answer_room:
+        return len(chat.messages) - (chat.messages[-1]["role"] == "assistant")
+    turns = [n for n, each in enumerate(chat.messages) if each["role"] == "assistant" and n not in chat.muted]
+    return max([n for n in turns if asks_for_calls and "tool_calls" in chat.messages[n]] or turns, default=0)
+
+
 def question_of(
-    place: str, record: dict[str, Any], example: Any, tokenizer: Tokenizer, asks_for_calls: bool = False
+    record: Record, settings: DataSettings, tokenizer: Tokenizer, asks_for_calls: bool = False
 ) -> Question | None:
-    """It asks for the last answer or, with `asks_for_calls`, the last that calls a tool. A plain text gives none."""
+    """A plain text gives none, unless all records are read as prompts."""
+    example = record.reader.read(record.columns, {})
     example = example.chosen if isinstance(example, Pair) else example
+    if isinstance(example, str) and settings.answer_room:
+        example = Chat([{"role": "user", "content": example}], [], frozenset(), 0)
     expected: Message | None = None
-    if isinstance(example, Tokenized) and (start := answer_start(example)):
-        ids, rest = example.ids[:start], zip(example.ids[start:], (example.targets or [])[start:], strict=True)
-        messages = [{"role": "user", "content": tokenizer.plain_text(ids)}]
-        expected = reply_message(tokenizer.plain_text(token for token, is_target in rest if is_target))
-    elif isinstance(example, Chat):
-        turns = [n for n, each in enumerate(example.messages) if each["role"] == "assistant" and n not in example.muted]
-        calling = [n for n in turns if asks_for_calls and "tool_calls" in example.messages[n]]
-        if not (messages := example.messages[: max(calling or turns, default=None)]):
-            return None
-        ids = prompt_ids(tokenizer, messages, example.tools, example.variables)
-        if turns:
-            expected = example.messages[len(messages)]
-            expected = expected if "tool_calls" in expected else reply_message(expected["content"])
+    if isinstance(example, Tokenized) and (
+        start := answer_start(example) or len(example.ids) * bool(settings.answer_room)
+    ):
+        ids, rest = example.ids[:start], zip(example.ids[start:], (example.targets or [])[start:], strict=False)
+        example = Chat([{"role": "user", "content": tokenizer.plain_text(ids)}], [], frozenset(), 0)
+        messages, tools = example.messages, []
+        expected = (
+            reply_message(text) if (text := tokenizer.plain_text(x for x, is_target in rest if is_target)) else None
+        )
+    elif isinstance(example, Chat) and (turn := _asked_turn(example, settings, asks_for_calls)):
+        messages, tools = example.messages[:turn], list(settings.tools) or example.tools
+        ids = prompt_ids(tokenizer, messages, tools, example.variables)
+        for given in example.messages[turn : turn + 1]:
+            expected = given if "tool_calls" in given else reply_message(given["content"])
     else:
         return None
+    columns = record.columns
+    if settings.answer_room:
+        answer = expected["content"] if expected else record.reader.answer(columns)
+        expected = expected or (None if answer is None else _as_message(answer))
+        columns = columns if answer is None else {"answer": answer} | columns
     is_raw = tokenizer.chat_template in (None, builtin_template("raw", adds_bos=tokenizer.adds_bos))
-    messages = tokenizer.with_system(messages)
-    return Question(place, ids, "".join(each["content"] for each in messages) if is_raw else messages, expected, record)
+    return Question(
+        record.place, ids, tokenizer.with_system(messages), tools, example.variables, is_raw, expected, columns
+    )
 
 
-def held_out_questions(
-    parts: Sequence[tuple[Prepared, np.ndarray]],
-    settings: DataSettings,
-    tokenizer: Tokenizer,
-    most: int,
-    asks_for_calls: bool,
-) -> list[Question]:
-    """From records that are spread evenly over all those held out. Each part has a mask of its held sequences."""
+def _as_message(answer: Any) -> Message:
+    if isinstance(answer, list) and answer and isinstance(answer[-1], dict) and "content" in answer[-1]:
+        answer = answer[-1]["content"]
+    return reply_message(answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str))
+
+
+class Questions:
+    """Every training example of a method that samples, in the order of the corpus. Each is rendered when asked for."""
+
+    def __init__(self, corpus: Corpus, tokenizer: Tokenizer) -> None:
+        self._records = list(records_of(corpus.trained_parts, corpus.settings))
+        self._settings, self._tokenizer = corpus.settings, tokenizer
+
+    def __getitem__(self, index: int) -> Question:
+        question = question_of(self._records[index], self._settings, self._tokenizer)
+        assert question, "tokenising has refused any record that is no prompt"
+        return question
+
+    def spread(self, most: int) -> list[Question]:
+        return [self[index] for index in range(0, len(self._records), -(-len(self._records) // most))]
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the columns, which the tokens do not show."""
+        digest = hashlib.sha256()
+        for record in self._records:
+            digest.update(json.dumps(record.columns, default=str).encode())
+        return digest.hexdigest()
+
+
+def held_out_questions(corpus: Any, tokenizer: Tokenizer, most: int, asks_for_calls: bool = False) -> list[Question]:
+    """From records that are spread evenly over all those that a corpus holds out."""
+    parts, settings = corpus.held_out_parts, corpus.settings
     held = [np.unique(each.entry.records[is_held]) for each, is_held in parts]
     total, count = sum(map(len, held)), min(most, sum(map(len, held)))
-    is_chosen = np.isin(np.arange(total), np.arange(count) * total // count)
-    questions = []
-    for (each, _), records, mask in zip(parts, held, np.split(is_chosen, np.cumsum([*map(len, held)])), strict=False):
-        reader = RecordReader(each.listing.source, "pairs" if settings.pairs else "answers")
-        for place, record in original_records(
-            each.listing, settings, each.entry, np.isin(each.entry.records, records[mask])
-        ):
-            question = question_of(place, record, reader.read(record, {}), tokenizer, asks_for_calls)
-            questions += [question] if question and len(question.ids) <= settings.max_length else []
+    are_chosen = np.split(np.isin(np.arange(total), np.arange(count) * total // count), np.cumsum([*map(len, held)]))
+    chosen = [
+        (each, np.isin(each.entry.records, x[mask]))
+        for (each, _), x, mask in zip(parts, held, are_chosen, strict=False)
+    ]
+    found = (question_of(record, settings, tokenizer, asks_for_calls) for record in records_of(chosen, settings))
+    questions = [each for each in found if each and len(each.ids) <= settings.max_length]
     if 0 < len(questions) < count:
         log.warning(
             "%d of %d held-out examples are not scored, as they have no prompt or one over data.max_length.",

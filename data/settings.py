@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+Use = Literal["answers", "pairs", "labelled", "prompts"]  # what is read of a record
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,14 @@ class DataSettings:
     seed: int = 0
     revision: int | None = None  # of the rules that a resumed run started under; None is today's
     pairs: bool = False  # each example is a chosen and a rejected answer to one prompt
+    labelled: bool = False  # each is an answer that is marked as good or bad
+    answer_room: int = 0  # if any, each is a prompt, followed by this many stand-ins for the model's own answer
+    tools: tuple[dict[str, Any], ...] = ()  # that every such prompt offers
     mix_by: Literal["examples", "tokens"] = "examples"  # what a source's weight is a share of
+
+    @property
+    def use(self) -> Use:
+        return "pairs" if self.pairs else "labelled" if self.labelled else "prompts" if self.answer_room else "answers"
 
     @property
     def held_out_share(self) -> float:

@@ -1,8 +1,8 @@
 """What a model is: its switches, and the weights that follow from them."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from model.specs import WeightSpec
 from model.switches import LayerKind, Switches
@@ -121,7 +121,7 @@ def _rows(a: Switches) -> Iterator[Row]:
     yield "head", "table", vocab | hidden, () if a.tied_head else None
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Architecture(Switches):
     @functools.cached_property
     def weights(self) -> dict[str, WeightSpec]:
@@ -134,6 +134,13 @@ class Architecture(Switches):
                 experts = self.mixture.experts if self.mixture and role == "matrix" and "experts" in axes else 0
                 specs[name] = WeightSpec(tuple(sizes.values()), tuple(sizes), role, layers or (), is_offset, experts)
         return specs
+
+    def at_temperature(self, temperature: float) -> "Architecture":
+        """The model whose logits are this one's divided by it."""
+        if temperature == 1:
+            return self
+        softcap = self.logit_softcap and self.logit_softcap / temperature
+        return dataclasses.replace(self, logit_divisor=self.logit_divisor * temperature, logit_softcap=softcap)
 
     @property
     def projections(self) -> tuple[str, ...]:

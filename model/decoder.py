@@ -24,6 +24,7 @@ from jax.typing import ArrayLike
 from model import platforms, vocabulary
 from model.architecture import Architecture
 from model.dithering import dithered, dithered_shard
+from model.divergence import Divergence, Lesson
 from model.errors import ModelError
 from model.execution import Execution
 from model.gradient_sums import Sums, accumulate_into
@@ -223,23 +224,37 @@ class Decoder(nnx.Module):
         return x_BSD, cache.get("routing"), sums
 
     def log_probs(
-        self, x_BSD: Array, tokens_BL: Array, targets_BL: Array, sums: Sums, loss_is_their_sum: bool
+        self,
+        x_BSD: Array,
+        tokens_BL: Array,
+        targets_BL: Array,
+        sums: Sums,
+        loss_is_their_sum: bool,
+        lesson: Lesson | None = None,
     ) -> tuple[Array, Array, Sums]:
         """From `hidden_states`, each target token's log-probability and whether it is the likeliest, as (B, L).
 
-        Other tokens get 0 and false. `loss_is_their_sum`, or a fixed multiple of it, spares the head a matmul.
+        Other tokens get 0 and false. `loss_is_their_sum`, or a fixed multiple of it, spares the head a matmul. With a
+        `lesson` they are minus the divergence from its teacher there, and whether the two rank the same token first.
         """
         hidden_ND, head, sums = self.to_head(x_BSD.reshape(-1, x_BSD.shape[-1]), sums)
         # A row's first token is never a target, so rolling it to the end is harmless.
         labels_N, wanted_N = (
             own_part(jnp.roll(x, -1, axis=1), RULES["length"], axis=1).reshape(-1) for x in (tokens_BL, targets_BL)
         )
-        sizes = (self.architecture, self.execution.head_chunk)
-        found = vocabulary.label_log_probs(hidden_ND, head, labels_N, wanted_N, *sizes, loss_is_their_sum)
+        judge, labels_N, shared = lesson or (vocabulary.label_log_probs, labels_N, None)
+        how = vocabulary.Judging(self.architecture, judge, loss_is_their_sum)
+        found = vocabulary.judged(how, hidden_ND, head, labels_N, shared, wanted_N, self.execution.head_chunk)
         log_probs_BL, is_top_BL = (
             jnp.roll(gather(x_N.reshape(len(tokens_BL), -1), RULES["length"], axis=1), 1, axis=1) for x_N in found
         )
         return log_probs_BL, is_top_BL, sums
+
+    def lesson(self, tokens_BL: Array, positions_BL: Array, segments_BL: Array, beta: float) -> Lesson:
+        """What a student needs of this model for these rows, from which its logits follow a chunk at a time."""
+        x_BSD, *_ = self.hidden_states(tokens_BL, positions_BL, segments_BL, {})
+        hidden_ND, head, _ = self.to_head(x_BSD.reshape(-1, x_BSD.shape[-1]), {})
+        return Lesson(Divergence(self.architecture, beta), hidden_ND, head.merged(hidden_ND.dtype))
 
 
 def _device_logits(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:

@@ -6,6 +6,7 @@ devices, V this device's part of the vocabulary, D hidden size.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -74,27 +75,52 @@ def logits(hidden_GD: Array, head_VD: Array, architecture: Architecture, vocab_a
     return jnp.where(jnp.expand_dims(_own_ids(head_VD) < architecture.vocab_size, 1 - vocab_axis), found, -1e30)
 
 
-@jax.named_scope("head")
-def label_log_probs(
-    hidden_ND: Array,
-    table: TableShard,
-    labels_N: Array,
-    wanted_N: Array,
-    architecture: Architecture,
-    chunk: int,
-    loss_is_their_sum: bool,
-) -> tuple[Array, Array]:
-    """Each wanted label's log-probability, and whether it is the likeliest. The others cost no head matmul.
+class Judgement(NamedTuple):
+    """Of a chunk of logits. Its arrays have a number for each of the G tokens, shaped to broadcast against those."""
 
-    The backward pass computes the logits again, unless `loss_is_their_sum`, or a multiple of it that is the same on
-    every device. The gradient is then taken in the forward pass, while the logits are at hand.
-    """
+    value: Array
+    is_top: Array  # whether the likeliest token is the right one
+    pull: Callable[[Array], Array]  # from the value's cotangent to that of the logits
+
+
+def label_log_probs(scores: Array, labels_C: Array, _: None) -> Judgement:
+    axis = platforms.choices().vocab_axis
+    rows = jnp.arange(scores.shape[axis])
+    label = _local_ids(_of_all_devices(labels_C), rows)
+    peak = lax.pmax(scores.max(axis, keepdims=True), VOCAB_AXES)
+    odds, picked = jnp.exp(scores - peak), jnp.take_along_axis(scores, label, axis, mode="fill", fill_value=0)
+    total, picked = lax.psum((odds.sum(axis, keepdims=True), picked), VOCAB_AXES)
+
+    def pull(d: Array) -> Array:
+        return jnp.where(label == jnp.expand_dims(rows, 1 - axis), d, 0) - odds * (d / total)
+
+    return Judgement(picked - peak - jnp.log(total), picked == peak, pull)
+
+
+def _of_all_devices(x_C: Array) -> Array:
+    return jnp.expand_dims(gather(x_C, VOCAB_AXES), platforms.choices().vocab_axis)
+
+
+class Judging(NamedTuple):
+    architecture: Architecture
+    judge: Callable[[Array, Array, Any], Judgement]  # of a chunk's logits, its labels and what all chunks share
+    # The backward pass computes the logits again, unless the loss is the sum of the values, or a multiple of it that is
+    # the same on every device. The gradient is then taken in the forward pass, while the logits are at hand.
+    loss_is_their_sum: bool
+
+
+@jax.named_scope("head")
+def judged(
+    how: Judging, hidden_ND: Array, table: TableShard, labels_N: Array, shared: Any, wanted_N: Array, chunk: int
+) -> tuple[Array, Array]:
+    """The `value` and `is_top` of each wanted token. The others get 0 and false, and cost no head matmul."""
     order = jnp.argsort(~wanted_N, stable=True)
     places = jnp.where(wanted_N, wanted_N.cumsum(), wanted_N.sum() + (~wanted_N).cumsum()) - 1
     hidden, labels = _chunks(_permuted(hidden_ND, order, places), chunk), _chunks(labels_N[order], chunk)
-    found = _log_probs(architecture, loss_is_their_sum, hidden, table, labels, wanted_N.sum())
-    log_probs_N, is_top_N = (x.reshape(-1)[: len(order)] for x in found)
-    return _permuted(log_probs_N, places, order), is_top_N[places]
+    values_N, is_top_N = (
+        x.reshape(-1)[: len(order)] for x in _judged(how, hidden, table, labels, shared, wanted_N.sum())
+    )
+    return _permuted(values_N, places, order), is_top_N[places]
 
 
 @jax.custom_vjp
@@ -107,35 +133,24 @@ _permuted.defvjp(lambda x, order, inverse: (x[order], inverse), lambda inverse, 
 
 
 def _over_chunks(
-    architecture: Architecture,
-    hidden: Array,
-    table: TableShard,
-    labels: Array,
-    wanted: Array,
-    d_log_probs: Array | None,
+    how: Judging, hidden: Array, table: TableShard, labels: Array, shared: Any, wanted: Array, d_values: Array | None
 ) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-    """`label_log_probs` for the first `wanted` labels and, given their cotangent, the gradients of hidden and table."""
-    head, chunk = table.merged(hidden.dtype), labels.shape[1]
-    is_wanted = jnp.arange(labels.size).reshape(labels.shape) < wanted
+    """`judged` for the first `wanted` tokens and, given their cotangent, the gradients of hidden and table."""
+    architecture, head, (_, chunk) = how.architecture, table.merged(hidden.dtype), (shape := hidden.shape[:2])
+    is_wanted = jnp.arange(len(hidden) * chunk).reshape(shape) < wanted
     axis = platforms.choices().vocab_axis
-    axes, local_ids = "gv" if axis else "vg", jnp.expand_dims(jnp.arange(len(head)), 1 - axis)
-
-    def of_all_devices(x_C: Array) -> Array:
-        """A number for each of the G tokens, shaped to broadcast against the logits."""
-        return jnp.expand_dims(gather(x_C, VOCAB_AXES), axis)
+    axes = "gv" if axis else "vg"
 
     def one_chunk(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        _, i, log_probs, is_top, gradients = state
-        hidden_GD, label = gather(hidden[i], VOCAB_AXES), _local_ids(of_all_devices(labels[i]), head)
+        _, i, results, gradients = state
+        hidden_GD = gather(hidden[i], VOCAB_AXES)
         scores = logits(hidden_GD, head, architecture, axis)
-        peak = lax.pmax(scores.max(axis, keepdims=True), VOCAB_AXES)
-        odds, picked = jnp.exp(scores - peak), jnp.take_along_axis(scores, label, axis, mode="fill", fill_value=0)
-        total, picked = lax.psum((odds.sum(axis, keepdims=True), picked), VOCAB_AXES)
-        log_probs = log_probs.at[i].set(own_part((picked - peak - jnp.log(total)).ravel(), VOCAB_AXES))
-        is_top = is_top.at[i].set(own_part((picked == peak).ravel(), VOCAB_AXES))
-        if d_log_probs is not None:
-            d = of_all_devices(jnp.where(is_wanted[i], d_log_probs[i], 0))
-            d_scores = jnp.where(label == local_ids, d, 0) - odds * (d / total)
+        found = how.judge(scores, labels[i], shared)
+        results = tuple(
+            old.at[i].set(own_part(x.ravel(), VOCAB_AXES)) for old, x in zip(results, found[:2], strict=True)
+        )
+        if d_values is not None:
+            d_scores = found.pull(_of_all_devices(jnp.where(is_wanted[i], d_values[i], 0)))
             d_logits = (d_scores * slope(scores, architecture.logit_softcap)).astype(head.dtype)
             d_of_rows = jnp.take(d_logits, _local_ids(table.token_ids_T, head), axis, mode="fill", fill_value=0)
             d_hidden_CD = scatter(matmul(f"{axes},vd->gd", d_logits, head), VOCAB_AXES)
@@ -144,43 +159,36 @@ def _over_chunks(
                 gradients[1] + matmul(f"{axes},gd->vd", d_logits, hidden_GD),  # XLA drops this for a frozen table
                 gradients[2] + matmul(f"{axes},gd->vd", d_of_rows, hidden_GD),
             )
-        return lax.pmax(wanted - (i + 1) * chunk, VOCAB_AXES) > 0, i + 1, log_probs, is_top, gradients
+        return lax.pmax(wanted - (i + 1) * chunk, VOCAB_AXES) > 0, i + 1, results, gradients
 
     zeros = (jnp.zeros_like(hidden), jnp.zeros(head.shape), jnp.zeros(table.rows_TD.shape))
-    start: tuple[Any, ...] = (
-        jnp.bool_(True),
-        jnp.int32(0),
-        jnp.zeros(labels.shape),
-        jnp.zeros(labels.shape, bool),
-        () if d_log_probs is None else zeros,
-    )
-    *_, log_probs, is_top, gradients = lax.while_loop(lambda state: state[0], one_chunk, start)
-    return (jnp.where(is_wanted, log_probs, 0), is_wanted & is_top), gradients
+    nothing = (jnp.zeros(shape), jnp.zeros(shape, bool))
+    start: tuple[Any, ...] = (jnp.bool_(True), jnp.int32(0), nothing, () if d_values is None else zeros)
+    *_, (values, is_top), gradients = lax.while_loop(lambda state: state[0], one_chunk, start)
+    return (jnp.where(is_wanted, values, 0), is_wanted & is_top), gradients
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _log_probs(
-    architecture: Architecture, loss_is_their_sum: bool, hidden: Array, table: TableShard, labels: Array, wanted: Array
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _judged(
+    how: Judging, hidden: Array, table: TableShard, labels: Array, shared: Any, wanted: Array
 ) -> tuple[Array, Array]:
-    return _over_chunks(architecture, hidden, table, labels, wanted, None)[0]
+    return _over_chunks(how, hidden, table, labels, shared, wanted, None)[0]
 
 
-def _forward(architecture: Architecture, loss_is_their_sum: bool, *inputs: Any) -> tuple[Any, Any]:
-    hidden, table, labels, wanted = inputs
-    unit = jnp.ones(labels.shape) if loss_is_their_sum else None
-    found, gradients = _over_chunks(architecture, hidden, table, labels, wanted, unit)
+def _forward(how: Judging, *inputs: Any) -> tuple[Any, Any]:
+    hidden, table, labels, shared, wanted = inputs
+    unit = jnp.ones(hidden.shape[:2]) if how.loss_is_their_sum else None
+    found, gradients = _over_chunks(how, hidden, table, labels, shared, wanted, unit)
     return found, (inputs, gradients)
 
 
-def _backward(
-    architecture: Architecture, loss_is_their_sum: bool, saved: Any, cotangents: tuple[Array, Any]
-) -> tuple[Array, TableShard, None, None]:
-    ((hidden, table, labels, wanted), gradients), (d_log_probs, _) = saved, cotangents
-    if loss_is_their_sum:
-        d_hidden, d_weight, d_rows = ((each * d_log_probs[0, 0]).astype(each.dtype) for each in gradients)
+def _backward(how: Judging, saved: Any, cotangents: tuple[Array, Any]) -> tuple[Any, ...]:
+    ((hidden, table, labels, shared, wanted), gradients), (d_values, _) = saved, cotangents
+    if how.loss_is_their_sum:
+        d_hidden, d_weight, d_rows = ((each * d_values[0, 0]).astype(each.dtype) for each in gradients)
     else:
-        d_hidden, d_weight, d_rows = _over_chunks(architecture, hidden, table, labels, wanted, d_log_probs)[1]
-    return d_hidden, TableShard(d_weight.astype(table.weight_VD.dtype), None, d_rows), None, None  # type: ignore[arg-type]
+        d_hidden, d_weight, d_rows = _over_chunks(how, hidden, table, labels, shared, wanted, d_values)[1]
+    return d_hidden, TableShard(d_weight.astype(table.weight_VD.dtype), None, d_rows), None, None, None  # type: ignore[arg-type]
 
 
-_log_probs.defvjp(_forward, _backward)
+_judged.defvjp(_forward, _backward)

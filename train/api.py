@@ -15,14 +15,15 @@ from etils import epath
 from jax.sharding import Mesh
 
 from data.errors import DataError
-from data.prompts import prompt_ids
 from data.rows.batch import Batch
+from data.sources.asking import prompt_ids
 from data.sources.memory import json_lines
 from model.decoder import Decoder
 from model.errors import ModelError
 from model.formats.files import configure_buckets, write_whole
 from model.formats.source import open_model
 from model.pretrained import LiveModel, load_decoder, mesh_for
+from train.answers.tools import Tools
 from train.commands import convert as convert_command
 from train.commands import evaluate as evaluate_command
 from train.commands import train as train_command
@@ -80,10 +81,11 @@ convert = _command()(convert_command.convert)
 init = _command()(starter_config)
 
 
-def _listed(name: str, given: Scores) -> Scores:
-    if not isinstance(given, list | tuple) or not all(callable(each) or isinstance(each, str) for each in given):
-        raise ConfigError(f"{name} is a list of functions, or of the names of built-in scores.")
-    return given
+def _listed(**lists: Scores) -> dict[str, Any]:
+    for name, given in lists.items():
+        if not isinstance(given, list | tuple) or not all(callable(each) or isinstance(each, str) for each in given):
+            raise ConfigError(f"{name} is a list of functions.")
+    return lists
 
 
 def _as_file(records: Records, cache: Path, earlier: Any) -> str:
@@ -126,33 +128,56 @@ def train(
     optimizer: MakeOptimizer | None = None,
     callbacks: Sequence[Callback] = (),
     scores: Scores = (),
+    rewards: Scores = (),
+    tools: Tools = (),
 ) -> list[dict[str, Any]]:
     """Train or resume, and return the lines of `metrics.jsonl`. `data` may be a list, a data frame or a `Dataset`.
 
     `optimizer` makes an optax transformation from the learning rate. Each callback gets each line of metrics, and
-    stops the run by returning True. `scores` are added to `eval.scores`.
+    stops the run by returning True. `scores` are added to `eval.scores`, and `rewards` to `grpo.rewards`.
+    `tools` are functions that GRPO's answers may call.
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise ConfigError("callbacks is a list of functions, each of which takes a line of metrics.")
     resolved = _config(config, overrides, data, eval_data, resumes=True)
     if not isinstance(config, Mapping) and "output" not in (overrides or {}):
         check_output_of(os.fspath(config), output_folder(resolved))
-    train_command.train(resolved, Custom(objective, optimizer, callbacks, _listed("scores", scores)))
+    train_command.train(
+        resolved, Custom(objective, optimizer, callbacks, **_listed(scores=scores, rewards=rewards, tools=tools))
+    )
     return read_metrics(output_folder(resolved))
 
 
 @_command()
 def evaluate(
-    config: ConfigSource, overrides: Overrides = None, *, eval_data: Records = None, scores: Scores = ()
+    config: ConfigSource,
+    overrides: Overrides = None,
+    *,
+    eval_data: Records = None,
+    scores: Scores = (),
+    rewards: Scores = (),
+    tools: Tools = (),
 ) -> dict[str, Any]:
     """What `podtune eval --json` prints: the loss and the scores of `model.source` on `data.eval`."""
-    return evaluate_command.evaluate(_config(config, overrides, None, eval_data), _listed("scores", scores))
+    return evaluate_command.evaluate(
+        _config(config, overrides, None, eval_data), Custom(**_listed(scores=scores, rewards=rewards, tools=tools))
+    )
 
 
 @_command()
-def preview(config: ConfigSource, overrides: Overrides = None, *, data: Records = None, examples: int = 3) -> None:
+def preview(
+    config: ConfigSource,
+    overrides: Overrides = None,
+    *,
+    data: Records = None,
+    examples: int = 3,
+    rewards: Scores = (),
+    tools: Tools = (),
+) -> None:
     """Print what is trained on."""
-    preview_config(_config(config, overrides, data), examples, as_json=False)
+    preview_config(
+        _config(config, overrides, data), Custom(**_listed(rewards=rewards, tools=tools)), examples, as_json=False
+    )
 
 
 @_command()

@@ -100,8 +100,9 @@ def preview(
     if examples != "all" and not examples.isdecimal():
         raise ConfigError(f"--examples takes a number or `all`, not {examples!r}.")
     from train.commands.preview import preview_config
+    from train.run import Custom
 
-    preview_config(config, None if examples == "all" else int(examples), as_json)
+    preview_config(config, Custom(), None if examples == "all" else int(examples), as_json)
 
 
 @app.command()
@@ -151,9 +152,10 @@ def evaluate(file: ConfigFile, overrides: Overrides = None, as_json: AsJson = Fa
     config = _load(file, overrides)
     from train.commands.evaluate import evaluate
     from train.output.metrics import as_json as json_text
+    from train.run import Custom
 
     _join()
-    results = evaluate(config)
+    results = evaluate(config, Custom())
     if not console.is_silent():
         lines = (f"{name}: {'none' if value is None else f'{value:,.6g}'}" for name, value in results.items())
         print(json_text(results) if as_json else "\n".join(lines))

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 
 from data.rows.batch import Batch
-from model.weights import Reader, load_weights
-from train.step import ACCURACY_COUNTS, Arrays, Master, Step, shardings
+from model.formats.stored import StoredModel
+from model.weights import Adapted, Reader, load_weights
+from train.step import ACCURACY_COUNTS, TEACHER, Arrays, Evaluation, Master, Step, shardings
 
 COUNTS = ("tokens", "target_tokens")
 
@@ -27,6 +28,19 @@ def frozen_weights(step: Step, read: Reader | None, names: Iterable[str], dither
     """As the model reads them, and random without `read`. The seeds are those of the run that made them, if any."""
     dtypes = {name: step.weights[name].dtype for name in names}
     return load_weights(read, step.workload.specs, dtypes, step.mesh, step.workload.seed, dither_seeds)
+
+
+def teacher_weights(step: Step, teacher: StoredModel | None) -> Arrays:
+    if not (step.teacher and teacher):
+        return {}
+    teacher.fetch()
+    loaded = frozen_weights(
+        step.teacher,
+        Adapted(teacher.read, step.teacher.workload.architecture, step.teacher.workload.adapter, 0, None).read,
+        step.teacher.weights,
+        teacher.dither_seeds,
+    )
+    return {TEACHER + name: weight for name, weight in loaded.items()}
 
 
 def starting_masters(step: Step, read: Reader | None) -> dict[str, Master]:
@@ -55,19 +69,20 @@ class Evaluator:
             return jax.make_array_from_process_local_data(abstract.sharding, own_rows, abstract.shape)
 
         for parts in zip(*batch, strict=True):
-            yield jax.tree.map(place, self.step.batch, Batch(*parts))
+            yield jax.tree.map(place, self.step.batch, type(batch)(*parts))
 
-    def forward(self, batches: Iterable[Batch]) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
-        """For each micro-batch of all hosts' rows, the objective's sums and each sequence's log-probability."""
+    def forward(self, batches: Iterable[Any]) -> Iterator[Evaluation]:
         for batch in batches:
             dispatched = [self.compiled["evaluate"](self.weights, each) for each in self._micro_batches(batch)]
             yield from jax.device_get(dispatched)
 
     def evaluate(self, batches: Iterable[Batch], progress: Callable[[], None]) -> dict[str, Any]:
         sums: Counter[str] = Counter()
-        for totals, _ in self.forward(batches):
+        for totals, *_ in self.forward(batches):
             sums.update({name: total.item() for name, total in totals.items()})
             progress()
+        if not sums:
+            return {}
         top, judged = (sums.pop(name) for name in ACCURACY_COUNTS)
         found = means(sums) | {"token_accuracy": top / (judged or math.nan)}
         return {f"eval_{name}": mean for name, mean in found.items()} | {"target_tokens": sums["target_tokens"]}

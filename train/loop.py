@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from data.rows.batch import Batch
 from train.answers.answerer import Answerer
+from train.answers.rollouts import Rollouts
 from train.answers.saved import answers_file
 from train.config.schema import seconds
 from train.config.updates import Updates, learning_rates
 from train.console import say, working
 from train.errors import Interrupted, TrainingError, warning_on_failure
-from train.feed import Feed, one_pass
+from train.feeds import Feed, Update
 from train.hosts.cluster import RESUME
 from train.hosts.watchdog import Watchdog, watching
 from train.learner import COUNTS, Learner, means
@@ -62,10 +62,10 @@ class Loop:
     allocation: Allocation
     learner: Learner
     feed: Feed
-    eval_references: np.ndarray | None
     checkpoints: Checkpoints
     model_files: Path
-    answerer: Answerer | None
+    rollouts: Rollouts
+    answerer: Answerer | None  # a greedy one
     progress: Progress  # as of the last update
     started: float  # when this command did, less the wall time of earlier ones
     metrics: Metrics | None = None  # open while training, on the first host alone
@@ -89,7 +89,9 @@ class Loop:
             opened.callback(bar.close)
             opened.enter_context(self.allocation.cluster.deferring_signals())
             watchdog = opened.enter_context(watching(self.allocation.stall_seconds, "training or saving"))
-            batches = opened.enter_context(contextlib.closing(self.feed.batches(progress.step, self.learner)))
+            batches = opened.enter_context(
+                contextlib.closing(self.feed.updates(progress.step, self.learner, watchdog.progress))
+            )
             self.saved_step = progress.step
             if (progress.step == 0 or progress.owes_evaluation) and not self._evaluate(progress.step, watchdog):
                 raise Interrupted(f"Interrupted. {RESUME}")
@@ -97,7 +99,7 @@ class Loop:
                 self._take_updates(batches, progress.step, bar, watchdog, opened.enter_context(contextlib.ExitStack()))
             self.checkpoints.wait()
         self.allocation.cluster.stop_if_signalled()
-        if self.metrics:
+        if self.metrics and run.config.objective != "grpo":  # whose loss says nothing of the model
             warn_if_worse(parse_metrics(bytes(self.metrics.content)))
 
     def _note(self, **changes: Any) -> None:
@@ -112,7 +114,12 @@ class Loop:
                 write_report(self.run, bytes(self.metrics.content), progress, has_ended=True)
 
     def _take_updates(
-        self, batches: Iterator[Batch], done: int, bar: ProgressBar, watchdog: Watchdog, profiling: contextlib.ExitStack
+        self,
+        batches: Iterator[Update],
+        done: int,
+        bar: ProgressBar,
+        watchdog: Watchdog,
+        profiling: contextlib.ExitStack,
     ) -> None:
         settings, updates, cluster = self.run.config.run, self.run.updates, self.allocation.cluster
         rates = learning_rates(self.run.config.optimizer, updates.steps)
@@ -120,14 +127,14 @@ class Loop:
         mixture = self.run.inputs.architecture.mixture
         routing = ExpertLoad(mixture) if mixture else None
         non_finite, started = 0, time.perf_counter()
-        for step, batch in enumerate(batches, done + 1):
+        for step, update in enumerate(batches, done + 1):
             if settings.profile and step == min(done + 2, updates.steps):  # the first update also warms caches
                 profiling.enter_context(jax.profiler.trace(self.run.output / "profile"))
-            results = self.learner.update(batch, rates[step - 1])
+            results = _added([self.learner.update(update.batch, rates[step - 1]) for _ in range(update.iterations)])
             taken = time.perf_counter() - started
             watchdog.progress()
             load = routing.note(step, results.pop("expert_load")) if routing else {}
-            line = _update_line(step, results, float(rates[step - 1]), taken) | load
+            line = _update_line(step, results, float(rates[step - 1]), taken, update.metrics) | load
             self._log(line)
             self._note(step=step)
             bar.update(line)
@@ -195,18 +202,22 @@ class Loop:
                 raise Interrupted
 
         try:
-            batches = one_pass(rows, self.learner.step, self.eval_references)
+            batches = self.feed.held_out(self.learner, after_each_batch)
             with working("measuring the held-out loss"), contextlib.closing(batches):
                 results, scores = self.learner.evaluate(batches, after_each_batch), {}
             if self.answerer and (scoring := self.run.scoring):
                 file, position = answers_file(self.run.output, step), (step, self.run.updates.steps)
-                scores = scoring.run(self.answerer, self.learner.weights, cluster, file, after_each_batch, position)
+                scores = scoring.run(
+                    self.rollouts, self.answerer, self.learner.weights, file, after_each_batch, position
+                )
         except Interrupted:
             return False
-        del results["target_tokens"]
-        shown = "".join(f", {name.removeprefix('eval_')} {x:.4g}" for name, x in scores.items() if x is not None)
-        say(f"Held-out loss {f'after update {step}' if step else 'before training'}: {results['eval_loss']:.4f}{shown}")
-        line, metric = {"step": step, **results, **scores}, self.run.config.eval.metric
+        results.pop("target_tokens", None)
+        moment = f"after update {step}" if step else "before training"
+        shown = [f"{name.removeprefix('eval_')} {x:.4g}" for name, x in scores.items() if x is not None]
+        shown[:0] = [f"{results['eval_loss']:.4f}"] if results else []
+        say(f"Held-out {'loss' if results else 'scores'} {moment}: {', '.join(shown)}")
+        line, metric = {"step": step, **results, **scores}, self.run.config.best_metric
         self._log(line)
         self._note(best=self.progress.best.after(step, metric, line[metric]))
         return True
@@ -225,12 +236,21 @@ class Loop:
             self.metrics.upload()
 
 
-def _update_line(step: int, results: dict[str, Any], rate: float, seconds: float) -> dict[str, Any]:
+def _added(iterations: list[dict[str, Any]]) -> dict[str, Any]:
+    """The sums of several steps of the optimiser, with the mean of their norms."""
+    sums = {name: sum(each[name] for each in iterations) for name in iterations[0]}
+    return sums | {"grad_norm": sums["grad_norm"] / len(iterations), "good": sums["good"] == len(iterations)}
+
+
+def _update_line(
+    step: int, results: dict[str, Any], rate: float, seconds: float, more: Mapping[str, Any]
+) -> dict[str, Any]:
     was_applied, grad_norm = results.pop("good"), results.pop("grad_norm")
     line = {"step": step, **means(results), "grad_norm": grad_norm, "learning_rate": rate}
     line |= {name: results[name] for name in COUNTS}
     line |= {"seconds": seconds, "peak_memory_gib": round(peak_memory_gib(), 3)}
-    if not was_applied:
+    line |= more
+    if not (was_applied or "skipped" in line):
         line["skipped"] = "non-finite" if results["count"] else "no targets"
         log.warning("Update %d is skipped (%s); the weights are unchanged.", step, line["skipped"])
     return line

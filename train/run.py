@@ -3,12 +3,16 @@
 import dataclasses
 import datetime
 import logging
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from etils import epath
 
+from data.prepare import Corpus
+from data.questions import Questions, labels_of
 from data.rows.encode import REVISION
 from model.architecture import Architecture
 from model.formats import hf
@@ -16,10 +20,12 @@ from model.formats.files import file_names
 from model.formats.orbax import complete_steps
 from model.formats.stored import StoredModel
 from model.lora import Adapter
-from train.answers.functions import load_scores
+from train.answers.functions import Score, load_scores
+from train.answers.rewards import Rewards, load_rewards
 from train.answers.scoring import Scoring, prepare_scoring
+from train.answers.tools import Tools, tool_schemas
 from train.config.schema import Config, OptimizerConfig
-from train.config.updates import Updates
+from train.config.updates import Updates, trained_rows
 from train.errors import ConfigError
 from train.inputs import fingerprints
 from train.inputs.auto import resolve, summary
@@ -38,6 +44,7 @@ from train.workload import Workload
 
 log = logging.getLogger(__name__)
 
+CHECKED_PROMPTS, RARE_LABEL = 200, 0.25
 Callback = Callable[[dict[str, Any]], Any]
 
 
@@ -49,6 +56,16 @@ class Custom:
     optimizer: MakeOptimizer | None = None
     callbacks: Sequence[Callback] = ()
     scores: Sequence[str | Callable[..., Any]] = ()
+    rewards: Sequence[str | Callable[..., Any]] = ()
+    tools: Tools = ()
+
+    def functions(self, config: Config) -> tuple[list[Score], Rewards | None]:
+        """The scores and the rewards, the configuration's among them."""
+        if self.tools and config.objective != "grpo":
+            raise ConfigError("tools are for objective: grpo.")
+        if self.objective and config.objective not in ("sft", "dpo"):
+            raise ConfigError(f"A custom objective cannot replace that of {config.objective}. Set objective: sft.")
+        return load_scores("eval.scores", [*config.eval.scores, *self.scores]), load_rewards(config, self.rewards)
 
     def workload(self, config: Config, architecture: Architecture, adapter: Adapter | None, dtype: str) -> Workload:
         stated = workload_for(config, architecture, adapter, dtype)
@@ -65,11 +82,19 @@ class Run:
     inputs: Inputs
     reference: StoredModel | None
     scoring: Scoring | None
+    rewards: Rewards | None
+    prompts: Questions | None  # of a method that samples
+    labels: list[np.ndarray]  # KTO's, of the training and the held-out examples
     updates: Updates
     record: Record
     saved: list[int]  # the steps that have a checkpoint
     summary: list[str]
     has_past: bool  # a checkpoint or an export
+
+    @property
+    def usual_rows(self) -> int:
+        """That an update trains on."""
+        return trained_rows(self.config, self.updates.usual_rows, self.inputs.rows.tokens / self.inputs.rows.per_epoch)
 
     @property
     def rolls_back(self) -> bool:
@@ -94,8 +119,9 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
         config = given
         record = Record(given=fixed_settings(given), resolved={}, date=today, revision=REVISION, token_rule=TOKEN_RULE)
     check_wandb(config.log.wandb)
-    scores = load_scores("eval.scores", [*config.eval.scores, *custom.scores])
-    check_evaluation(config, [score.name for score in scores])
+    scores, rewards = custom.functions(config)
+    reward_names = [score.name for score in rewards.scores] if rewards else []
+    check_evaluation(config, [score.name for score in scores], reward_names)
     hardware = allocation.hardware
 
     def fitting(architecture: Architecture) -> Workload:
@@ -116,13 +142,27 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
         )  # refuses a model that could not be exported
     if checks_early and not stated:
         fitting(architecture)
-    inputs = prepare_inputs(config, stored, architecture, record.date, allocation.cluster.is_first, record.revision)
+    inputs = prepare_inputs(
+        config,
+        stored,
+        architecture,
+        record.date,
+        allocation.cluster.is_first,
+        record.revision,
+        tools=tool_schemas(custom.tools),
+    )
     workload = fitting(inputs.architecture)
     _warn_of_unused_settings(workload)
     named_tokens(config, inputs)
-    reference, scoring = open_reference(config, inputs), prepare_scoring(config, scores, inputs)
+    reference, scoring = open_reference(config, inputs), prepare_scoring(config, scores, rewards, inputs)
+    prompts = training_prompts(config, inputs, rewards)
+    labels = training_labels(config, inputs)
 
     contents = fingerprints.of_contents(inputs, custom.objective, custom.optimizer, workload)
+    contents |= (
+        {"data's further columns": prompts.fingerprint, "list of rewards": reward_names} if rewards and prompts else {}
+    )
+    contents |= {"data's labels": [zlib.crc32(each.tobytes()) for each in labels]} if labels else {}
     behaviour = fingerprints.of_behaviour(custom.objective, custom.optimizer, workload)
     if has_past and record.contents:
         _refuse_other_contents(output, record, contents, behaviour)
@@ -131,9 +171,42 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
         update={"resolved": fixed_settings(config), "contents": contents, "behaviour": behaviour}
     )
     lines = summary(config, inputs, workload, updates, chosen, hardware, allocation.cluster.size)
-    run = Run(output, config, custom, inputs, reference, scoring, updates, record, saved, lines, has_past)
+    run = Run(
+        output,
+        config,
+        custom,
+        inputs,
+        reference,
+        scoring,
+        rewards,
+        prompts,
+        labels,
+        updates,
+        record,
+        saved,
+        lines,
+        has_past,
+    )
     _check_resume_point(run)
     return run
+
+
+def training_prompts(config: Config, inputs: Inputs, rewards: Rewards | None) -> Questions | None:
+    if not (config.method.samples and isinstance(inputs.corpus, Corpus)):
+        return None
+    prompts = Questions(inputs.corpus, inputs.tokenizer)
+    for score in rewards.scores if rewards else ():
+        score.check("grpo.rewards", prompts.spread(CHECKED_PROMPTS))
+    return prompts
+
+
+def training_labels(config: Config, inputs: Inputs) -> list[np.ndarray]:
+    if not (config.objective == "kto" and isinstance(corpus := inputs.corpus, Corpus)):
+        return []
+    labels = [labels_of(parts, corpus.settings) for parts in (corpus.trained_parts, corpus.held_out_parts)]
+    if min(good := labels[0].mean(), 1 - good) < RARE_LABEL:
+        log.warning("%.0f%% of the answers are labelled good. KTO learns best from about as many of each.", 100 * good)
+    return labels
 
 
 def _warn_of_unused_settings(workload: Workload) -> None:

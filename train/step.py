@@ -21,15 +21,17 @@ from jax.sharding import PartitionSpec as P
 from data.rows.batch import Batch
 from model.decoder import Decoder
 from model.dithering import dithered_whole
+from model.divergence import Lesson
 from model.execution import Execution
 from model.packed_rows import Routing
 from model.sharding import RULES, abstract_sum, abstract_weight, gather, stages_to_whole_matrices
 from train.layout import Layout
-from train.objectives import balance_loss, next_token_loss, sequence_sums
+from train.objectives import WeightedBatch, balance_loss, next_token_loss, sequence_sums
 from train.optimizer import State
 from train.workload import Workload
 
 Arrays = dict[str, Array]
+TEACHER = "teacher."  # before the names of its weights
 ACCURACY_COUNTS = ("top_tokens", "judged_tokens")  # of the targets; in pairs, of the chosen side's
 
 
@@ -45,6 +47,14 @@ class GradientStats(NamedTuple):
     norm: Array
     is_usable: Array  # false if there was nothing to count, or something was not finite
     applied: Array  # updates before this one that were not skipped
+
+
+class Evaluation(NamedTuple):
+    """Of one micro-batch of all hosts' rows."""
+
+    totals: dict[str, Any]
+    by_sequence_BL: Any  # each sequence's log-probability
+    log_probs_BL: Any
 
 
 class Program(NamedTuple):
@@ -72,11 +82,15 @@ class Step:
             name: abstract_weight(spec, mesh, workload.read_dtype(name, self.offloaded))
             for name, spec in workload.specs.items()
         }
+        self.teacher = Step(workload.teacher, layout, mesh) if workload.teacher else None
+        self.weights |= {TEACHER + name: x for name, x in self.teacher.weights.items()} if self.teacher else {}
         self.sums = {name: abstract_sum(spec, mesh) for name, spec in workload.trained.items()}
         shards = layout.mesh.row_shards
         ids = self._array((shards * layout.micro_rows, workload.length), jnp.int32, RULES["rows"])
         row = self._array(ids.shape[:1], jnp.int32, RULES["rows"])
-        self.batch = Batch(ids, ids, ids, ids.update(dtype=jnp.bool_), row, ids.update(dtype=jnp.float32))
+        self.batch: Any = Batch(ids, ids, ids, ids.update(dtype=jnp.bool_), row, ids.update(dtype=jnp.float32))
+        if workload.is_weighted:
+            self.batch = WeightedBatch(*self.batch, *[self.batch.reference] * 3, row.update(dtype=jnp.float32))
         one_total = jax.eval_shape(self._totals, self.batch.reference, self.batch)
         self.scores = {name: self._array((), total.dtype) for name, total in one_total.items()}
         self.scores |= dict.fromkeys(ACCURACY_COUNTS, self._array((), jnp.int32))
@@ -106,15 +120,23 @@ class Step:
 
     def model(self, weights: Arrays) -> Decoder:
         workload = self.workload
-        return Decoder(
-            workload.architecture, weights, self.mesh, self.execution, workload.adapter, workload.frozen_layers
-        )
+        architecture = workload.architecture.at_temperature(workload.temperature)
+        return Decoder(architecture, weights, self.mesh, self.execution, workload.adapter, workload.frozen_layers)
 
     # What each device does.
 
     def _totals(self, log_probs_BL: Array, batch: Batch) -> Arrays:
         counts = {"tokens": (batch.segments > 0).sum(), "target_tokens": batch.targets.sum()}
         return self.workload.objective(log_probs_BL, batch) | counts
+
+    def _lesson(self, weights: Arrays, batch: Batch) -> tuple[Lesson | None, Batch]:
+        """The batch waits for it, which orders the teacher's collectives before the student's."""
+        if not self.teacher:
+            return None, batch
+        teacher = self.teacher.model({name: weights[TEACHER + name] for name in self.teacher.weights})
+        lesson = teacher.lesson(batch.tokens, batch.positions, batch.segments, self.workload.divergence_beta)
+        hidden_ND, batch = lax.optimization_barrier((lesson.hidden_ND, batch))
+        return lesson._replace(hidden_ND=hidden_ND), batch
 
     def _routing_totals(self, routing: Routing, batch: Batch) -> Arrays:
         layers = len(self.workload.architecture.weights["router"].layers)
@@ -125,6 +147,7 @@ class Step:
         }
 
     def _accumulate(self, weights: Arrays, batch: Batch, sums: Arrays, totals: Arrays) -> tuple[Arrays, Arrays]:
+        lesson, batch = self._lesson(weights, batch)
         dropout_keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.workload.seed), batch.row)
 
         def loss(sums: Arrays) -> tuple[tuple[Array, Arrays], Arrays]:
@@ -132,7 +155,7 @@ class Step:
             x_BSD, routing, sums = model.hidden_states(
                 batch.tokens, batch.positions, batch.segments, sums, dropout_keys_B
             )
-            log_probs_BL, _, sums = model.log_probs(x_BSD, batch.tokens, batch.targets, sums, loss_is_their_sum)
+            log_probs_BL, _, sums = model.log_probs(x_BSD, batch.tokens, batch.targets, sums, loss_is_their_sum, lesson)
             added = self._totals(log_probs_BL, batch)
             if routing is None:
                 return (added["loss"], sums), added
@@ -162,17 +185,16 @@ class Step:
         stats = GradientStats(divisor, norm, is_usable, applied)
         return sums, jax.tree.map(jnp.zeros_like, totals), whole, stats, applied + is_usable
 
-    def _evaluate(self, weights: Arrays, batch: Batch) -> tuple[Arrays, Array]:
-        """The objective's sums, and each sequence's log-probability."""
-        model = self.model(weights)
+    def _evaluate(self, weights: Arrays, batch: Batch) -> Evaluation:
+        model, (lesson, batch) = self.model(weights), self._lesson(weights, batch)
         x_BSD, *_ = model.hidden_states(batch.tokens, batch.positions, batch.segments, {})
-        log_probs_BL, is_top_BL, _ = model.log_probs(x_BSD, batch.tokens, batch.targets, {}, False)
+        log_probs_BL, is_top_BL, _ = model.log_probs(x_BSD, batch.tokens, batch.targets, {}, False, lesson)
         judged_BL = batch.targets & (batch.segments % 2 == 1) if self.workload.counts_pairs else batch.targets
         counts = dict(zip(ACCURACY_COUNTS, (is_top_BL.sum(where=judged_BL), judged_BL.sum()), strict=True))
-        by_sequence = gather(sequence_sums(log_probs_BL, batch.segments), RULES["rows"])
+        both = gather(jnp.stack([sequence_sums(log_probs_BL, batch.segments), log_probs_BL]), RULES["rows"], axis=1)
         # One all-reduce, ordered after the layers'.
         totals, unravel = ravel_pytree(self._totals(log_probs_BL, batch) | counts)
-        return unravel(lax.psum(totals, RULES["rows"])), by_sequence
+        return Evaluation(unravel(lax.psum(totals, RULES["rows"])), *both)
 
     # The optimiser. It works on whole arrays: under `shard_map`, Muon would orthogonalise each shard by itself.
 
@@ -246,8 +268,9 @@ class Step:
 
     def resident(self) -> tuple[Any, ...]:
         """All that stays in memory between programs."""
-        copies = self.weights if self.offloaded else {name: self.weights[name] for name in self.workload.base_dtypes}
-        return self.masters, self.sums, self.batch, copies
+        copies = {name: x for name, x in self.weights.items() if self.offloaded or name not in self.masters}
+        reference = {name: self.weights[name] for name in self.masters if self.workload.holds_reference}
+        return self.masters, self.sums, self.batch, copies, reference
 
     def _on_each_device(self, function: Callable[..., Any], arguments: Any, results: Any, checked: bool = False) -> Any:
         specs = {"in_specs": _partitions(arguments), "out_specs": _partitions(results)}
@@ -290,6 +313,8 @@ class Step:
             programs["reduce"] = self._program(self._reduce, (*running, self.count), reduced, (0, 1), checked=True)
             programs |= {program: self._apply_program(names) for program, names in self.apply_groups.items()}
         if self.workload.evaluates:
-            by_sequence = self.rate.update(shape=self.batch.tokens.shape)
-            programs["evaluate"] = self._program(self._evaluate, (self.weights, self.batch), (self.scores, by_sequence))
+            column: Any = self.rate.update(shape=self.batch.tokens.shape)
+            programs["evaluate"] = self._program(
+                self._evaluate, (self.weights, self.batch), Evaluation(self.scores, column, column)
+            )
         return programs

@@ -30,6 +30,15 @@ class Workload:
     dither_seed: int | None = None  # None rounds master weights to the nearest value
     balance: float = 0.0  # the weight of a mixture's balancing loss
     counts_pairs: bool = False  # and not target tokens
+    is_weighted: bool = False  # its batches are `WeightedBatch`
+    holds_reference: bool = False  # a second copy of the master weights, as they started
+    temperature: float = 1.0  # of the logits
+    teacher: "Workload | None" = None
+    divergence_beta: float = 1.0  # from the teacher
+
+    @property
+    def models(self) -> "tuple[Workload, ...]":
+        return (self, self.teacher) if self.teacher else (self,)
 
     @functools.cached_property
     def specs(self) -> dict[str, WeightSpec]:

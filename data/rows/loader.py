@@ -14,18 +14,21 @@ from data.rows.packing import Rows
 PREFETCH = 4
 
 
-class RowSource(Protocol):
+class Readable(Protocol):
+    length: int
+
+    def read(self, rows: Iterable[int]) -> Iterable[list[Tokens]]: ...
+
+
+class RowSource(Readable, Protocol):
     """Rows that are packed from the token cache, or streamed from shards. Row n is a pure function of n."""
 
-    length: int
     per_epoch: int
     tokens: int  # in an epoch
     efficiency: float
 
     @property
     def version(self) -> int | str: ...
-
-    def read(self, rows: Iterable[int]) -> Iterable[list[Tokens]]: ...
 
 
 def load(
@@ -46,7 +49,7 @@ def load(
         batches.close()
 
 
-def assemble(rows: RowSource, references: np.ndarray | None, request: np.ndarray) -> Batch:
+def assemble(rows: Readable, references: np.ndarray | None, request: np.ndarray) -> Batch:
     """Each array has the request's shape, and then the length of a row."""
     shape = (*request.shape, rows.length)
     tokens, segments, positions = np.zeros((3, *shape), np.int32)

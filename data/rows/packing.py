@@ -70,6 +70,14 @@ class Rows:
         return np.argsort(lengths.astype(np.min_scalar_type(self.length)), kind="stable")
 
 
+def pack(lengths: np.ndarray, length: int) -> list[np.ndarray]:
+    """The indices of the sequences in each row."""
+    slots, sizes = _pack(lengths, length)
+    members = np.empty(len(lengths), int)
+    members[np.argsort(slots, kind="stable")] = np.argsort(lengths, kind="stable")
+    return np.split(members, np.cumsum(sizes))[:-1]
+
+
 def _pack_in_any_order(lengths: np.ndarray, length: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     copies = max(1, len(lengths) // SAMPLE)
     slots, sizes = [], []

@@ -6,10 +6,13 @@ from typing import Any
 from data.errors import BadExample, DataError
 from data.rows.tally import Place, Tally
 from data.settings import DataSettings, Source
+from data.sources.asking import example_prompt
 from data.sources.files import File, suffixes
 from data.sources.readers import read_records
 from data.sources.records import UNREAD_PART, RecordReader
 from data.text.drafts import Draft, Drafter, Notes
+from data.text.example import Tokenized
+from data.text.tokenizer import Tokenizer
 
 # After the first bad example we read on for a while, to report several at once.
 REPORTED_FAULTS = 8
@@ -17,7 +20,7 @@ RECORDS_AFTER_A_FAULT = 5_000
 
 
 def scan(files: list[File], source: Source, settings: DataSettings, drafter: Drafter, tally: Tally) -> Iterator[Draft]:
-    reader = RecordReader(source, "pairs" if settings.pairs else "answers")
+    reader = RecordReader(source, settings.use)
     must_fail, since_fault = settings.on_error == "fail", 0
     for place, record in _records(files, reader, source.documents, tally):
         tally.records += 1
@@ -25,6 +28,8 @@ def scan(files: list[File], source: Source, settings: DataSettings, drafter: Dra
         try:
             if (example := reader.read(record, notes)) is None:
                 tally.untrained += 1
+            elif settings.answer_room:
+                yield _with_room(example, settings, drafter.tokenizer)
             elif drafts := drafter.drafts(example, notes):
                 yield from drafts
             else:
@@ -41,6 +46,14 @@ def scan(files: list[File], source: Source, settings: DataSettings, drafter: Dra
     if since_fault:
         lines = tally.describe_faults([file.name for file in files], REPORTED_FAULTS)
         raise DataError("\n".join([*lines, "Mend the data, or leave bad examples out with data.on_error: skip."]))
+
+
+def _with_room(example: Any, settings: DataSettings, tokenizer: Tokenizer) -> Draft:
+    """A prompt and its longest answer, so that the length limit and the plan count that in."""
+    if tokenizer.eos_id is None:
+        raise DataError("the tokenizer has no EOS to end an answer. Name one in tokenizer.special_tokens.")
+    ids, room = example_prompt(example, tokenizer, settings.tools), settings.answer_room
+    return Draft(given=Tokenized(ids + [tokenizer.eos_id] * room, [False] * len(ids) + [True] * room))
 
 
 def _records(files: list[File], reader: RecordReader, documents: bool, tally: Tally) -> Iterator[tuple[Place, Any]]:

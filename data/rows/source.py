@@ -44,7 +44,7 @@ def list_source(source: Source) -> Listing:
 
 
 def own_system_prompts(files: list[File], source: Source, settings: DataSettings) -> set[str | None]:
-    return system_prompts(files, RecordReader(source, "pairs" if settings.pairs else "answers"), source.documents)
+    return system_prompts(files, RecordReader(source, settings.use), source.documents)
 
 
 def original_records(
@@ -53,7 +53,7 @@ def original_records(
     """The records from which the `wanted` sequences of an entry were made, each after its file and line."""
     numbers = np.delete(np.arange(entry.tally.records), entry.tally.left_out)[np.unique(entry.records[wanted])]
     source, chosen = listing.source, set(numbers.tolist())
-    reader = RecordReader(source, "pairs" if settings.pairs else "answers")
+    reader = RecordReader(source, settings.use)
     records = (
         (file, *each) for file in listing.files for each in read_records(file, reader.is_header, source.documents)
     )
@@ -66,6 +66,7 @@ def token_rules(source: Source, settings: DataSettings, tokenizer: Tokenizer) ->
     # Only when set, so that the keys of earlier entries stay.
     rules |= {"format": sorted(source.format.items())} if source.format else {}
     rules |= {"documents": True} if source.documents else {}
+    rules |= {name: value for name in ("labelled", "answer_room", "tools") if (value := getattr(settings, name))}
     return [sorted(source.fields.items()), rules, tokenizer.fingerprint]
 
 

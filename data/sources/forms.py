@@ -1,9 +1,8 @@
 """The forms that a record may have, and which of its columns each reads."""
 
 from collections.abc import Mapping
-from typing import Literal
 
-Use = Literal["answers", "pairs", "prompts"]
+from data.settings import Use
 
 FIELDS = ("messages", "tools", "system", "prompt", "response", "text", "chosen", "rejected")
 
@@ -50,6 +49,8 @@ FORMS: dict[Use, tuple[dict[str, str], ...]] = {
     ),
 }
 
+FORMS["labelled"] = tuple(form for form in FORMS["answers"] if form.keys() & {"messages", "prompt"})
+
 # Each has an entry for every token, and a token is trained if none is 0.
 MASKS = (
     *("assistant_masks", "assistant_mask", "assistant_tokens_mask", "completion_mask"),
@@ -91,7 +92,11 @@ def find_columns(
     for field, (beside, usual) in OPTIONAL.items():
         if field == "input" and mapped.get("prompt", "instruction") != "instruction":
             continue  # The user has said what the prompt is.
-        if field == "is_good" and (use != "answers" or columns.get("prompt", "prompt") != "prompt"):
+        if (
+            field == "is_good"
+            and use != "labelled"
+            and (use != "answers" or columns.get("prompt", "prompt") != "prompt")
+        ):
             usual = ("kto_tag",) * (use == "answers")  # Beside a question, a label is more likely its class.
         choices = [fields[field]] if field in fields else [name for name in usual if name not in taken]
         free = [name for name in choices if name in present and name not in columns.values()]

@@ -1,13 +1,14 @@
 """Turn a record into a chat, a text, ready-made ids or a pair, and note all of it that is not used."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from data.errors import BadExample, DataError
-from data.settings import Source
+from data.settings import Source, Use
 from data.sources.chats import read_chat, read_pair
-from data.sources.forms import ENVELOPES, FIELDS, Use, advice_on_unread, find_columns
+from data.sources.forms import ENVELOPES, FIELDS, advice_on_unread, find_columns
 from data.sources.masks import read_tokens
 from data.sources.padding import is_padded, without_nulls
 from data.sources.patterns import Pattern
@@ -18,6 +19,8 @@ from data.values import as_flag, brief, is_filled
 # Kinds of note. The unread ones are followed by a name.
 UNREAD = UNREAD_COLUMN, UNREAD_KEY, UNREAD_PART = "the unread column ", "the unread key ", "the unread part of a file "
 MARKED_BAD = "an answer labelled false, which is left out"
+ANSWER_FIELDS = ("response", "chosen", "rejected")
+SOLUTIONS = ("answer", "solution", "response", "completion", "output", "target", "label")
 
 
 class Layout(NamedTuple):
@@ -34,6 +37,12 @@ class RecordReader:
     def __init__(self, source: Source, use: Use) -> None:
         if unknown := {*source.fields, *source.format} - set(FIELDS):
             raise DataError(f"data.fields has no key {min(unknown)!r}. Its keys are {', '.join(FIELDS)}.")
+        self._answer_source = source
+        if use == "prompts":  # an answer is then a column like any other
+            asked = (
+                {k: x for k, x in each.items() if k not in ANSWER_FIELDS} for each in (source.fields, source.format)
+            )
+            source = Source(source.path, source.weight, *asked)  # type: ignore[arg-type]
         self._source, self._use = source, use
         # A field that is built counts as a column, under a name that no real one has in lower case.
         self._patterns = {f"FORMAT {field}": Pattern(field, text) for field, text in source.format.items()}
@@ -79,6 +88,19 @@ class RecordReader:
         notes.update((UNREAD_COLUMN + brief(columns[field]), "") for field in values if is_filled(values[field]))
         return example
 
+    def is_good(self, record: dict[str, Any]) -> bool:
+        """Of a labelled record that `read` has accepted."""
+        return bool(as_flag(record[(self._layout(tuple(record)).columns or {})["is_good"]]))
+
+    def answer(self, record: dict[str, Any]) -> Any:
+        """What a record that is read as a prompt gives as its answer, in a column, or None."""
+        cells = {name.strip().lower(): value for name, value in record.items()}
+        if text := self._answer_source.format.get("response"):
+            pattern = Pattern("response", text)
+            return pattern.fill({column: cells.get(column) for column in pattern.columns})
+        named = self._answer_source.fields.get("response", "").strip().lower()
+        return next((cells[name] for name in ([named] if named else SOLUTIONS) if cells.get(name) is not None), None)
+
     def _example(self, values: dict[str, Any], notes: dict[str, str]) -> Chat | Tokenized | Pair | None:
         """What is left in `values` afterwards was not read."""
         if "input_ids" in values:
@@ -88,7 +110,10 @@ class RecordReader:
                 "this is preference data, so set objective: dpo. To train on the chosen answers alone, "
                 "name their columns: data.fields: {prompt: ..., response: chosen}"
             )
-        if (is_good := as_flag(values.get("is_good"))) is not None:
+        if self._use == "labelled":
+            if as_flag(label := values.pop("is_good", None)) is None:
+                raise BadExample(f"objective: kto needs a label column that is true or false, not {brief(label)}")
+        elif (is_good := as_flag(values.get("is_good"))) is not None:
             del values["is_good"]
             if not is_good:
                 notes[MARKED_BAD] = "rename the label's column to train on it"
@@ -99,6 +124,8 @@ class RecordReader:
             values.update({field: without_nulls(value) for field, value in values.items() if isinstance(value, list)})
         keys: set[str] = set()
         example = read_pair(values, keys) if self._use == "pairs" else read_chat(values, keys)
+        if self._use == "labelled" and isinstance(example, Chat):  # the label is for the last answer
+            example = dataclasses.replace(example, prompt_turns=max(example.prompt_turns, len(example.messages) - 1))
         notes.update((UNREAD_KEY + brief(key), "") for key in sorted(keys))
         return example
 
@@ -111,6 +138,7 @@ class RecordReader:
         used = set(columns.values())
         used |= {present[each] for name in used & self._patterns.keys() for each in self._patterns[name].columns}
         unread = [(n, UNREAD_COLUMN + brief(n), advice_on_unread(n, columns)) for n in names if n not in used]
+        unread *= self._use != "prompts"  # reward functions get every column
         absent = [name for name in self._fields.values() if name not in present and name not in self._patterns]
         return Layout(present, columns, envelopes, unread, absent)
 
@@ -122,7 +150,7 @@ class RecordReader:
         if layout.absent:
             return f"data.format names the column {brief(layout.absent[0])}, which the example lacks; {found}"
         if self._use == "prompts":
-            return f"the example has no prompt; {found}. Name one of them prompt or messages"
+            return f"the example has no prompt; {found}. Name one of them prompt or messages, or set data.fields: {{prompt: ...}}"
         if self._use == "pairs":
             return (
                 f"objective: dpo needs a chosen and a rejected answer; {found}. Set objective: sft, or say "

@@ -47,7 +47,7 @@ def _is_blank(message: Message) -> bool:
 
 class Drafter:
     def __init__(self, settings: DataSettings, tokenizer: Tokenizer) -> None:
-        self._settings, self._tokenizer = settings, tokenizer
+        self._settings, self.tokenizer = settings, tokenizer
         self._special = any_of(token.content for token in tokenizer.added.values() if token.special)
 
     def drafts(self, example: Chat | Tokenized | Pair | str, notes: Notes) -> list[Draft]:
@@ -62,7 +62,7 @@ class Drafter:
             has_answer = any(not _is_blank(m) for m in example.messages if trains_all or m["role"] == "assistant")
             return self._draft_chat(example, notes) if has_answer else None
         if isinstance(example, Tokenized):
-            self._tokenizer.check_ids(example.ids)
+            self.tokenizer.check_ids(example.ids)
             return Draft(given=example) if example.ids else None
         return self._draft_text(example) if example.strip() else None
 
@@ -82,29 +82,29 @@ class Drafter:
         return [chosen, rejected]
 
     def _draft_text(self, text: str) -> Draft:
-        if self._tokenizer.eos_id is None:
+        if self.tokenizer.eos_id is None:
             raise DataError("the tokenizer has no EOS to end a text. Name one in tokenizer.special_tokens.")
         check_text(text)
-        text = self._tokenizer.respell(text)
+        text = self.tokenizer.respell(text)
         return Draft(text, needs_eos=not text.rstrip().endswith(self._text_stops))
 
     @functools.cached_property
     def _text_stops(self) -> tuple[str, ...]:
         """EOS, and the tokens that end the turns of a chat that was rendered beforehand."""
-        tokenizer, stops = self._tokenizer, {self._tokenizer.roles["eos_token"]}
+        tokenizer, stops = self.tokenizer, {self.tokenizer.roles["eos_token"]}
         for has_calls in (False, True):
             with contextlib.suppress(DataError):  # A text needs no template.
                 stops |= tokenizer.finder(tokenizer.template(has_tools=has_calls)).layout.final_stops(has_calls)
         return tuple(stops & {token.content for token in tokenizer.added.values()})
 
     def _draft_chat(self, chat: Chat, notes: Notes) -> Draft:
-        if len(messages := self._tokenizer.with_system(chat.messages)) > len(chat.messages):
+        if len(messages := self.tokenizer.with_system(chat.messages)) > len(chat.messages):
             muted = frozenset(index + 1 for index in chat.muted)
             chat = replace(chat, messages=messages, muted=muted, prompt_turns=chat.prompt_turns + 1)
-        messages, tools = self._tokenizer.respell([chat.messages, chat.tools])
+        messages, tools = self.tokenizer.respell([chat.messages, chat.tools])
         trains_all = self._settings.loss_on == "all"
-        template = self._tokenizer.template(has_tools=bool(tools), variables=chat.variables)
-        finder = self._tokenizer.finder(template)
+        template = self.tokenizer.template(has_tools=bool(tools), variables=chat.variables)
+        finder = self.tokenizer.finder(template)
         finder.check_tool_support(messages, tools)
         faults = doubts(messages, tools)
         if faults and self._settings.check_tools == "strict":
@@ -126,7 +126,7 @@ class Drafter:
         if self._settings.loss_on == "last":
             answers = [turn for turn in answers if turn.message == answers[-1].message]
         trained = [turn for turn in answers if turn.message not in chat.muted]
-        notes.update(unseen_context(finder.layout, self._tokenizer.encode, served, tools, text, trained))
+        notes.update(unseen_context(finder.layout, self.tokenizer.encode, served, tools, text, trained))
         return Draft(text, None, True, trained, [turn for turn in turns if turn.message in chat.muted])
 
     def _oddities(self, messages: list[Any], tools: list[Any], text: str, turns: list[Turn]) -> Notes:
@@ -149,13 +149,13 @@ class Drafter:
                 found["reasoning, or text beside a call, that the template leaves out"] = place
             if len(spans) > 1:
                 found["text beside a call, which the template writes after the tool's reply"] = place
-            if (stop := spans[0].stop) and self._tokenizer.backend.token_to_id(stop) is None:
+            if (stop := spans[0].stop) and self.tokenizer.backend.token_to_id(stop) is None:
                 found["turns that end in several tokens; add the ending in tokenizer.special_tokens"] = stop
         return found
 
     def chat_targets(self, draft: Draft, encoding: Encoding) -> tuple[np.ndarray, list[int]]:
         """Which tokens are trained, and the tokens at which generation must stop to end the trained turns."""
-        ids, added = encoding.ids, self._tokenizer.added
+        ids, added = encoding.ids, self.tokenizer.added
         indices = range(len(ids))
         place: Callable[[int], Any] = encoding.token_to_chars  # Cheaper than listing every token's offsets.
 

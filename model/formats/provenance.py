@@ -22,8 +22,12 @@ SETTINGS = {
     "batch": "length global_rows packing",
     "optimizer": "name learning_rate schedule final_share warmup_steps weight_decay b1 b2 eps clip_norm",
     "lora": "rank alpha targets layers dropout also_train quantize",
-    "dpo": "beta",
+    "dpo": "beta loss sft_weight gamma",
+    "kto": "beta",
+    "distill": "answers beta temperature max_new_tokens quantize",
+    "grpo": "prompts group max_new_tokens temperature beta iterations loss scale_rewards",
 }
+METHOD_SECTIONS = ("dpo", "kto", "distill", "grpo")
 LONGEST_LINEAGE = 32
 
 
@@ -53,7 +57,9 @@ def shown_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key, from a resolved configuration in JSON's types."""
     shown = {name: config.get(name) for name in ("objective", "seed")}
     for section, names in SETTINGS.items():
-        if isinstance(values := config.get(section), dict) and (section != "dpo" or shown["objective"] == "dpo"):
+        if isinstance(values := config.get(section), dict) and (
+            section not in METHOD_SECTIONS or section == shown["objective"]
+        ):
             shown |= {f"{section}.{name}": values.get(name) for name in names.split()}
     return {name: value for name, value in shown.items() if value not in (None, [])}
 

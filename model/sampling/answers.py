@@ -15,6 +15,7 @@ class Answer:
     key: np.ndarray  # of its draws
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)  # the model's own, before any setting of `Sampling`
+    entropies: list[float] = field(default_factory=list)  # the same
     stopped: bool = False  # its last id is a stop token
 
     @property

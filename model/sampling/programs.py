@@ -60,8 +60,8 @@ def copy(cache: Cache, sources_B: Array) -> Cache:
 
 def decode(
     sampling: Sampling, stop_ids: tuple[int, ...], model: Decoder, cache: Cache, start: Sequences, steps: Array
-) -> tuple[Cache, tuple[Array, Array]]:
-    """The new tokens of all shards, as (B, U) with -1 after a sequence's end, and their log-probabilities."""
+) -> tuple[Cache, tuple[Array, ...]]:
+    """The new tokens of all shards, as (B, U) with -1 after a sequence's end, their log-probabilities and entropies."""
     architecture, slots_B = model.architecture, jnp.arange(len(start.known_B))
 
     def any_is_live(now: Sequences) -> Array:
@@ -69,7 +69,7 @@ def decode(
         return lax.pmax((now.end_B - now.known_B).max(), VOCAB_AXES) > 0
 
     def one_step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        _, step, cache, now, (tokens_BU, log_probs_BU) = state
+        _, step, cache, now, found = state
         is_live_B = now.known_B < now.end_B
         last_B = now.ids_BC[slots_B, now.known_B - 1].clip(0)
         x, cache = _through_layers(model, cache, Tokens(last_B, jnp.where(is_live_B, now.known_B - 1, -1), now.known_B))
@@ -78,21 +78,22 @@ def decode(
         logits_BV = own_part(gather(logits, VOCAB_AXES, axis=1), RULES["fsdp"])[:, : architecture.vocab_size]
         keys_B = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(now.keys_B2, impl="threefry2x32"), now.known_B)
         chosen_B = sampling.choose(logits_BV, now.ids_BC, keys_B)
-        log_probs_B = logits_BV[slots_B, chosen_B] - jax.nn.logsumexp(logits_BV, axis=1)
+        log_probs_BV = jax.nn.log_softmax(logits_BV)
+        measures_B = log_probs_BV[slots_B, chosen_B], -(jnp.exp(log_probs_BV) * log_probs_BV).sum(1)
         tokens_B = jnp.where(is_live_B, chosen_B, -1)
         now = now._replace(
             ids_BC=now.ids_BC.at[slots_B, now.known_B].set(tokens_B, mode="drop"),
             known_B=now.known_B + is_live_B,
             end_B=jnp.where(jnp.isin(tokens_B, jnp.array(stop_ids, jnp.int32)), 0, now.end_B),
         )
-        found = (tokens_BU.at[:, step].set(tokens_B), log_probs_BU.at[:, step].set(log_probs_B))
+        found = found.at[..., step].set(jnp.stack([tokens_B, *(x.view(jnp.int32) for x in measures_B)]))
         return any_is_live(now) & (step + 1 < steps[0]), step + 1, cache, now, found
 
-    shape = (len(slots_B), MOST_STEPS)
-    first = (any_is_live(start), jnp.int32(0), cache, start, (jnp.full(shape, -1, jnp.int32), jnp.zeros(shape)))
-    _, _, cache, _, (tokens_BU, log_probs_BU) = lax.while_loop(lambda state: state[0], one_step, first)
-    both = gather(jnp.stack([tokens_BU, log_probs_BU.view(jnp.int32)]), RULES["rows"], axis=1)
-    return cache, (both[0], both[1].view(jnp.float32))
+    # The results travel as the bits of one array, and so in one collective.
+    first = (any_is_live(start), jnp.int32(0), cache, start, jnp.full((3, len(slots_B), MOST_STEPS), -1, jnp.int32))
+    _, _, cache, _, found = lax.while_loop(lambda state: state[0], one_step, first)
+    found = gather(found, RULES["rows"], axis=1)
+    return cache, (found[0], *found[1:].view(jnp.float32))
 
 
 def _jitted(function: Callable[..., Any], outputs: Any) -> Any:

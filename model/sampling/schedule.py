@@ -123,11 +123,12 @@ class Schedule:
             known[place], end[place] = answer.length, self._end(answer)
         inputs = (now, np.full((shape[0], 1), steps, np.int32))
         self._cache, found = self._programs.call("decode", self._model, self._cache, *inputs)
-        tokens, log_probs = (np.asarray(x).reshape(*shape, -1) for x in found)
+        tokens, log_probs, entropies = (np.asarray(x).reshape(*shape, -1) for x in found)
         for place, answer in held.items():
             is_new = tokens[place] >= 0
             answer.ids += tokens[place][is_new].tolist()
             answer.log_probs += log_probs[place][is_new].tolist()
+            answer.entropies += entropies[place][is_new].tolist()
             answer.stopped = answer.ids[-1] in self._programs.stop_ids
             if answer.stopped or answer.length == end[place]:
                 self._slots[place[0]][place[1]] = None

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data.prompts import prompt_ids
 from data.rows.survey import has_reasoning
+from data.sources.asking import prompt_ids
 from data.text.tokenizer import load_tokenizer
 from tests.data.support import (
     TOOLS,

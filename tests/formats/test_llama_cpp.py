@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from data.prompts import prompt_ids
+from data.sources.asking import prompt_ids
 from data.text.tokenizer import load_tokenizer
 from tests.data.support import published, sentencepiece_model, user
 from tests.formats.support import tiny, write_model

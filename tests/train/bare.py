@@ -6,7 +6,7 @@ from data.rows.batch import Batch
 from model.sharding import MeshShape
 from tests.model.support import mesh_of
 from train.config.schema import OptimizerConfig
-from train.feed import MicroBatches
+from train.feeds.stored import MicroBatches
 from train.layout import Layout
 from train.learner import Learner, frozen_weights, starting_masters
 from train.objectives import next_token_loss

@@ -12,7 +12,7 @@ from model.dithering import dithered_whole
 from model.sampling import extend
 from model.sampling.answers import Answer
 from model.sampling.choice import Sampling
-from model.sampling.programs import Programs
+from model.sampling.programs import RUN, Programs
 from model.sharding import MESH_AXES, abstract_weight
 from train.plan.chips import Chip
 from train.plan.flags import sampling_options
@@ -43,6 +43,18 @@ class Answerer:
         workload = self._step.workload
         execution = dataclasses.replace(self._step.execution, fuse_projections=False)
         return Decoder(workload.architecture, weights, self._mesh, execution, workload.adapter)
+
+    def working_bytes(self) -> float:
+        """The compiler's figure, for the largest of the programs."""
+        size, weights = self.plan.size, {name: self._step.weights[name] for name in self._names}
+        largest = [
+            self.programs.compiled("read", size.prompt_chunk // RUN),
+            self.programs.compiled("decode", size.slots),
+        ]
+        copying = self._copied.lower(weights).compile().memory_analysis().temp_size_in_bytes if weights else 0
+        return max(
+            copying - self.plan.memory["the cache"], *(each.memory_analysis().temp_size_in_bytes for each in largest)
+        )
 
     def extend(self, weights: Arrays, answers: Sequence[Answer], progress: Callable[[], None]) -> None:
         copies = self._copied({name: weights[name] for name in self._names})

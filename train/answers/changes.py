@@ -26,14 +26,28 @@ def _prompt(prompt: list[dict[str, Any]] | str) -> str:
     return "\n".join(f"{each['role']}: " * (len(turns) > 1) + _said(each) for each in turns)
 
 
-def _table(title: str, labels: Sequence[str], rows: Sequence[Sequence[ScoredAnswer]], name: str) -> dict[str, Table]:
-    def answer(each: ScoredAnswer) -> str:
-        text = _said(reply_message(each.answer))
-        cut = " […]" * (not each.stopped or len(text) > MOST_CHARACTERS)
-        return text[:MOST_CHARACTERS] + cut + f"\n[{name} {each.scores[name]:.4g}]" * (each.scores[name] not in (0, 1))
+def _answer(each: ScoredAnswer, name: str, always_scored: bool = False) -> str:
+    text, score = _said(reply_message(each.answer)), each.scores[name]
+    cut = " […]" * (not each.stopped or len(text) > MOST_CHARACTERS)
+    return text[:MOST_CHARACTERS] + cut + f"\n[{name} {score:.4g}]" * (always_scored or score not in (0, 1))
 
+
+def best_and_worst(by_step: dict[int, list[ScoredAnswer]]) -> dict[str, Table]:
+    rows = [
+        [f"Update {step}\n{_prompt(both[0].prompt)[-MOST_CHARACTERS:]}", *(_answer(x, "reward", True) for x in both)]
+        for step, both in by_step.items()
+        if both
+    ]
+    return {"The best and the worst answer of a group, over time": [["Prompt", "Best", "Worst"], *rows]}
+
+
+def _table(title: str, labels: Sequence[str], rows: Sequence[Sequence[ScoredAnswer]], name: str) -> dict[str, Table]:
     cells = [
-        [_prompt(row[0].prompt)[-MOST_CHARACTERS:], *map(answer, row), _said(row[0].expected or {"content": ""})]
+        [
+            _prompt(row[0].prompt)[-MOST_CHARACTERS:],
+            *(_answer(x, name) for x in row),
+            _said(row[0].expected or {"content": ""}),
+        ]
         for row in rows[:MOST_ROWS]
     ]
     shown = f", of which the first {MOST_ROWS}" * (len(rows) > MOST_ROWS)

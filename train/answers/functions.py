@@ -17,12 +17,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from data.questions import Question, reply_message
-from data.text.messages import Message
-from data.text.tokenizer import Tokenizer
-from model.sampling.answers import Answer
+from data.questions import Question
 from train.answers.matches import MATCHES
+from train.answers.reply import Reply
+from train.console import working
 from train.errors import ConfigError
+from train.hosts.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -30,21 +30,11 @@ Value = float | None  # None where the score does not apply
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
 
-class Reply(NamedTuple):
-    question: Question
-    ids: list[int]
-    text: str  # without its stop token
-    message: Message  # that text, parsed
-    completion: list[Message] | str  # as TRL gives it to a function
-
-
-def reply_to(question: Question, answer: Answer, tokenizer: Tokenizer) -> Reply:
-    """As in TRL, a completion has no special tokens, and is parsed only if it calls a tool."""
-    ids = answer.ids[: len(answer.ids) - answer.stopped]
-    text, plain = tokenizer.decode(ids), tokenizer.plain_text(ids)
-    message = reply_message(text)
-    said = message if "tool_calls" in message else {"role": "assistant", "content": plain}
-    return Reply(question, answer.ids, text, message, plain if isinstance(question.prompt, str) else [said])
+def awaited(result: Any) -> Any:
+    if not inspect.iscoroutine(result):
+        return result
+    with ThreadPoolExecutor(1) as pool:  # a notebook's own thread already runs a loop
+        return pool.submit(asyncio.run, result).result()
 
 
 class Score(NamedTuple):
@@ -61,9 +51,8 @@ class Score(NamedTuple):
                 )
             return
         try:
-            inspect.signature(self.function).bind(
-                **self._arguments([Reply(x, [], "", {}, "") for x in questions], None)
-            )
+            names = {*ALWAYS_GIVEN, *(name for question in questions for name in question.columns)}
+            inspect.signature(self.function).bind(**self._taken(dict.fromkeys(names)))
         except TypeError as error:
             columns = dict.fromkeys(name for question in questions for name in question.columns)
             raise ConfigError(
@@ -72,27 +61,26 @@ class Score(NamedTuple):
             ) from None
 
     def _arguments(self, replies: Sequence[Reply], state: Any) -> dict[str, Any]:
-        assert self.function
         names = dict.fromkeys(name for reply in replies for name in reply.question.columns)
         given: dict[str, Any] = {name: [reply.question.columns.get(name) for reply in replies] for name in names}
         own = (
             [reply.question.prompt for reply in replies],
             [reply.completion for reply in replies],
-            [reply.ids for reply in replies],
+            [reply.answer.ids for reply in replies],
             state,
             *[_not_logged] * 2,
         )
-        given |= zip(ALWAYS_GIVEN, own, strict=True)
+        return self._taken(given | dict(zip(ALWAYS_GIVEN, own, strict=True)))
+
+    def _taken(self, given: dict[str, Any]) -> dict[str, Any]:
+        assert self.function
         taken = inspect.signature(self.function).parameters
         takes_all = any(each.kind == each.VAR_KEYWORD for each in taken.values())
         return {name: value for name, value in given.items() if takes_all or name in taken}
 
     def _call(self, arguments: dict[str, Any], count: int) -> list[Value]:
         assert self.function
-        found = self.function(**copy.deepcopy(arguments))  # it may change what it is given
-        if inspect.iscoroutine(found):
-            with ThreadPoolExecutor(1) as pool:  # a notebook's own thread already runs a loop
-                found = pool.submit(asyncio.run, found).result()
+        found = awaited(self.function(**copy.deepcopy(arguments)))  # it may change what it is given
         values = found.tolist() if hasattr(found, "tolist") else found
         if not isinstance(values, list | tuple) or len(values) != count:
             raise ValueError(f"it returned {reprlib.repr(found)}, not a list with a number for each completion")
@@ -136,6 +124,14 @@ def _as_value(given: Any) -> Value:
     return None if number is None else float(number)
 
 
+def values_of(
+    scores: Sequence[Score], replies: Sequence[Reply], cluster: Cluster, position: tuple[int, int]
+) -> dict[str, list[Value]]:
+    """On every host. Only the first calls the functions, which may be costly or differ from call to call."""
+    with working("scoring the answers"):
+        return cluster.share({score.name: score(replies, *position) for score in scores if cluster.is_first})[0]
+
+
 def mean(values: Sequence[Value]) -> Value:
     known = [value for value in values if value is not None]
     return math.fsum(known) / len(known) if known else None
@@ -177,7 +173,7 @@ def load_scores(key: str, given: Sequence[str | Callable[..., Any]]) -> list[Sco
         return Score(name, function)
 
     scores = list(map(load, given))
-    names = ["loss", "token_accuracy", "reward_margin", "reward_accuracy", *(score.name for score in scores)]
+    names = ["loss", "token_accuracy", "std", "reward_margin", "reward_accuracy", *(score.name for score in scores)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ConfigError(f"{key}: two metrics would be named {repeated[0]}. Rename or remove one.")
     return scores

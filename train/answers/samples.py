@@ -34,15 +34,15 @@ class StoredSamples(BaseModel):
 def _questions(inputs: Inputs, count: int) -> list[Question]:
     """The ids before an example's first answer, and that answer. A plain text is cut after its opening."""
     found: list[Question] = []
-    examples = inputs.corpus.eval
+    examples, has_answers = inputs.corpus.eval, not inputs.corpus.settings.answer_room
     for (ids, targets), *_ in itertools.islice(examples.in_order(), EXAMPLES_SEARCHED) if examples else ():
-        is_chat = bool(targets.argmax() > 1)
+        is_chat = bool(targets.argmax() > 1) or not has_answers
         start = int(targets.argmax()) if is_chat else min(TEXT_PROMPT, len(ids) - 1)
         end = start + int(np.append(targets[start:], False).argmin())
         if len(found) == count:
             break
         if start <= LONGEST_PROMPT:
-            found.append(Question(ids[:start].tolist(), ids[start:end].tolist(), is_chat))
+            found.append(Question(ids[:start].tolist(), ids[start:end].tolist() * has_answers, is_chat and has_answers))
     return found
 
 

@@ -13,7 +13,7 @@ from train.errors import warning_on_failure
 
 log = logging.getLogger(__name__)
 
-FOLDER = "answers"
+FOLDER, SAMPLED = "answers", "sampled_"  # the second starts the names of the files that hold training answers
 
 
 class ScoredAnswer(BaseModel):
@@ -37,7 +37,7 @@ def write_answers(path: epath.Path, answers: Sequence[ScoredAnswer]) -> None:
         write_whole(path, lines.encode(errors="backslashreplace"))
 
 
-def read_answers(output: epath.Path, step: int) -> list[ScoredAnswer]:
+def read_answers(output: epath.Path, step: int | str) -> list[ScoredAnswer]:
     path = answers_file(output, step)
     try:
         return [ScoredAnswer.model_validate_json(line) for line in path.read_bytes().splitlines()]
@@ -52,5 +52,13 @@ def remove_answers_after(output: epath.Path, step: int) -> None:
     """They came from updates that a resume or a rollback has undone."""
     with warning_on_failure("The answers of undone updates could not be removed"):
         for name in file_names(output / FOLDER):
-            if (moment := name.removesuffix(".jsonl")).isdecimal() and int(moment) > step:
-                answers_file(output, moment).unlink()
+            if (number := name.removesuffix(".jsonl").removeprefix(SAMPLED)).isdecimal() and int(number) > step:
+                (output / FOLDER / name).unlink()
+
+
+def sampled_answers(output: epath.Path) -> dict[int, list[ScoredAnswer]]:
+    """By update, in order."""
+    numbers = (
+        name.removeprefix(SAMPLED).removesuffix(".jsonl") for name in file_names(output / FOLDER) if SAMPLED in name
+    )
+    return {step: read_answers(output, f"{SAMPLED}{step}") for step in sorted(map(int, filter(str.isdecimal, numbers)))}

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import statistics
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,7 +32,6 @@ from train.output.metrics import held_out_values, read_metrics, with_speed
 log = logging.getLogger(__name__)
 
 NEVER_COMPARED = ("output", "cache")
-CONTENTS = ("data", "tokenizer", "custom objective", "custom optimiser")
 
 
 class PastRun(NamedTuple):
@@ -45,14 +45,16 @@ class PastRun(NamedTuple):
     @property
     def shown_step(self) -> int:
         """The update that it exported, or else its last evaluation."""
-        evaluated = held_out_values(self.lines).get("loss", {})
+        evaluated = {step for each in held_out_values(self.lines).values() for step in each}
         return step if (step := (self.record.exported or {}).get("step")) in evaluated else max(evaluated, default=0)
 
     def settings(self) -> dict[str, Any]:
         found = {name: value for name, value in self.config.flat().items() if name not in NEVER_COMPARED}
         found.pop("lora", None)  # its keys say whether it is set
-        contents = ((name, self.record.contents.get(name)) for name in CONTENTS)
-        return found | {f"{name} fingerprint": str(value)[:8] for name, value in contents if value}
+        contents = self.record.contents.items()
+        return found | {
+            f"{name} fingerprint": f"{zlib.crc32(json.dumps(value).encode()):08x}" for name, value in contents if value
+        }
 
     def results(self) -> dict[str, Any]:
         updates = [line for line in self.lines if "seconds" in line]
@@ -67,6 +69,8 @@ class PastRun(NamedTuple):
             "wall_seconds": round(self.progress.seconds) or None,
             "loss": statistics.fmean(losses) if losses else None,
         }
+        rewards = [line["reward"] for line in updates if line.get("reward") is not None][-LAST_UPDATES:]
+        found |= {"reward": statistics.fmean(rewards)} if rewards else {}
         for name, values in held_out_values(self.lines).items():
             moments = {"_before": 0, "_at_best": best, "": max(values)}
             found |= {f"eval_{name}{suffix}": values.get(step) for suffix, step in moments.items()}  # type: ignore[arg-type]
@@ -107,7 +111,7 @@ def _table(title: str, names: Sequence[str], rows: dict[str, list[Any]]) -> Tabl
 
 def _page(runs: Sequence[PastRun], tables: list[Table], notes: list[str]) -> bytes:
     held_out = dict.fromkeys(f"eval_{name}" for run in runs for name in held_out_values(run.lines))
-    curves = {name: name for name in (*held_out, "loss", "learning_rate")} | {"tokens a second": "speed"}
+    curves = {name: name for name in (*held_out, "reward", "loss", "learning_rate")} | {"tokens a second": "speed"}
     charts = [
         each
         for title, name in curves.items()
@@ -116,7 +120,7 @@ def _page(runs: Sequence[PastRun], tables: list[Table], notes: list[str]) -> byt
     (first, before), *others = ((run, read_answers(run.folder, run.shown_step)) for run in runs)
     answers: dict[str, Table] = {}
     for run, after in others:
-        changes = changed_answers(before, after, (first.name, run.name), first.config.eval.metric[len("eval_") :])
+        changes = changed_answers(before, after, (first.name, run.name), first.config.best_metric[len("eval_") :])
         answers |= {f"From {first.name} to {run.name}. {title}": rows for title, rows in changes.items()}
     return page(name=" · ".join(run.name for run in runs), notes=notes, figures=tables, charts=charts, answers=answers)
 

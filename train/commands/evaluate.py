@@ -5,29 +5,35 @@ import dataclasses
 import datetime
 import logging
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from data.errors import DataError
+from data.questions import held_out_questions
 from model.formats.peft import open_adapter
 from model.lora import NOTHING_TRAINED, Adapter
 from model.weights import Reader
-from train.answers.functions import load_scores
+from train.answers.planning import greedy_answerer, training_answerer
+from train.answers.rollouts import Rollouts
 from train.answers.saved import answers_file
-from train.answers.scoring import greedy_answerer, prepare_scoring
+from train.answers.scoring import prepare_scoring
+from train.answers.tools import tool_schemas
 from train.commands.reference import frozen_model, reference_model, score
 from train.config.schema import Config
 from train.console import say
 from train.errors import ConfigError
-from train.feed import one_pass
+from train.feeds.sampled import OwnAnswers
+from train.feeds.stored import one_pass
 from train.hosts.process import cache_programs
 from train.inputs.prepare import Inputs, cache_folder, open_reference, open_source, output_folder, prepare_inputs
+from train.learner import teacher_weights
 from train.output.held_out import FOLDER, kept_sources
 from train.output.references import References, read_references
 from train.output.resume import read_record
 from train.plan.allocation import start_allocation
+from train.run import Custom
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +48,7 @@ def _stored_adapter(config: Config, inputs: Inputs) -> tuple[Adapter, tuple[Adap
     return dataclasses.replace(stored.adapter, quantize=config.lora.quantize), (stored.adapter, stored.read)
 
 
-def _inputs(config: Config, output: epath.Path) -> Inputs:
+def _inputs(config: Config, output: epath.Path, tools: tuple[Any, ...]) -> Inputs:
     is_share, model = isinstance(config.data.eval, float), open_source(config)
     is_kept = is_share and (output / FOLDER).exists()
     record = read_record(output) if is_kept or config.method.has_reference else None
@@ -51,27 +57,31 @@ def _inputs(config: Config, output: epath.Path) -> Inputs:
     def from_files(sources: Any) -> Inputs:
         """The training data is not needed."""
         only = config.replace({"data.train": sources, "data.eval": sources})
-        return prepare_inputs(only, *model, date, publish=False, reads_shards=False)
+        return prepare_inputs(only, *model, date, publish=False, reads_shards=False, tools=tools)
 
     if not is_share:
         return from_files(config.data.eval)
     kept = kept_sources(output, record, config) if record else []
     with contextlib.suppress(*[DataError] * bool(kept)):
-        inputs = prepare_inputs(config, *model, date, publish=False)
+        inputs = prepare_inputs(config, *model, date, publish=False, tools=tools)
         if not (record and kept) or inputs.corpus.fingerprint == record.contents["data"]:
             return inputs
     say(f"data.eval={config.data.eval} would not give the run's held-out examples now, so its own copy is used.")
     return from_files(kept)
 
 
-def evaluate(config: Config, more_scores: Sequence[str | Callable[..., Any]] = ()) -> dict[str, Any]:
+def evaluate(config: Config, custom: Custom) -> dict[str, Any]:
     if config.data.eval is None:
         raise ConfigError("data.eval is not set. Name the held-out data, or a fraction of data.train such as 0.05.")
-    scores = load_scores("eval.scores", [*config.eval.scores, *more_scores])
+    if config.objective == "kto":
+        raise ConfigError(
+            "KTO's held-out loss is against the run's starting model, so only the run measures it. See its metrics.jsonl."
+        )
+    scores, rewards = custom.functions(config)
     allocation, output = start_allocation(config.run.stall_timeout), output_folder(config)
     with allocation.stage("preparing the model and the data", on_cpu=True):
-        inputs = _inputs(config, output)
-        reference, scoring = open_reference(config, inputs), prepare_scoring(config, scores, inputs)
+        inputs = _inputs(config, output, tool_schemas(custom.tools))
+        reference, scoring = open_reference(config, inputs), prepare_scoring(config, scores, rewards, inputs)
         adapter, earlier = _stored_adapter(config, inputs)
     rows = inputs.eval_rows
     assert rows
@@ -95,6 +105,7 @@ def evaluate(config: Config, more_scores: Sequence[str | Callable[..., Any]] = (
                 f"The reference scores in {output} are damaged. Name the model that gave them as dpo.reference."
             )
         model, plan = frozen_model(config, inputs, inputs.stored, allocation, rows.per_epoch, adapter, earlier)
+        model.weights |= teacher_weights(model.step, reference)
         answerer = greedy_answerer(plan, inputs, scoring, [])
     with allocation.stage("evaluating") as watchdog:
         if known and (unknown := known.unknown_rows(rows.per_epoch)):
@@ -103,11 +114,19 @@ def evaluate(config: Config, more_scores: Sequence[str | Callable[..., Any]] = (
                 config.output,
             )
             score(known, model, unknown, watchdog.progress)
-        results = model.evaluate(one_pass(rows, model.step, known.values if known else None), watchdog.progress)
+        rollouts, batches = Rollouts(inputs.tokenizer, allocation.cluster, custom.tools), None
+        if not config.method.samples:
+            batches = one_pass(rows, model.step, known.values if known else None)
+        elif not rewards:
+            asked = held_out_questions(inputs.corpus, inputs.tokenizer, config.eval.prompts)
+            explorer = training_answerer(config, plan, inputs, len(asked))
+            feed = OwnAnswers(config, rollouts, explorer, None, None, np.zeros(1, int), asked)
+            batches = feed.held_out(model, watchdog.progress)
+        results = model.evaluate(batches or (), watchdog.progress)
         if scoring and answerer:
             file = answers_file(output, "eval")
-            results |= scoring.run(answerer, model.weights, allocation.cluster, file, watchdog.progress)
+            results |= scoring.run(rollouts, answerer, model.weights, file, watchdog.progress)
             say(f"The answers are in {file}.")
-    if not math.isfinite(results["eval_loss"]):
+    if not math.isfinite(results.get("eval_loss", 0)):
         log.warning("The loss is not finite. The model's weights may be damaged.")
     return results

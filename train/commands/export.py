@@ -63,7 +63,7 @@ def _provenance(run: Run) -> provenance.Provenance:
             if each
         },
         reasoning=has_reasoning(corpus.train.spread(EXAMPLES_SEARCHED), run.inputs.tokenizer)
-        if corpus.systems
+        if corpus.systems and not run.config.method.samples
         else None,
     )
 
@@ -83,7 +83,7 @@ def export(run: Run, progress: Progress, files: Path) -> None:
         checksums |= {f"{name}/{file}": of_weights.get(file) or file_checksum(folder / file) for file in own_files}
     facts = export_facts(run, step, progress.step, best)
     run.record.model_copy(update={"exported": facts, "exported_files": checksums}).write(run.output)
-    best_one = f"best model, of update {step} with {run.config.eval.metric} {best.value:.4g},"
+    best_one = f"best model, of update {step} with {run.config.best_metric} {best.value:.4g},"
     where = " and ".join(str(run.output / name) for name in settings.formats) or checkpoint
     which = best_one if settings.checkpoint == "best" and best.step else "model"
     say(f"{_ending(run, progress)}. The {which} is in {where}.")

@@ -14,8 +14,9 @@ import jax
 import numpy as np
 
 from data.errors import DataError
-from data.prompts import prompt_ids, read_prompts
+from data.prompts import read_prompts
 from data.settings import Source
+from data.sources.asking import prompt_ids
 from data.text.replies import parse_reply
 from data.text.tokenizer import Tokenizer
 from model.decoder import Decoder

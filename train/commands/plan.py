@@ -12,9 +12,11 @@ from data.values import counted
 from model.architecture import Architecture
 from model.errors import ModelError
 from model.formats.stored import StoredModel
+from model.sampling.choice import Sampling
+from train.answers.answerer import Answerer
 from train.config.load import SHIPPED, read_settings
 from train.config.schema import Config
-from train.config.updates import Updates, as_schedule, stated_rows
+from train.config.updates import Updates, as_schedule, stated_rows, trained_rows
 from train.console import duration, inert, say, working
 from train.errors import ConfigError
 from train.inputs.duration import known_updates
@@ -25,7 +27,7 @@ from train.plan.chips import GIB
 from train.plan.cost import model_flops
 from train.plan.planner import Plan, make_plan, refusal
 from train.plan.sampling import NO_ROOM, Demand, SamplingPlan, held_by, plan_sampling
-from train.plan.search import MARGIN, candidates, kernels_for
+from train.plan.search import MARGIN, candidates, kernels_for, usable_bytes
 from train.plan.targets import compile_only_devices, named_hardware, why_not_compiled
 from train.workload import Workload
 
@@ -40,6 +42,7 @@ class Forecast(NamedTuple):
     plan: Plan
     updates: Updates | str  # or why they are unknown
     sampling: SamplingPlan | str | None  # for the scores, or why it does not fit
+    size: int  # of an update, in rows or else in prompts
 
     @property
     def fits(self) -> bool:
@@ -50,7 +53,7 @@ class Forecast(NamedTuple):
         """Of all updates, without start-up, evaluations and saves."""
         if isinstance(self.updates, str):
             return None
-        return int(self.updates.ends[-1]) / self.rows * self.plan.chosen.estimate.seconds
+        return int(self.updates.ends[-1]) / self.size * self.plan.chosen.estimate.seconds
 
 
 def _model(config: Config) -> tuple[StoredModel | None, Architecture]:
@@ -78,7 +81,10 @@ def plan_for(config: Config, target: str | None) -> Forecast:
     updates = known_updates(config, hardware.chips)
     unstated = max(1, ASSUMED_TOKENS_PER_CHIP // workload.length) * hardware.chips
     size = stated_rows(config.batch, hardware.chips) or (unstated if isinstance(updates, str) else updates.usual_rows)
-    rows = max(as_schedule(size).values())
+    if config.method.samples:
+        size = size if config.objective == "distill" and stated_rows(config.batch, 1) else config.grpo.prompts
+    size = max(as_schedule(size).values())
+    rows = trained_rows(config, size, config.max_length)
     parallel = config.parallel
     if here:
         parallel = here.with_checked_attention(workload, parallel)
@@ -91,20 +97,34 @@ def plan_for(config: Config, target: str | None) -> Forecast:
     devices = compile_only_devices(hardware) if target else jax.devices()
     with working("compiling"):
         plan = make_plan(workload, parallel, hardware, rows, devices)
-    return Forecast(workload, rows, plan, updates, _sampling(config, workload, plan) if config.eval.scores else None)
+        sampling = _sampling(config, workload, plan, size) if config.eval.scores or config.method.samples else None
+    return Forecast(workload, rows, plan, updates, sampling, size)
 
 
-def _sampling(config: Config, workload: Workload, plan: Plan) -> SamplingPlan | str:
+def _sampling(config: Config, workload: Workload, plan: Plan, prompts: int) -> SamplingPlan | str:
     """For the longest prompts that the data could hold. A run plans for those that it has."""
-    count, length = config.eval.prompts, config.max_length + config.eval.max_new_tokens
-    demand, held = Demand(count, length, count * config.max_length), held_by(workload, plan.chosen)
-    return plan_sampling(
-        workload.architecture, workload.specs, workload.dtype, plan.hardware, demand, held
-    ) or NO_ROOM.format(length)
+    if config.method.samples:
+        demand = Demand(prompts * config.group, config.max_length, prompts * config.max_length)
+    else:
+        count = config.eval.prompts
+        demand = Demand(count, config.max_length + config.eval.max_new_tokens, count * config.max_length)
+    held, hardware = held_by(workload, plan.chosen), plan.hardware
+    if not (layout := plan_sampling(workload.architecture, workload.specs, workload.dtype, hardware, demand, held)):
+        return NO_ROOM.format(demand.length)
+    if not (plan.step and plan.fits):
+        return layout
+    sampling = Sampling(config.sampling.temperature * config.method.samples)
+    answerer = Answerer(plan.step, layout, hardware.chip, sampling, [0])
+    compiled = layout._replace(memory=layout.memory | {"working space": answerer.working_bytes()}, is_compiled=True)
+    return (
+        compiled
+        if held.bytes + sum(compiled.memory.values()) <= usable_bytes(hardware)
+        else NO_ROOM.format(demand.length)
+    )
 
 
 def plan_facts(forecast: Forecast) -> dict[str, Any]:
-    workload, rows, plan, updates, sampling = forecast
+    workload, rows, plan, updates, sampling, _ = forecast
     layout, estimate = plan.chosen
     tokens_per_second = rows * workload.length / estimate.seconds
     return {
@@ -133,12 +153,13 @@ def _duration(forecast: Forecast) -> str:
     if isinstance(forecast.updates, str):
         return f"Duration: unknown, as {forecast.updates}"
     taken = duration(forecast.seconds or 0)
+    sampled = " or sampling" * bool(forecast.sampling)
     doubt = "" if forecast.plan.hardware.rated else " This chip's speed is only a guess."
-    return f"Duration, estimated: {taken} for {counted(forecast.updates.steps, 'update')}, without start-up.{doubt}"
+    return f"Duration, estimated: {taken} for {counted(forecast.updates.steps, 'update')}, without start-up{sampled}.{doubt}"
 
 
 def _explanation(config: Config, forecast: Forecast) -> list[str]:
-    workload, rows, plan, updates, sampling = forecast
+    workload, rows, plan, updates, sampling, _ = forecast
     facts, (layout, estimate) = plan_facts(forecast), plan.chosen
     method = "by the compiler" if plan.programs else "estimated, not compiled"
     is_known = stated_rows(config.batch, 1) or not isinstance(updates, str)
@@ -158,7 +179,11 @@ def _explanation(config: Config, forecast: Forecast) -> list[str]:
     if not plan.fits:
         return [*lines, refusal(workload, config.parallel, plan)]
     if sampling:
-        lines.append(sampling if isinstance(sampling, str) else f"Sampling, estimated, between updates: {sampling}")
+        lines.append(
+            sampling
+            if isinstance(sampling, str)
+            else f"Sampling between updates, {'by the compiler' if sampling.is_compiled else 'estimated'}: {sampling}"
+        )
     options = candidates(workload, config.parallel, plan.hardware, rows)
     best = min(options, key=lambda option: option.estimate.seconds)
     why = f"Why: of {len(options):,} layouts it is the fastest that fits"

@@ -12,25 +12,56 @@ from rich.console import Console
 from rich.text import Text
 
 from data.prepare import Corpus
+from data.questions import Question
 from data.rows.loader import RowSource
 from data.shards.corpus import ShardedCorpus
 from data.text.tokenizer import Tokenizer
+from data.values import counted
+from model.sampling.answers import empty_answers
+from train.answers.functions import mean
+from train.answers.reply import Reply
+from train.answers.rewards import Rewards
+from train.answers.tools import tool_schemas
 from train.config.schema import Config
-from train.console import inert
+from train.console import inert, say
 from train.inputs.prepare import open_source, prepare_inputs
+from train.run import Custom, training_prompts
 
 log = logging.getLogger(__name__)
 
 BINS = 10
 BAR_WIDTH = 40
+TRIED_PROMPTS = 8
 
 
-def preview_config(config: Config, examples: int | None, as_json: bool) -> None:
+def preview_config(config: Config, custom: Custom, examples: int | None, as_json: bool) -> None:
+    _, rewards = custom.functions(config)
     stored, architecture = open_source(config, only_if_needed=config.tokenizer.source is not None)
-    inputs = prepare_inputs(config, stored, architecture, datetime.date.today(), publish=True)
+    inputs = prepare_inputs(
+        config, stored, architecture, datetime.date.today(), publish=True, tools=tool_schemas(custom.tools)
+    )
     preview(inputs.corpus, inputs.tokenizer, inputs.rows, examples=examples, as_json=as_json)
     for warning in inputs.warnings:
         log.warning("%s", warning)
+    if rewards and (prompts := training_prompts(config, inputs, rewards)):
+        _try_rewards(rewards, prompts.spread(TRIED_PROMPTS), inputs.tokenizer)
+
+
+def _try_rewards(rewards: Rewards, questions: list[Question], tokenizer: Tokenizer) -> None:
+    """On the data's own answers, which should do well, and on a wrong one."""
+    wrong = "I do not know."
+    texts = {repr(wrong): [(each, wrong) for each in questions]}
+    texts["the data's answers"] = [(each, each.expected["content"]) for each in questions if each.expected]
+    for score in rewards.scores:
+        means = {}
+        for label, cases in filter(lambda item: item[1], texts.items()):
+            answers = empty_answers([question.ids for question, _ in cases], [0] * len(cases))
+            for answer, (_, text) in zip(answers, cases, strict=True):
+                answer.ids = tokenizer.encode(text)
+            replies = [Reply(question, answer, tokenizer) for (question, _), answer in zip(cases, answers, strict=True)]
+            means[label] = mean(score(replies, 0, 1))
+        shown = (f"{'no value' if value is None else f'{value:.4g}'} for {label}" for label, value in means.items())
+        say(f"Reward {score.name}, on {counted(len(questions), 'prompt')}: {', '.join(shown)}")
 
 
 def preview(
@@ -39,7 +70,9 @@ def preview(
     """Print the first `examples` training examples, or all for None, and then figures on the whole."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack the data's letters.
-    shown = itertools.islice(corpus.train.in_order(), examples)
+    room = corpus.settings.answer_room
+    firsts = itertools.islice(corpus.train.in_order(), examples)
+    shown = ([(ids[: len(ids) - room], targets[: len(ids) - room]) for ids, targets in each] for each in firsts)
     console = Console(stderr=as_json, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if as_json:
         for sequences in shown:
@@ -49,16 +82,18 @@ def preview(
             sys.stdout.write(json.dumps(record) + "\n")
     else:
         coloured = console.color_system is not None and not console.no_color
-        console.print(f"Trained tokens are {'green' if coloured else 'between ⟦ and ⟧'}.")
+        marked = f"Trained tokens are {'green' if coloured else 'between ⟦ and ⟧'}."
+        console.print("The model is trained on its own answers to these prompts." if room else marked)
         titles = ("Pair {}, chosen", "Pair {}, rejected") if corpus.train.pairs else ("Example {}",)
         for number, sequences in enumerate(shown, 1):
             for title, (ids, targets) in zip(titles, sequences, strict=True):
                 console.print(f"\n{title.format(number)}: {len(ids):,} tokens, {targets.sum():,} trained", style="bold")
                 console.print(_example(tokenizer, ids, targets, coloured))
         console.print()
-    for line in [*corpus.summary(), *_histogram(corpus.train.length_counts)]:
+    for line in [*corpus.summary(), *_histogram(corpus.train.length_counts[room:])]:
         console.print(inert(line))
-    console.print(f"Packing: {rows.per_epoch:,} rows of {rows.length:,} tokens, {rows.efficiency:.1%} full")
+    if not room:
+        console.print(f"Packing: {rows.per_epoch:,} rows of {rows.length:,} tokens, {rows.efficiency:.1%} full")
     for warning in corpus.warnings():
         log.warning("%s", warning)
 

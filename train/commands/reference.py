@@ -12,7 +12,7 @@ from model.lora import NOTHING_TRAINED, Adapter
 from model.weights import Adapted, Reader
 from train.config.schema import Config
 from train.errors import Interrupted
-from train.feed import MicroBatches, one_pass
+from train.feeds.stored import MicroBatches, one_pass
 from train.hosts.cluster import RESUME, Cluster
 from train.inputs.prepare import Inputs
 from train.inputs.starting_model import stored_dtype
@@ -44,10 +44,10 @@ def frozen_model(
         read, seeds = Adapted(grown.read, architecture, adapter, config.seed, earlier).read, dict(stored.dither_seeds)
     unfrozen = config.replace({"model.freeze": []})  # a reference may have fewer layers than those named
     workload = workload_for(unfrozen, architecture, adapter, allocation.hardware.chip.fastest_dtype)
-    workload = dataclasses.replace(workload, evaluates=True, trains=False, stored_dtype=dtype)
+    workload = dataclasses.replace(workload, evaluates=True, trains=False, holds_reference=False, stored_dtype=dtype)
     plan = allocation.plan(workload, config.parallel.model_copy(update={"remat": "none", "offload": "none"}), rows)
     assert plan.step
-    return Evaluator(plan.step, plan.compiled, frozen_weights(plan.step, read, plan.step.weights, seeds)), plan
+    return Evaluator(plan.step, plan.compiled, frozen_weights(plan.step, read, workload.specs, seeds)), plan
 
 
 def reference_model(
@@ -60,7 +60,7 @@ def reference_model(
 
 def score(known: References, model: Evaluator, span: range, progress: Callable[[], None]) -> None:
     numbers = MicroBatches(np.array([span.start, span.stop]), model.step, of_all_hosts=True)[0]
-    for rows, (_, sums_BL) in zip(numbers, model.forward(one_pass(known.rows, model.step, span=span)), strict=True):
+    for rows, (_, sums_BL, _) in zip(numbers, model.forward(one_pass(known.rows, model.step, span=span)), strict=True):
         for row, sums_L in zip(rows[rows >= 0], sums_BL[rows >= 0], strict=True):
             members = known.rows.members(int(row))
             known.values[members] = sums_L[: 2 * len(members)].reshape(-1, 2)

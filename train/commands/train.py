@@ -14,24 +14,31 @@ import jax
 import numpy as np
 from etils import epath
 
+from data.questions import held_out_questions
+from data.rows.packing import Rows
 from model.formats.files import copy_missing
 from model.formats.fingerprint import fingerprint
+from model.sampling.answers import Answer
 from train.answers.answerer import Answerer
+from train.answers.planning import greedy_answerer, training_answerer
+from train.answers.rollouts import Rollouts
 from train.answers.samples import empty_samples, write_samples
 from train.answers.saved import remove_answers_after
-from train.answers.scoring import greedy_answerer
 from train.commands.export import export, model_files
 from train.commands.finished import is_finished, last_step_of
 from train.commands.reference import reference_model, score_together
 from train.config.schema import Config, ParallelConfig
 from train.console import say
 from train.errors import warning_on_failure
-from train.feed import StoredRows
+from train.feeds import Feed
+from train.feeds.labelled import Labelled, LabelledRows
+from train.feeds.sampled import OwnAnswers, Rewarded
+from train.feeds.stored import StoredRows
 from train.hosts.process import cache_programs
 from train.inputs import fingerprints
 from train.inputs.prepare import cache_folder, output_folder, remote_cache
 from train.inputs.starting_model import StartingModel, stored_dtype
-from train.learner import Evaluator, Learner, frozen_weights, starting_masters
+from train.learner import Evaluator, Learner, frozen_weights, starting_masters, teacher_weights
 from train.loop import Loop
 from train.output.best import Best
 from train.output.checkpoint import SAVE_TIMEOUT_SECONDS, Checkpoints, Progress, checksums
@@ -74,19 +81,21 @@ def train(given: Config, custom: Custom) -> None:
             run, workload = _fetch(run, start, allocation)
         with allocation.stage("checking the attention kernel and compiling"):
             run, plan = _plan(run, workload, allocation)
-            run, answerer = _plan_answers(run, plan)
+            run, answerer, explorer = _plan_answers(run, plan)
             cluster.stop_if_signalled()
-        references, eval_references = _reference_scores(run, start, plan, allocation)
+        references = _reference_scores(run, start, plan, allocation)
         files = cleanup.enter_context(model_files(run, workload.adapter))  # these must outlast any save
         checkpoints = cleanup.enter_context(contextlib.closing(Checkpoints(output, run.config.run.keep, cluster)))
         learner, progress = _load(run, start, plan, checkpoints, allocation)
+        reference = _held_reference(run, start, learner, allocation)
         run = _begin(run, progress, allocation)
 
         if not run.done:
             _sample(run, answerer, learner, "before", allocation)
-        feed = StoredRows(run.inputs.rows, run.updates.ends, references)
+        rollouts = Rollouts(run.inputs.tokenizer, cluster, custom.tools)
+        feed = _feed(run, references, reference, rollouts, explorer)
         began = started - progress.seconds
-        loop = Loop(run, allocation, learner, feed, eval_references, checkpoints, files, answerer, progress, began)
+        loop = Loop(run, allocation, learner, feed, checkpoints, files, rollouts, answerer, progress, began)
         loop.train()
         _sample(run, answerer, learner, "after", allocation)
         loop.write_last_report()
@@ -111,13 +120,20 @@ def _open_on_all_hosts(given: Config, custom: Custom, output: epath.Path, alloca
 def _fetch(run: Run, start: StartingModel, allocation: Allocation) -> tuple[Run, Workload]:
     """Download the starting weights if any are still needed, and make sure that a resumed run has the same."""
     config, stored = run.config, run.inputs.stored
-    for source in filter(None, [config.model.source, config.dpo.reference, config.lora.init if config.lora else None]):
+    for source in filter(
+        None,
+        [config.model.source, config.dpo.reference, config.distill.teacher, config.lora.init if config.lora else None],
+    ):
         if allocation.cluster.is_first:
             keep_for(run.output, source)
     adapter = start.adapter
     workload = run.custom.workload(config, run.inputs.architecture, adapter, allocation.hardware.chip.fastest_dtype)
     if stored and (adapter or not run.done) and start.read:  # asking for `read` fetches the weights
         workload = dataclasses.replace(workload, stored_dtype=stored_dtype(stored))
+    if workload.teacher and run.reference:
+        run.reference.fetch()
+        teacher = dataclasses.replace(workload.teacher, stored_dtype=stored_dtype(run.reference))
+        workload = dataclasses.replace(workload, teacher=teacher)
     found = fingerprints.of_weights(start, run.reference, run.record.weights if run.done else None)
     changed = [name for name in found if run.done and found[name] != run.record.weights.get(name)]
     refuse_changes(
@@ -145,7 +161,7 @@ def _plan(run: Run, workload: Workload, allocation: Allocation) -> tuple[Run, Pl
     is_same = earlier and ParallelConfig(**earlier["asked"]) == config.parallel
     holds = earlier and is_same and earlier.get("memory_gib", 0) <= 1.01 * memory_gib
     parallel = ParallelConfig(**earlier["chosen"]) if earlier and holds else config.parallel
-    plan = allocation.plan(workload, parallel, run.updates.usual_rows)
+    plan = allocation.plan(workload, parallel, run.usual_rows)
     if remote:  # JAX writes them on one host, which on a pod need not be the first
         with warning_on_failure("Compiled programs could not be kept for the next start"):
             copy_missing(programs, remote / "programs")
@@ -158,13 +174,52 @@ def _plan(run: Run, workload: Workload, allocation: Allocation) -> tuple[Run, Pl
     return dataclasses.replace(run, config=config, record=record, summary=[*run.summary, line]), plan
 
 
-def _plan_answers(run: Run, plan: Plan) -> tuple[Run, Answerer | None]:
-    answerer = greedy_answerer(plan, run.inputs, run.scoring, empty_samples(run.inputs, run.config.log.samples))
-    if not (answerer and run.scoring):
-        return run, answerer
-    say(line := f"Plan: answering {len(run.scoring.questions):,} held-out prompts, {answerer.plan}")
-    answerer.programs.compile()
-    return dataclasses.replace(run, summary=[*run.summary, line]), answerer
+def _plan_answers(run: Run, plan: Plan) -> tuple[Run, Answerer | None, Answerer | None]:
+    """The greedy answerer of held-out prompts, and the one that explores in training."""
+    greedy = greedy_answerer(plan, run.inputs, run.scoring, _empty_samples(run))
+    explorer = training_answerer(run.config, plan, run.inputs, run.updates.usual_rows) if run.prompts else None
+    lines = []
+    for purpose, answerer in {"sampling": explorer, "answering held-out prompts": run.scoring and greedy}.items():
+        if isinstance(answerer, Answerer):
+            lines.append(f"Plan: {purpose}, {answerer.plan}")
+            say(lines[-1])
+            answerer.programs.compile()
+    return dataclasses.replace(run, summary=[*run.summary, *lines]), greedy, explorer
+
+
+def _held_reference(run: Run, start: StartingModel, learner: Learner, allocation: Allocation) -> Evaluator | None:
+    """The starting model. Under an adapter it shares the frozen weights."""
+    if not run.config.method.holds_reference:
+        return None
+    with allocation.stage("loading the reference model"):
+        step = learner.step
+        return Evaluator(
+            step,
+            learner.compiled,
+            {name: learner.weights[name] for name in step.workload.base_dtypes}
+            | _as_stored(run, start, step, step.masters),
+        )
+
+
+def _feed(
+    run: Run,
+    scores: list[np.ndarray | None],
+    reference: Evaluator | None,
+    rollouts: Rollouts,
+    explorer: Answerer | None,
+) -> Feed:
+    inputs, ends = run.inputs, run.updates.ends
+    if not (run.labels or explorer):
+        return StoredRows(inputs.rows, ends, scores[0], inputs.eval_rows, scores[1])
+    assert isinstance(inputs.rows, Rows) and isinstance(inputs.eval_rows, Rows | None)
+    if not explorer:
+        assert reference
+        held_out = LabelledRows(inputs.eval_rows, run.labels[1]) if inputs.eval_rows else None
+        return Labelled(LabelledRows(inputs.rows, run.labels[0]), ends, held_out, reference)
+    has_loss = inputs.eval_rows and not run.rewards
+    asked = held_out_questions(inputs.corpus, inputs.tokenizer, run.config.eval.prompts) if has_loss else []
+    answers = OwnAnswers(run.config, rollouts, explorer, run.prompts, inputs.rows, ends, asked)
+    return Rewarded(answers, run.rewards, reference, run.output) if run.rewards else answers
 
 
 def _reference_scores(run: Run, start: StartingModel, plan: Plan, allocation: Allocation) -> list[np.ndarray | None]:
@@ -223,6 +278,7 @@ def _load(
     with allocation.stage("loading the weights"):
         names = step.workload.base_dtypes
         base = _as_stored(run, start, step, names) if names else {}  # with none, nothing is downloaded
+        base |= teacher_weights(step, run.reference)
         return Learner(step, plan.compiled, base, masters, progress.applied), progress
 
 
@@ -247,8 +303,13 @@ def _begin(run: Run, progress: Progress, allocation: Allocation) -> Run:
     return dataclasses.replace(run, record=record)
 
 
+def _empty_samples(run: Run) -> list[Answer]:
+    """GRPO's held-out answers are all scored and shown."""
+    return [] if run.rewards else empty_samples(run.inputs, run.config.log.samples)
+
+
 def _sample(run: Run, answerer: Answerer | None, learner: Learner, moment: str, allocation: Allocation) -> None:
-    if answerer and (answers := empty_samples(run.inputs, run.config.log.samples)):
+    if answerer and (answers := _empty_samples(run)):
         with allocation.stage("answering the sample prompts") as watchdog:
             answerer.extend(learner.weights, answers, watchdog.progress)
             if allocation.cluster.is_first:

@@ -172,7 +172,8 @@ class OptimizerConfig(Section):
         "adamw", "Muon is for the layers' matrices and adapters, and leaves the other weights to AdamW."
     )
     learning_rate: Auto | Positive = key(
-        "auto", "The peak rate. Auto is 2e-5; 2e-4 with LoRA; 5e-7 for DPO; 5e-6 for DPO with LoRA."
+        "auto",
+        "The peak rate. Auto is 2e-5; 5e-7 for DPO, 1e-6 for KTO and GRPO, 1e-5 to distil; ten times that with LoRA.",
     )
     schedule: Literal["cosine", "linear", "constant", "wsd"] = key(
         "cosine", "The decay after the warm-up. `wsd` holds the peak, and falls linearly over the last 20% of the run."
@@ -257,17 +258,65 @@ class LoraConfig(Section):
 class DpoConfig(Section):
     beta: Positive = key(0.1, "A larger value keeps the model closer to the reference.")
     reference: Text | None = key(None, "A model with the same tokenizer. Null is the starting model.")
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = key("sigmoid", "The last two have no reference.")
+    sft_weight: Annotated[float, Field(ge=0)] = key(0.0, "Adds the chosen answer's mean loss for each token.")
+    gamma: Annotated[float, Field(ge=0)] = key(0.5, "SimPO's target margin.")
+
+    @model_validator(mode="after")
+    def _all_have_an_effect(self) -> Self:
+        if self.reference and self.loss in ("simpo", "orpo"):
+            raise ValueError(f"no reference, which {self.loss} does not use. Remove it")
+        if self.loss != "simpo" and self.gamma != type(self).model_fields["gamma"].default:
+            raise ValueError("loss: simpo, since gamma is set")
+        return self
+
+
+def _as_names(given: Any) -> Any:
+    """The list needs no brackets."""
+    return [part.strip() for part in given.split(",")] if isinstance(given, str) else [] if given is None else given
+
+
+class KtoConfig(Section):
+    beta: Positive = key(0.1, "A larger value keeps the model closer to the starting one.")
+
+
+class DistillConfig(Section):
+    teacher: Text | None = key(None, "A model with the same tokenizer, of any family.")
+    architecture: dict[str, Any] | None = key(
+        None, "The teacher's whole shape, so that it can be planned with no download."
+    )
+    quantize: Literal["nf4", "int8"] | None = key(None, "Hold the teacher's projections in 4 or 8 bits.")
+    answers: Literal["student", "data"] = key("student", "Whose answers the teacher corrects.")
+    beta: Annotated[float, Field(ge=0, le=1)] = key(
+        1.0, "1 is the reverse KL, 0 the forward KL, and between is Jensen-Shannon."
+    )
+    temperature: Positive = key(1.0, "Of both models' distributions, and of the student's sampling.")
+    max_new_tokens: Count = key(512, "In each of the student's answers.")
+
+
+class RewardConfig(Section):
+    name: Text = key(..., "As in `eval.scores`.")
+    weight: float = key(1.0, "In the sum of the rewards.")
+
+
+class GrpoConfig(Section):
+    rewards: Annotated[list[Text | RewardConfig], BeforeValidator(_as_names)] = key(
+        [], "As `eval.scores`, or `{name, weight}`."
+    )
+    prompts: Count = key(16, "In an update.")
+    group: Annotated[Count, Field(ge=2, le=4096)] = key(8, "Answers to each prompt.")
+    max_new_tokens: Count = key(512, "In each answer, with any tools' replies.")
+    temperature: Positive = key(1.0, "Of the sampling, and of the log-probabilities.")
+    beta: Annotated[float, Field(ge=0)] = key(0.0, "The weight of a KL term, for which the starting model is kept.")
+    iterations: Count = key(1, "Steps of the optimiser on each update's answers.")
+    loss: Literal["dapo", "dr_grpo", "grpo", "cispo", "gspo"] = key("dapo", "How tokens are weighted and clipped.")
+    scale_rewards: bool = key(True, "Divide advantages by their group's standard deviation. Dr. GRPO's paper does not.")
 
 
 class MoeConfig(Section):
     balance: Annotated[float, Field(ge=0, strict=True)] = key(
         0.0, "The weight of a mixture's balancing loss, which is computed for each example."
     )
-
-
-def _as_names(given: Any) -> Any:
-    """The list needs no brackets."""
-    return [part.strip() for part in given.split(",")] if isinstance(given, str) else [] if given is None else given
 
 
 class EvalConfig(Section):
@@ -278,11 +327,6 @@ class EvalConfig(Section):
     max_new_tokens: Annotated[Count, Field(le=2**20)] = key(256, "In each of those answers.")
     best: Text = key("eval_loss", "What the best checkpoint is chosen by: this, `token_accuracy` or a score's name.")
     patience: Count | None = key(None, "Stop after this many evaluations without a new best.")
-
-    @property
-    def metric(self) -> str:
-        """The name of `best` in the metrics."""
-        return self.best if self.best.startswith("eval_") else f"eval_{self.best}"
 
 
 class ExportConfig(Section):
@@ -308,7 +352,7 @@ class Config(Section):
     shards: Text | None = key(None, "A folder or `gs://` address for `podtune prepare`. Null is `shards/` in `output`.")
     seed: Whole = key(0, "For shuffling, dropout and new weights.")
     objective: Literal[*METHODS] = key(  # type: ignore[valid-type]
-        "sft", "`sft` predicts the target tokens, and `dpo` prefers chosen to rejected answers."
+        "sft", "`sft` predicts the target tokens. The others learn from pairs, labels, a teacher and rewards."
     )
     model: ModelConfig = ModelConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
@@ -319,6 +363,9 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     lora: LoraConfig | None = key(None, "Train adapters instead of every weight. `{}` gives the defaults.")
     dpo: DpoConfig = DpoConfig()
+    kto: KtoConfig = KtoConfig()
+    distill: DistillConfig = DistillConfig()
+    grpo: GrpoConfig = GrpoConfig()
     moe: MoeConfig = MoeConfig()
     eval: EvalConfig = EvalConfig()
     export: ExportConfig = ExportConfig()
@@ -339,7 +386,7 @@ class Config(Section):
             raise ValueError("a local folder or a gs:// address as output")
         if self.shards and "://" in self.shards and not self.shards.startswith("gs://"):
             raise ValueError("a local folder or a gs:// address as shards")
-        if self.shards and self.method.pairs:
+        if self.shards and self.method.use != "answers":
             raise ValueError(f"no shards, which objective: {self.objective} cannot read")
         if self.run.steps and self.run.tokens:
             raise ValueError("run.steps or run.tokens, but not both. Set one of them to null")
@@ -349,15 +396,50 @@ class Config(Section):
             raise ValueError("lora to be set, since export.formats names adapter")
         if self.lora and self.model.freeze:
             raise ValueError("model.freeze or lora, but not both. To adapt fewer layers, set lora.layers")
-        for name, other in METHODS.items():
-            section = other.section and getattr(self, other.section)
-            if section and other.section != self.method.section and section != type(section)():
-                raise ValueError(f"objective: {name}, since {other.section} is set")
+        for name in METHODS.keys() - {self.objective}:
+            if (section := getattr(self, name, None)) and section != type(section)():
+                raise ValueError(f"objective: {name}, since {name} is set")
+        if self.objective == "distill" and not self.distill.teacher:
+            raise ValueError("a model as distill.teacher")
+        if self.method.samples and self.run.tokens:
+            raise ValueError(
+                "run.steps or run.epochs, since the tokens of answers that are yet to be sampled are unknown"
+            )
+        if self.method.samples and self.sampling.max_new_tokens >= self.max_length:
+            raise ValueError(
+                f"{self.objective}.max_new_tokens ({self.sampling.max_new_tokens}) below batch.length and "
+                f"data.max_length ({self.max_length}), since a row holds a prompt and its answer"
+            )
         return self
 
     @property
     def method(self) -> Method:
-        return METHODS[self.objective]
+        return METHODS[self.objective](getattr(self, self.objective, None))
+
+    @property
+    def sampling(self) -> GrpoConfig | DistillConfig:
+        """The section with `temperature` and `max_new_tokens`."""
+        return self.grpo if self.objective == "grpo" else self.distill
+
+    @property
+    def other_model_key(self) -> str:
+        return "distill.teacher" if self.objective == "distill" else "dpo.reference"
+
+    @property
+    def group(self) -> int:
+        return self.grpo.group if self.objective == "grpo" else 1
+
+    @property
+    def held_out_new_tokens(self) -> int:
+        """Unless it is changed, GRPO's held-out answers are as long as those that it trains on."""
+        is_unchanged = self.eval.max_new_tokens == EvalConfig().max_new_tokens
+        return self.grpo.max_new_tokens if self.objective == "grpo" and is_unchanged else self.eval.max_new_tokens
+
+    @property
+    def best_metric(self) -> str:
+        """The name of `eval.best` in the metrics. GRPO has no held-out loss."""
+        name = f"eval_{self.eval.best.removeprefix('eval_')}"
+        return "eval_reward" if (self.objective, name) == ("grpo", "eval_loss") else name
 
     @property
     def dither_seed(self) -> int | None:

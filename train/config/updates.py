@@ -65,13 +65,13 @@ class Updates:
     def ends_epoch(self, step: int) -> bool:
         return bool(self.ends[step] % self.rows_per_epoch == 0)
 
-    def too_few(self, run: RunConfig) -> str | None:
+    def too_few(self, run: RunConfig, size_key: str = "batch.global_rows") -> str | None:
         if self.steps >= FEW_UPDATES:
             return None
         if run.steps:
             remedy = f"run.steps={FEW_UPDATES}"
         elif self.ends[-1] >= FEW_UPDATES:
-            remedy = f"batch.global_rows={self.ends[-1] // FEW_UPDATES}"
+            remedy = f"{size_key}={self.ends[-1] // FEW_UPDATES}"
         elif run.tokens:
             remedy = f"run.tokens={math.ceil(self._epoch_tokens * FEW_UPDATES * self.usual_rows / self.rows_per_epoch)}"
         else:
@@ -80,11 +80,21 @@ class Updates:
 
 
 def updates_for(config: Config, rows: RowSource, devices: int) -> Updates:
+    if config.method.samples:  # a row is a prompt
+        stated = None if config.objective == "grpo" else stated_rows(config.batch, devices)
+        return Updates(stated or config.grpo.prompts, rows.per_epoch, config.run)
     row_tokens = rows.tokens / rows.per_epoch
     # A budget below one epoch must still give enough updates.
     span = min(rows.per_epoch, math.ceil(config.run.tokens / row_tokens)) if config.run.tokens else rows.per_epoch
     size = stated_rows(config.batch, devices) or rows_from_data(span, row_tokens, devices)
     return Updates(size, rows.per_epoch, config.run, rows.tokens)
+
+
+def trained_rows(config: Config, rows: int, longest: float) -> int:
+    """Of an update. For a method that samples, from its prompts, whose answers are taken to be half their limit."""
+    if not config.method.samples:
+        return rows
+    return math.ceil(rows * config.group * (longest - config.sampling.max_new_tokens / 2) / config.row_length)
 
 
 def learning_rates(optimizer: OptimizerConfig, steps: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from model.formats.source import checkpoint_of
 from model.formats.stored import StoredModel
 from model.lora import Adapter
 from train.config.schema import Config
-from train.config.updates import Updates, updates_for
+from train.config.updates import Updates, stated_rows, updates_for
 from train.inputs.prepare import Inputs, cache_folder
 from train.inputs.trained_parts import target_names
 from train.plan.hardware import Hardware
@@ -48,10 +48,12 @@ def resolve(
     chosen = {name: value for name, value in automatic.items() if settings.get(name) == "auto"}
     pinned: dict[str, Any] = {
         "model.source": inputs.stored and inputs.stored.pinned,
-        "dpo.reference": reference and reference.pinned,
+        config.other_model_key: reference and reference.pinned,
         "data.max_length": config.max_length,
         "batch.global_rows": updates.global_rows,
     }
+    if config.objective == "grpo":  # its size is grpo.prompts
+        del pinned["batch.global_rows"]
     if isinstance(share := config.optimizer.warmup_steps, float):
         pinned["optimizer.warmup_steps"] = math.ceil(round(share * updates.steps, 6))
     if adapter and config.lora and config.lora.init:
@@ -75,17 +77,26 @@ def summary(
         model += f", frozen{f' in {lora.quantize}' * bool(lora.quantize)} under adapters of rank {lora.rank}"
     if config.model.freeze:
         model += f", {sum(spec.size for spec in workload.trained.values()):,} of them trained"
+    size_key = "grpo.prompts" if config.objective == "grpo" else "batch.global_rows"
     epochs = updates.ends[-1] / inputs.rows.per_epoch
     tokens = round(epochs * inputs.rows.tokens)
-    warnings = [*inputs.corpus.warnings(), *inputs.warnings, updates.too_few(config.run)]
+    size = f"{config.batch.global_rows} x {config.row_length:,} tokens ({inputs.rows.efficiency:.0%} full)"
+    size += f"; about {tokens:,} tokens"
+    if config.method.samples:
+        answers = f"{counted(config.group, 'answer')} of up to {config.sampling.max_new_tokens:,} tokens"
+        size = f"{updates.global_rows} prompts with {answers} each"
+    if workload.teacher:
+        model += f", taught by {config.distill.teacher}, of {workload.teacher.architecture.parameters:,}"
+    warnings = [*inputs.corpus.warnings(), *inputs.warnings, updates.too_few(config.run, size_key)]
+    if config.objective == "grpo" and stated_rows(config.batch, 1):
+        warnings.append("The size of an update in `batch` has no effect, since GRPO's is grpo.prompts x grpo.group.")
     if inputs.architecture.tied_head and len({"embedding", "head"} & set(config.model.freeze)) == 1:
         warnings.append("This model's head is its embedding, so model.freeze freezes both.")
     return [
         f"Model: {model}, computing in {config.model.compute_dtype}",
         f"Devices: {hardware.name}" + (f" on {hosts} hosts" if hosts > 1 else ""),
         *(f"Data: {line}" for line in inputs.corpus.summary()),
-        f"Run: {counted(updates.steps, 'step')} of {config.batch.global_rows} x {config.row_length:,} tokens "
-        f"({inputs.rows.efficiency:.0%} full); about {tokens:,} tokens; epochs: {epochs:.3g}",
+        f"Run: {counted(updates.steps, 'step')} of {size}; epochs: {epochs:.3g}",
         f"Chosen: {', '.join(f'{name}={value}' for name, value in chosen.items()) or 'nothing was left on auto'}",
         *(f"Warning: {warning}" for warning in warnings if warning),
     ]

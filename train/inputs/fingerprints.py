@@ -31,7 +31,8 @@ def of_weights(
 ) -> dict[str, str]:
     """Of the stored weights that the run still needs, by the key that names them. Each is read whole."""
     found, known, stored = {}, resumed or {}, start.inputs.stored
-    if stored and (start.adapter or (start.config.method.has_reference and resumed is None)):
+    method, key = start.config.method, start.config.other_model_key
+    if stored and (start.adapter or method.holds_reference or (method.has_reference and resumed is None)):
         found["model.source"] = fingerprint(stored, known.get("model.source"))
     if stored and stored.original and resumed is None:
         stored.fetch()
@@ -48,7 +49,7 @@ def of_weights(
             digest.update(earlier.read(name, () if is_whole else (slice(0, 1),)).tobytes())
         found["lora.init"] = WHOLE * is_whole + digest.hexdigest()[:32]
     if reference and epath.Path(reference.pinned).exists():  # a Hub commit cannot change
-        found["dpo.reference"] = fingerprint(reference, known.get("dpo.reference"))
+        found[key] = fingerprint(reference, known.get(key))
     return found
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import difflib
 import functools
 import os
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from etils import epath
-from pydantic import TypeAdapter, ValidationError
 
 from data.prepare import Corpus, prepare, prepare_evaluation
 from data.rows.loader import RowSource
@@ -22,16 +20,16 @@ from data.shards.stream import ShardedExamples, Stream
 from data.text.tokenizer import Tokenizer, load_tokenizer
 from data.values import brief
 from model.architecture import Architecture
-from model.errors import ModelError
 from model.formats.eole import EoleModel
 from model.formats.source import open_model, tokenizer_folder
 from model.formats.stored import StoredModel
-from model.switches import DeltaNetSizes, Mixture, RopeScaling
 from train.config.load import SHIPPED
 from train.config.schema import Config, DataConfig, SourceConfig
 from train.errors import ConfigError
+from train.inputs.architecture import build_architecture
 from train.inputs.chat_template import locate_template
 from train.inputs.stop_tokens import stop_ids
+from train.inputs.teacher import open_teacher
 
 SAMPLE_PREFIX = "sample:"
 
@@ -62,28 +60,11 @@ def remote_cache(config: Config) -> epath.Path | None:
     return output_folder(config) / "cache" if "://" in config.output else None
 
 
-def _build_architecture(fields: dict[str, Any]) -> Architecture:
-    nested = {RopeScaling: fields.get("rope_scaling"), DeltaNetSizes: fields.get("delta_net")}
-    nested[Mixture] = fields.get("mixture")
-    for kind, given in [(Architecture, fields), *((kind, x) for kind, x in nested.items() if isinstance(x, dict))]:
-        known = [field.name for field in dataclasses.fields(kind)]
-        for name in sorted(given.keys() - set(known), key=str):
-            nearest = difflib.get_close_matches(str(name), known, cutoff=0)[0]
-            raise ConfigError(f"Unknown key {name} in model.architecture. Did you mean {nearest}?")
-    try:
-        return TypeAdapter(Architecture).validate_python(fields)
-    except ValidationError as error:
-        lines = (f"model.architecture.{'.'.join(map(str, each['loc']))}: {each['msg']}." for each in error.errors())
-        raise ConfigError("\n".join(lines)) from None
-    except ModelError as error:
-        raise ConfigError(f"model.architecture: {error}") from None
-
-
 def stated_architecture(config: Config) -> Architecture | None:
     """The architecture, if the configuration states enough of it."""
     required = {field.name for field in dataclasses.fields(Architecture) if field.default is dataclasses.MISSING}
     fields = config.model.architecture or {}
-    return _build_architecture(fields) if config.model.source is None or required <= fields.keys() else None
+    return build_architecture(fields) if config.model.source is None or required <= fields.keys() else None
 
 
 def open_source(config: Config, only_if_needed: bool = False) -> tuple[StoredModel | None, Architecture]:
@@ -93,7 +74,7 @@ def open_source(config: Config, only_if_needed: bool = False) -> tuple[StoredMod
     stored, fields = open_model(str(config.model.source)), config.model.architecture or {}
     if isinstance(stored, EoleModel) and isinstance(fields.get("max_positions"), int):  # which Eole may not store
         stored = open_model(stored.pinned, max_positions=fields["max_positions"])
-    expected = _build_architecture(dataclasses.asdict(stored.architecture) | fields)
+    expected = build_architecture(dataclasses.asdict(stored.architecture) | fields)
     if differences := [
         f"model.architecture.{name} is {getattr(expected, name)}, but {config.model.source} has {found}."
         for name in fields
@@ -164,13 +145,16 @@ def tokenizer_for(config: Config, stored: StoredModel | None, date: datetime.dat
     return load_tokenizer(source, date=date, system=config.data.system, **options)
 
 
-def data_settings(config: Config, revision: int | None = None) -> DataSettings:
+def data_settings(config: Config, revision: int | None = None, tools: tuple[Any, ...] = ()) -> DataSettings:
     data = config.data
     return DataSettings(
         train=_sources(data.train, data),
         eval=data.eval if isinstance(data.eval, float | None) else _sources(data.eval, data),
         max_length=config.max_length,
         pairs=config.method.pairs,
+        labelled=config.method.use == "labelled",
+        answer_room=config.sampling.max_new_tokens * config.method.samples,
+        tools=tools,
         seed=config.seed,
         revision=revision,
         **data.model_dump(include={"too_long", "loss_on", "on_error", "check_tools", "max_dropped", "mix_by"}),
@@ -178,11 +162,11 @@ def data_settings(config: Config, revision: int | None = None) -> DataSettings:
 
 
 def packing_of(config: Config) -> Packing:
-    return Packing(config.row_length, config.batch.packing, config.data.shuffle)
+    return Packing(config.row_length, config.batch.packing and not config.method.samples, config.data.shuffle)
 
 
 def _started_shards(config: Config) -> Started | None:
-    started = None if config.method.pairs else Folder(shards_folder(config)).load(PREPARED, Started)
+    started = None if config.method.use != "answers" else Folder(shards_folder(config)).load(PREPARED, Started)
     if config.shards and not started:
         raise ConfigError(f"shards: {config.shards} holds none. Run `podtune prepare` with this configuration.")
     return started
@@ -197,8 +181,9 @@ def prepare_inputs(
     revision: int | None = None,
     most_bytes: int | None = None,
     reads_shards: bool = True,
+    tools: tuple[Any, ...] = (),
 ) -> Inputs:
-    data, settings, cache = config.data, data_settings(config, revision), cache_folder(config) / "tokens"
+    data, settings, cache = config.data, data_settings(config, revision, tools), cache_folder(config) / "tokens"
     started = _started_shards(config) if reads_shards else None
     tokenizer = tokenizer_for(config, stored, started.date if started else date)
     corpus: Corpus | ShardedCorpus
@@ -261,6 +246,9 @@ def _served_system(given: str | None, default: str | None, seen: set[str | None]
 
 
 def open_reference(config: Config, inputs: Inputs) -> StoredModel | None:
+    """The other model that the method reads, if any: DPO's reference, or the teacher."""
+    if config.distill.teacher:
+        return open_teacher(config, inputs.tokenizer)
     if config.dpo.reference is None:
         return None
     reference = open_model(config.dpo.reference)

@@ -11,6 +11,7 @@ from model.lora import PROJECTIONS, TABLES, Adapter
 from model.specs import plain_name
 from train.config.schema import FREEZABLE, Config, layer_ranges
 from train.errors import ConfigError
+from train.inputs.teacher import teacher_workload
 from train.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -119,16 +120,22 @@ def workload_for(config: Config, architecture: Architecture, adapter: Adapter | 
         auto_dtype if config.model.compute_dtype == "auto" else config.model.compute_dtype,
         config.row_length,
         config.optimizer,
-        config.method.objective(config),
+        config.method.objective,
         adapter,
         seed=config.seed,
         dither_seed=config.dither_seed,
-        evaluates=config.method.has_reference or config.data.eval is not None,
+        evaluates=config.method.has_reference or config.method.is_weighted or config.data.eval is not None,
         frozen_weights=_frozen_weights(config, architecture),
         frozen_layers=_layers("model.freeze", layers, architecture),
         balance=config.moe.balance,
         counts_pairs=config.method.pairs,
+        is_weighted=config.method.is_weighted,
+        holds_reference=config.method.holds_reference,
+        temperature=config.sampling.temperature,
+        divergence_beta=config.distill.beta,
     )
+    if config.distill.teacher:
+        workload = dataclasses.replace(workload, teacher=teacher_workload(config, workload))
     if config.moe.balance and not architecture.mixture:
         raise ConfigError("moe.balance is set, but this model is no mixture of experts. Remove it.")
     if adapter and adapter.dropout and any(spec.experts for spec in workload.masters.values()):

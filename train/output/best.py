@@ -41,7 +41,7 @@ class Best(BaseModel):
         return self.model_copy(update={"latest": value, "waited": self.waited + 1})
 
 
-def check_evaluation(config: Config, score_names: Sequence[str]) -> None:
+def check_evaluation(config: Config, score_names: Sequence[str], reward_names: Sequence[str]) -> None:
     """Of a run that is about to train."""
     wanted = {
         "eval.scores": score_names,
@@ -53,14 +53,15 @@ def check_evaluation(config: Config, score_names: Sequence[str]) -> None:
             raise ConfigError(f"{name} needs held-out data. Set data.eval to a file, or to a fraction such as 0.05.")
         if config.run.eval_every == "never":
             raise ConfigError(f"{name} needs evaluations, but run.eval_every is never. Remove one of the two.")
-    known = ["eval_loss", *(f"eval_{name}" for name in ("token_accuracy", *score_names))]
-    if config.eval.metric not in known:
+    own = ("reward",) if config.objective == "grpo" else ("loss", "token_accuracy")
+    known = [f"eval_{name}" for name in (*own, *score_names, *reward_names)]
+    if config.best_metric not in known:
         raise ConfigError(f"eval.best is {config.eval.best}. Name one of {', '.join(known)}, or add it to eval.scores.")
 
 
 def exported_step(config: Config, output: epath.Path, best: Best, last_step: int) -> int:
     """It also says how the best and the last compare."""
-    metric = config.eval.metric
+    metric = config.best_metric
     if config.export.checkpoint == "best":
         if best.step is None:
             log.warning("No evaluation gave %s a value, so the last checkpoint is exported.", metric)

@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from model.formats.files import write_whole
-from train.answers.changes import Table, changed_answers
+from train.answers.changes import Table, best_and_worst, changed_answers
 from train.answers.samples import read_samples
-from train.answers.saved import read_answers
+from train.answers.saved import read_answers, sampled_answers
 from train.console import duration
 from train.errors import warning_on_failure
 from train.output.charts import Line, chart, curve, page
@@ -20,7 +20,14 @@ from train.run import Run
 BINS = 24
 REFRESH_SECONDS = 30
 REFRESH_SHARE = 0.01  # of the time at most, however long the metrics grow
+TRAINED_AND_HELD_OUT = ("reward", "loss", "reward_margin", "reward_accuracy")
 CURVES = {
+    "Spread of a group's rewards": "reward_std",
+    "Share of groups with equal rewards": "flat_groups",
+    "Share of answers that were cut": "truncated",
+    "Tokens in an answer": "answer_tokens",
+    "Entropy": "entropy",
+    "Divergence from the starting model": "kl",
     "Learning rate": "learning_rate",
     "Tokens a second": "speed",
     "Gradient norm": "grad_norm",
@@ -32,8 +39,8 @@ CURVES = {
 
 def _charts(run: Run, lines: list[Line], best: int | None) -> list[dict[str, object]]:
     charts = []
-    for name in dict.fromkeys(["loss", *held_out_values(lines), "reward_margin", "reward_accuracy"]):
-        is_trained = name in ("loss", "reward_margin", "reward_accuracy")
+    for name in dict.fromkeys([*TRAINED_AND_HELD_OUT[:2], *held_out_values(lines), *TRAINED_AND_HELD_OUT]):
+        is_trained = name in TRAINED_AND_HELD_OUT
         series = {"training": curve(lines * is_trained, name), "held out": curve(lines, f"eval_{name}")}
         charts += chart(name.replace("_", " ").capitalize() if is_trained else name, "update", series, best)
     for title, name in CURVES.items():
@@ -53,7 +60,7 @@ def _answers(run: Run, step: int) -> dict[str, Table]:
     if run.scoring and step:
         before, after = (read_answers(run.output, each) for each in (0, step))
         return changed_answers(
-            before, after, ("Before", f"After update {step}"), run.config.eval.metric[len("eval_") :]
+            before, after, ("Before", f"After update {step}"), run.config.best_metric[len("eval_") :]
         )
     tokenizer, names = run.inputs.tokenizer, ("prompt", "before", "after", "expected")
     rows = [
@@ -66,7 +73,7 @@ def _answers(run: Run, step: int) -> dict[str, Table]:
 def write_report(run: Run, metrics: bytes, progress: Progress, has_ended: bool) -> None:
     lines, best = with_speed(parse_metrics(metrics)), progress.best.step
     values = held_out_values(lines)
-    last = max(values.get("loss", {}), default=0)
+    last = max((step for each in values.values() for step in each), default=0)
     moments = {"Before": 0} | ({f"Best, update {best}": best} if best else {})
     moments |= {f"Last, update {last}": last} if last else {}
     figures = [[name, *(f"{x[n]:.4f}" if n in x else "" for n in moments.values())] for name, x in values.items()]
@@ -76,7 +83,8 @@ def write_report(run: Run, metrics: bytes, progress: Progress, has_ended: bool) 
         notes=[f"{state}. Wall time: {duration(progress.seconds)}."],
         figures=[[["Held out", *moments], *figures]],
         charts=_charts(run, lines, best),
-        answers=_answers(run, best if best and run.config.export.checkpoint == "best" else last),
+        answers=_answers(run, best if best and run.config.export.checkpoint == "best" else last)
+        | best_and_worst(sampled_answers(run.output)),
         facts=[line.split(": ", 1) for line in run.summary],
     )
     write_whole(run.output / "report.html", content)

@@ -24,12 +24,13 @@ MAY_CHANGE = ("output", "parallel", "run", "cache", "shards", "export", "log")
 WRITTEN_BY_A_RUN = {"checkpoints", "hf", "adapter", "config.yaml", "metrics.jsonl"}
 # Keys that version 1 lacked, and the values that mean what it did. They are left out at those, as are later sections
 # at their defaults, because a run's stored reference scores are keyed on its settings.
-LATER_SECTIONS = ("moe", "eval")
+LATER_SECTIONS = ("moe", "eval", "kto", "distill", "grpo")
 LATER_KEYS: dict[str, dict[str, Any]] = {
     "model": {"freeze": [], "rounding": "nearest"},
     "data": {"system": None, "format": None, "documents": False, "mix_by": "examples"},
     "optimizer": {"name": "adamw", "final_share": 0},
     "lora": {"layers": "all"},
+    "dpo": {"loss": "sigmoid", "sft_weight": 0, "gamma": 0.5},
 }
 
 

@@ -60,7 +60,8 @@ class Allocation:
         wanted = parallel.attention
         kernels = [wanted] * (wanted != "auto") + kernels_for(workload.dtype, self.hardware.chip)
         for kernel in dict.fromkeys(kernels if wanted != "reference" else []):
-            problems = self.cluster.share(next(filter(None, _problems(kernel, workload)), None))
+            own = (problem for each in workload.models for problem in _problems(kernel, each))
+            problems = self.cluster.share(next(filter(None, own), None))
             if not (problem := next(filter(None, problems), None)):
                 return parallel.model_copy(update={"attention": kernel})
             log.warning("The %s attention kernel %s, so another is used.", kernel, problem)

@@ -18,7 +18,7 @@ from train.workload import Workload
 
 FLOAT32 = 4  # bytes
 GB = 1e9
-RESIDENT = ("frozen weights", "weights", "optimiser state", "gradient sums")  # the uses that outlast an update
+RESIDENT = ("frozen weights", "weights", "optimiser state", "gradient sums", "reference", "teacher")  # between updates
 
 # Assumptions, where no vendor publishes a figure.
 MATMUL_EFFICIENCY = 0.75  # of the peak
@@ -157,18 +157,21 @@ def _working_bytes(workload: Workload, layout: Layout, sizes: _Sizes, platform: 
     return FRAGMENTATION[platform] * (largest + table_gradient + layer_inputs)
 
 
+def _base_bytes(workload: Workload, layout: Layout) -> float:
+    held = workload.base_dtypes.items()
+    return sum(np.dtype(dtype).itemsize * shard_size(workload.specs[name], layout.mesh) for name, dtype in held)
+
+
 def _memory(workload: Workload, layout: Layout, sizes: _Sizes, platform: str) -> tuple[dict[str, float], float]:
     offloaded, masters = layout.offloads("optimizer"), sum(sizes.masters.values())
-    base = (
-        np.dtype(dtype).itemsize * shard_size(workload.specs[name], layout.mesh)
-        for name, dtype in workload.base_dtypes.items()
-    )
     resident = {
-        "frozen weights": sum(base),
+        "frozen weights": _base_bytes(workload, layout),
         "weights": masters * (sizes.item / FLOAT32 if offloaded else 1),
         "optimiser state": 0 if offloaded else sizes.state,
         "gradient sums": sum(sizes.sums.values()),
+        "teacher": _base_bytes(workload.teacher, layout) if workload.teacher else 0,
     }
+    resident["reference"] = resident["weights"] * workload.holds_reference
     # Ahead of a loop over layers, the compiler rounds all of their master weights at once.
     rounds_all = sizes.item < FLOAT32 and not offloaded and not CHOICES[platform].unrolled_layers
     stacked = sum(size for name, size in sizes.masters.items() if workload.specs[name].stacked)
@@ -177,6 +180,11 @@ def _memory(workload: Workload, layout: Layout, sizes: _Sizes, platform: str) ->
         "saved activations": sizes.saved,
         "working space": _working_bytes(workload, layout, sizes, platform),
     }
+    if teacher := workload.teacher:  # its layers run before the student's, and its hidden states and logits beside them
+        lesson = sizes.item * sizes.tokens * teacher.architecture.hidden_size * 2
+        lesson += 2 * LOGIT_BYTES * layout.head_chunk * teacher.architecture.vocab_size
+        forward = _working_bytes(teacher, layout, _sizes(teacher, layout), platform) / 2
+        accumulating["working space"] = max(accumulating["working space"] + lesson, forward - sizes.saved)
     alone = [size for name, size in sizes.sums.items() if offloaded or not workload.optimizers[name].is_elementwise]
     applying = {"working space": APPLY_COPIES * max(alone, default=0.0)}
     passing = max(accumulating, applying, key=lambda uses: sum(uses.values()))
@@ -201,6 +209,7 @@ def _seconds(workload: Workload, layout: Layout, sizes: _Sizes, hardware: Hardwa
     # One micro-batch. Other objectives than the next-token loss compute the logits twice.
     recomputed = sum(parameters[name] for name in PROJECTIONS if widths[name] and name not in kept)
     matmuls = _matmul_flops(workload, 2 if workload.objective is next_token_loss else 3) + 2 * recomputed * backward
+    matmuls += 2 * workload.teacher.architecture.active_parameters if workload.teacher else 0
     attention_passes = 1 + (ATTENTION_PASSES - 1 + ("context" not in kept)) * backward
     attention = mixing_flops(architecture, workload.length) * attention_passes
     arithmetic = (

@@ -64,12 +64,14 @@ class SamplingPlan(NamedTuple):
     size: CacheSize
     dtypes: dict[str, Any]  # of the weights that are loaded or copied for it. It reads the others where they are.
     memory: dict[str, float]  # bytes on a chip, by use
+    is_compiled: bool = False  # whether the working space is the compiler's figure
 
     def facts(self) -> dict[str, Any]:
         return {
             "mesh": self.mesh.settings,
             "sequences": self.size.slots * self.mesh.row_shards,
             "length": self.size.length,
+            "compiled": self.is_compiled,
             "cache_gib": round(self.memory["the cache"] / GIB, 3),
             "memory_gib": round(sum(self.memory.values()) / GIB, 3),
         }

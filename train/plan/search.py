@@ -55,6 +55,11 @@ def mesh_shapes(hardware: Hardware, stated: Container[str] = (), has_experts: bo
     ]
 
 
+def _mesh_problem(workload: Workload, shape: MeshShape) -> str | None:
+    problems = (mesh_problem(each.architecture, each.specs, shape, each.length) for each in workload.models)
+    return next(filter(None, problems), None)
+
+
 def _meshes(workload: Workload, wanted: MeshConfig, hardware: Hardware) -> list[MeshShape]:
     chips, stated = hardware.chips, {axis: size for axis, size in wanted if size != "auto"}
     every = mesh_shapes(hardware, stated, bool(workload.architecture.mixture) or "expert" in stated)
@@ -63,7 +68,7 @@ def _meshes(workload: Workload, wanted: MeshConfig, hardware: Hardware) -> list[
         raise ConfigError(
             f"parallel.mesh {stated} does not multiply to the {chips} devices. Change it, or set it to auto."
         )
-    problems = [mesh_problem(workload.architecture, workload.specs, shape, workload.length) for shape in shapes]
+    problems = [_mesh_problem(workload, shape) for shape in shapes]
     if all(problems):
         raise ConfigError(f"parallel.mesh cannot split this model: {problems[0]}. Change it, or set it to auto.")
     return [shape for shape, problem in zip(shapes, problems, strict=True) if not problem]

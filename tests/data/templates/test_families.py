@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data.errors import DataError
-from data.prompts import prompt_ids
+from data.sources.asking import prompt_ids
 from tests.data.support import (
     TIME,
     TOOL_CHAT,

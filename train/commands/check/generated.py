@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from data.rows.batch import Batch
-from train.feed import MicroBatches
+from train.feeds.stored import MicroBatches
 from train.learner import Learner
 
 

@@ -1,22 +1,18 @@
-"""Where the loop's batches come from, and which of their rows fall to this host."""
+"""The feed of stored rows, and which rows of an update fall to this host."""
 
+import contextlib
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from data.rows.batch import Batch
 from data.rows.loader import RowSource, load
+from train.feeds import Tick, Update
 from train.learner import Evaluator
 from train.step import Step
 
 MICRO_BATCHES_IN_FLIGHT = 4  # in an evaluation
-
-
-class Feed(Protocol):
-    def batches(self, done: int, learner: Evaluator) -> Generator[Batch, None, None]:
-        """This host's part of each update after the first `done`. It depends only on the seed, step and weights."""
 
 
 class MicroBatches(Sequence[np.ndarray]):
@@ -37,7 +33,7 @@ class MicroBatches(Sequence[np.ndarray]):
         rows = np.arange(self.ends[index], self.ends[index + 1])
         padded = np.pad(rows, (0, -len(rows) % (self.shards * self.micro_rows)), constant_values=-1)
         by_shard = padded.reshape(-1, self.micro_rows, self.shards).swapaxes(1, 2)
-        return by_shard[:, self.wanted].reshape(len(by_shard), -1)
+        return by_shard[:, self.wanted].reshape(len(by_shard), len(self.wanted) * self.micro_rows)
 
 
 @dataclass(frozen=True)
@@ -47,9 +43,18 @@ class StoredRows:
     rows: RowSource
     ends: np.ndarray  # update n has the rows from ends[n - 1] up to ends[n]
     references: np.ndarray | None = None
+    eval_rows: RowSource | None = None
+    eval_references: np.ndarray | None = None
 
-    def batches(self, done: int, learner: Evaluator) -> Generator[Batch, None, None]:
-        return load(self.rows, MicroBatches(self.ends[done:], learner.step), self.references)
+    def updates(self, done: int, learner: Evaluator, tick: Tick) -> Generator[Update, None, None]:
+        with contextlib.closing(
+            load(self.rows, MicroBatches(self.ends[done:], learner.step), self.references)
+        ) as batches:
+            yield from map(Update, batches)
+
+    def held_out(self, model: Evaluator, tick: Tick) -> Generator[Batch, None, None]:
+        assert self.eval_rows
+        return one_pass(self.eval_rows, model.step, self.eval_references)
 
 
 def one_pass(

@@ -1,0 +1,56 @@
+"""The ids after which a model writes its answer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from data.errors import BadExample
+from data.sources.turns import read_turns
+from data.sources.vendors import respelled_tools
+from data.text.example import Chat, Tokenized
+from data.text.tokenizer import Tokenizer
+from data.text.tools import order_replies, read_tools
+from data.text.turns.fitting import rendered_with_ids
+from data.values import check_text
+
+
+def prompt_ids(
+    tokenizer: Tokenizer, messages: list[Any], tools: list[Any] | None = None, variables: dict[str, Any] | None = None
+) -> list[int]:
+    """The conversation with the generation prompt. A base model, which has no template, continues the bare text."""
+    messages = order_replies(read_turns(messages, set()))
+    if not messages:
+        raise BadExample("the prompt has no message")
+    messages, tools = tokenizer.respell([tokenizer.with_system(messages), read_tools(respelled_tools(tools))])
+    if tokenizer.chat_template is None and not tools:
+        bos = tokenizer.roles["bos_token"] if tokenizer.adds_bos else ""
+        text = bos + "".join(message["content"] for message in messages).removeprefix(bos)
+    else:
+        template = tokenizer.template(has_tools=bool(tools), variables=variables)
+        tokenizer.finder(template).check_tool_support(messages, tools)
+        _, text = rendered_with_ids(template, messages, tools, generation_prompt=True)
+    check_text(text)
+    return _not_empty(tokenizer.encode(text))
+
+
+def answer_start(example: Tokenized) -> int | None:
+    """Of its last run of targets."""
+    targets = example.targets or []
+    return max((index for index in range(1, len(targets)) if targets[index] and not targets[index - 1]), default=None)
+
+
+def example_prompt(example: Any, tokenizer: Tokenizer, tools: Sequence[Any] = ()) -> list[int]:
+    """Without its final answer. `tools` replace its own."""
+    if isinstance(example, Chat):
+        is_answered = example.messages and example.messages[-1]["role"] == "assistant"
+        messages = example.messages[:-1] if is_answered else example.messages
+        return prompt_ids(tokenizer, messages, list(tools) or example.tools, example.variables)
+    if isinstance(example, Tokenized):
+        tokenizer.check_ids(example.ids)
+        return _not_empty(example.ids[: answer_start(example)])
+    return prompt_ids(tokenizer, [{"role": "user", "content": example}], list(tools))
+
+
+def _not_empty(ids: list[int]) -> list[int]:
+    if not ids:
+        raise BadExample("the prompt is empty")
+    return ids

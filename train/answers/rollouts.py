@@ -1,0 +1,70 @@
+"""Answers to questions, over several turns where they call tools."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from data.errors import DataError
+from data.questions import Question
+from data.sources.asking import prompt_ids
+from data.text.messages import Message
+from data.text.tokenizer import Tokenizer
+from model.sampling.answers import empty_answers
+from train import console
+from train.answers.answerer import Answerer
+from train.answers.reply import Reply
+from train.answers.tools import Tools, tool_reply
+from train.hosts.cluster import Cluster
+from train.step import Arrays
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    tokenizer: Tokenizer
+    cluster: Cluster
+    tools: Tools = ()
+
+    def answer(
+        self,
+        answerer: Answerer,
+        weights: Arrays,
+        questions: Sequence[Question],
+        limit: int,
+        tick: Callable[[], None],
+        seed: int = 0,
+    ) -> list[Reply]:
+        """`limit` is for all the turns of an answer together, the tools' too."""
+        answers = empty_answers([each.ids for each in questions], [limit] * len(questions), seed)
+        left = replies = [Reply(*each, self.tokenizer) for each in zip(questions, answers, strict=True)]
+        with console.working("answering") as status:
+
+            def show() -> None:
+                status.count(answer.is_done for answer in answers)
+                tick()
+
+            while left:
+                answerer.extend(weights, [reply.answer for reply in left], show)
+                left = self._after_tools(left, answerer.programs.stop_ids) if self.tools else []
+        return replies
+
+    def _after_tools(self, replies: list[Reply], stop_ids: Sequence[int]) -> list[Reply]:
+        """Those that go on. Only the first host calls the tools."""
+        calling = [reply for reply in replies if reply.answer.stopped and "tool_calls" in reply.message]
+        calls = [reply.message["tool_calls"] for reply in calling] if self.cluster.is_first else []
+        results = self.cluster.share([[tool_reply(self.tools, call) for call in each] for each in calls])[0]
+        for reply, messages in zip(calling, results, strict=True):
+            reply.add_tool_turns(messages, self._ids_after(reply, messages, stop_ids))
+        return [reply for reply in calling if not reply.answer.is_done]
+
+    def _ids_after(self, reply: Reply, results: list[Message], stop_ids: Sequence[int]) -> list[int] | None:
+        """What the template writes from the calling turn's stop token to the next answer. None if it refuses them."""
+        question = reply.question
+        before = [*question.messages, *reply.turns]
+        try:
+            asked, whole = (
+                prompt_ids(self.tokenizer, messages, question.tools, question.variables)
+                for messages in (before, [*before, reply.message, *results])
+            )
+        except DataError:  # such as two calls at once, under a template that takes one
+            return None
+        stops = [index for index, token in enumerate(whole) if token in stop_ids][sum(x in stop_ids for x in asked) :]
+        return whole[stops[0] + 1 :] if stops else None

@@ -1,0 +1,127 @@
+"""Feeds of the model's own answers: rewarded ones for GRPO, and plain ones for a teacher to correct."""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from data.questions import Question, Questions
+from data.rows.packing import Rows
+from train.answers.answerer import Answerer
+from train.answers.functions import mean
+from train.answers.reply import Reply
+from train.answers.rewards import RewardHealth, Rewards, advantages
+from train.answers.rollouts import Rollouts
+from train.answers.saved import SAMPLED, answers_file, write_answers
+from train.config.schema import Config
+from train.feeds import Tick, Update
+from train.feeds.packed import Packed
+from train.learner import Evaluator
+
+SAVED_MOMENTS = 12  # in a run, at which a group's best and worst answer are kept for the report
+SEEDS_OF_A_RUN = 2**32
+
+
+@dataclass(frozen=True)
+class OwnAnswers:
+    config: Config
+    rollouts: Rollouts
+    answerer: Answerer
+    prompts: Questions | None  # to train on, in the order of `rows`, which hold one each
+    rows: Rows | None
+    ends: np.ndarray
+    held_out_prompts: list[Question]
+
+    def sample(self, questions: Sequence[Question], step: int, model: Evaluator, tick: Tick) -> list[Reply]:
+        seed, limit = self.config.seed * SEEDS_OF_A_RUN + step, self.config.sampling.max_new_tokens
+        return self.rollouts.answer(self.answerer, model.weights, questions, limit, tick, seed)
+
+    def by_step(self, done: int, learner: Evaluator, tick: Tick) -> Generator[tuple[int, list[Reply]], None, None]:
+        """The answers to one prompt follow each other."""
+        assert self.prompts and self.rows
+        for step in range(done + 1, len(self.ends)):
+            asked = (self.prompts[self.rows.members(row)[0]] for row in range(self.ends[step - 1], self.ends[step]))
+            yield step, self.sample([each for each in asked for _ in range(self.config.group)], step, learner, tick)
+
+    def packed(self, replies: Sequence[Reply], step: int, model: Evaluator) -> Packed:
+        return Packed([reply.tokens for reply in replies], model.step, int(self.ends[step - 1]) * self.config.group)
+
+    def updates(self, done: int, learner: Evaluator, tick: Tick) -> Generator[Update, None, None]:
+        for step, replies in self.by_step(done, learner, tick):
+            yield Update(self.packed(replies, step, learner).batch(), _answer_metrics(replies))
+
+    def held_out(self, model: Evaluator, tick: Tick) -> Generator[Any, None, None]:
+        """The draws are the same at every evaluation."""
+        yield self.packed(self.sample(self.held_out_prompts, 0, model, tick), 1, model).batch()
+
+
+def _answer_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+    tokens = sum(len(reply.answer.entropies) for reply in replies)
+    return {
+        "truncated": sum(not reply.answer.stopped for reply in replies) / len(replies),
+        "answer_tokens": tokens / len(replies),
+        "entropy": math.fsum(each for reply in replies for each in reply.answer.entropies) / tokens,
+    }
+
+
+@dataclass(frozen=True)
+class Rewarded:
+    answers: OwnAnswers
+    rewards: Rewards
+    reference: Evaluator | None  # for the KL term
+    output: epath.Path
+
+    def _batch(self, replies: list[Reply], advantages_N: np.ndarray, step: int, learner: Evaluator) -> Any:
+        """An answer with no advantage has no gradient but the KL term's. It is left out, yet still counted."""
+        settings, lengths_N = self.answers.config.grpo, np.array([reply.tokens[1].sum() for reply in replies])
+        by_answer = settings.loss in ("grpo", "gspo")
+        count = (
+            len(replies)
+            if by_answer
+            else len(replies) * settings.max_new_tokens
+            if settings.loss == "dr_grpo"
+            else lengths_N.sum()
+        )
+        kept = np.flatnonzero((advantages_N != 0) | bool(self.reference))
+        packed = self.answers.packed([replies[index] for index in kept], step, learner)
+        columns = {
+            "weights": packed.column(1 / lengths_N[kept] if by_answer else 1),
+            "advantages": packed.column(advantages_N[kept]),
+            "baseline": packed.log_probs(learner) if settings.iterations > 1 else packed.column(np.nan),
+        }
+        return packed.batch(
+            count, **columns, **{"reference": packed.log_probs(self.reference)} if self.reference else {}
+        )
+
+    def _save_extremes(self, replies: list[Reply], rewards_PG: np.ndarray, step: int) -> None:
+        """Of the group whose rewards differ the most."""
+        known_PG = np.nan_to_num(rewards_PG)
+        group = int(np.ptp(known_PG, axis=1).argmax())
+        chosen = (group * known_PG.shape[1] + pick(known_PG[group]) for pick in (np.argmax, np.argmin))
+        saved = [replies[index].saved({"reward": known_PG.flat[index]}) for index in chosen]
+        write_answers(answers_file(self.output, f"{SAMPLED}{step}"), saved)
+
+    def updates(self, done: int, learner: Evaluator, tick: Tick) -> Generator[Update, None, None]:
+        settings, steps, cluster = self.answers.config.grpo, len(self.answers.ends) - 1, self.answers.rollouts.cluster
+        health = RewardHealth(steps)
+        for step, replies in self.answers.by_step(done, learner, tick):
+            values = self.rewards.values(replies, cluster, (step - 1, steps))
+            rewards_PG = self.rewards.total(values).reshape(-1, settings.group)
+            advantages_PG, spreads_P = advantages(rewards_PG, settings.scale_rewards)
+            metrics: dict[str, Any] = {"reward": mean([None if np.isnan(x) else x for x in rewards_PG.flat])}
+            metrics |= {f"reward_{name}": mean(each) for name, each in values.items()}
+            metrics |= {"reward_std": float(spreads_P.mean()), "flat_groups": float((spreads_P == 0).mean())}
+            metrics |= _answer_metrics(replies)
+            health.note(metrics, rewards_PG)
+            if cluster.is_first and (step in (1, steps) or step % math.ceil(steps / SAVED_MOMENTS) == 0):
+                self._save_extremes(replies, rewards_PG, step)
+            if not (advantages_PG.any() or self.reference):
+                metrics |= {"loss": 0.0, "skipped": "equal rewards"}
+            yield Update(self._batch(replies, advantages_PG.ravel(), step, learner), metrics, settings.iterations)
+
+    def held_out(self, model: Evaluator, tick: Tick) -> Generator[Any, None, None]:
+        """Its evaluation is the rewards of greedy answers, which are computed as scores."""
+        yield from ()
