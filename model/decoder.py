@@ -242,6 +242,7 @@ class Decoder(nnx.Module):
         labels_N, wanted_N = (
             own_part(jnp.roll(x, -1, axis=1), RULES["length"], axis=1).reshape(-1) for x in (tokens_BL, targets_BL)
         )
+        judge: Any
         judge, labels_N, shared = lesson or (vocabulary.label_log_probs, labels_N, None)
         how = vocabulary.Judging(self.architecture, judge, loss_is_their_sum)
         found = vocabulary.judged(how, hidden_ND, head, labels_N, shared, wanted_N, self.execution.head_chunk)

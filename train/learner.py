@@ -31,15 +31,11 @@ def frozen_weights(step: Step, read: Reader | None, names: Iterable[str], dither
 
 
 def teacher_weights(step: Step, teacher: StoredModel | None) -> Arrays:
-    if not (step.teacher and teacher):
+    if not (step.teacher and teacher and (adapter := step.teacher.workload.adapter)):
         return {}
     teacher.fetch()
-    loaded = frozen_weights(
-        step.teacher,
-        Adapted(teacher.read, step.teacher.workload.architecture, step.teacher.workload.adapter, 0, None).read,
-        step.teacher.weights,
-        teacher.dither_seeds,
-    )
+    read = Adapted(teacher.read, step.teacher.workload.architecture, adapter, seed=0).read
+    loaded = frozen_weights(step.teacher, read, step.teacher.weights, teacher.dither_seeds)
     return {TEACHER + name: weight for name, weight in loaded.items()}
 
 

@@ -217,9 +217,8 @@ class Loop:
         shown = [f"{name.removeprefix('eval_')} {x:.4g}" for name, x in scores.items() if x is not None]
         shown[:0] = [f"{results['eval_loss']:.4f}"] if results else []
         say(f"Held-out {'loss' if results else 'scores'} {moment}: {', '.join(shown)}")
-        line, metric = {"step": step, **results, **scores}, self.run.config.best_metric
-        self._log(line)
-        self._note(best=self.progress.best.after(step, metric, line[metric]))
+        self._log(line := {"step": step, **results, **scores})
+        self._note(best=self.progress.best.after(line))
         return True
 
     def _save(self, step: int, owes_evaluation: bool) -> None:

@@ -119,7 +119,7 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
         config = given
         record = Record(given=fixed_settings(given), resolved={}, date=today, revision=REVISION, token_rule=TOKEN_RULE)
     check_wandb(config.log.wandb)
-    scores, rewards = custom.functions(config)
+    scores, rewards = custom.functions(given)  # never a file that only the run's folder names
     reward_names = [score.name for score in rewards.scores] if rewards else []
     check_evaluation(config, [score.name for score in scores], reward_names)
     hardware = allocation.hardware

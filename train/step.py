@@ -90,7 +90,7 @@ class Step:
         row = self._array(ids.shape[:1], jnp.int32, RULES["rows"])
         self.batch: Any = Batch(ids, ids, ids, ids.update(dtype=jnp.bool_), row, ids.update(dtype=jnp.float32))
         if workload.is_weighted:
-            self.batch = WeightedBatch(*self.batch, *[self.batch.reference] * 3, row.update(dtype=jnp.float32))
+            self.batch = WeightedBatch._make([*self.batch, *[self.batch.reference] * 3, row.update(dtype=jnp.float32)])
         one_total = jax.eval_shape(self._totals, self.batch.reference, self.batch)
         self.scores = {name: self._array((), total.dtype) for name, total in one_total.items()}
         self.scores |= dict.fromkeys(ACCURACY_COUNTS, self._array((), jnp.int32))

@@ -49,6 +49,11 @@ class RecordReader:
         self._fields = {field: column.strip().lower() for field, column in source.fields.items()}
         self._fields |= dict(zip(source.format, self._patterns, strict=True))
         self._needed = {column for pattern in self._patterns.values() for column in pattern.columns}
+        self._answer_columns = set[str]()  # which must never be read into a prompt
+        if use == "prompts":
+            given = self._answer_source
+            self._answer_columns |= {x.strip().lower() for field, x in given.fields.items() if field in ANSWER_FIELDS}
+            self._answer_columns.update(*(Pattern(k, x).columns for k, x in given.format.items() if k in ANSWER_FIELDS))
         self._shown: dict[tuple[str, ...], str] = {}
         self._layout = functools.lru_cache(maxsize=256)(self._find_layout)
 
@@ -132,7 +137,8 @@ class RecordReader:
     def _find_layout(self, names: tuple[str, ...]) -> Layout:
         present = {name.strip().lower(): name for name in names}
         envelopes = [(present[name], inner) for name, inner in ENVELOPES.items() if name in present]
-        columns = find_columns(present | {name: name for name in self._patterns}, self._fields, self._needed, self._use)
+        taken = self._needed | self._answer_columns
+        columns = find_columns(present | {name: name for name in self._patterns}, self._fields, taken, self._use)
         if columns is None or not self._needed <= present.keys():
             return Layout(present, None, envelopes, [], sorted(self._needed - present.keys()))
         used = set(columns.values())
@@ -150,7 +156,8 @@ class RecordReader:
         if layout.absent:
             return f"data.format names the column {brief(layout.absent[0])}, which the example lacks; {found}"
         if self._use == "prompts":
-            return f"the example has no prompt; {found}. Name one of them prompt or messages, or set data.fields: {{prompt: ...}}"
+            advice = "Name one of them prompt or messages, or set data.fields: {prompt: ...}"
+            return f"the example has no prompt; {found}. {advice}"
         if self._use == "pairs":
             return (
                 f"objective: dpo needs a chosen and a rejected answer; {found}. Set objective: sft, or say "

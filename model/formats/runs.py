@@ -21,6 +21,12 @@ def run_of(checkpoint: str) -> epath.Path | None:
     return path.parent.parent if path.parent.name == "checkpoints" and path.name.isdecimal() else None
 
 
+def run_around(folder: str) -> epath.Path | None:
+    """The run whose folder holds this model, such as its hf/."""
+    parent = epath.Path(folder).parent
+    return parent if (parent / "run.json").exists() else None
+
+
 def recorded(run: epath.Path, *keys: str) -> dict[str, Any]:
     """The object under `keys` in run.json, or an empty one."""
     try:

@@ -75,6 +75,24 @@ def assert_same_change(ours, model, start, folder):
     assert found < 0.01
 
 
+def plain_sgd(rate):
+    """Our settings that equal `trl_settings`, beside `optimizer=optax.sgd`."""
+    return {"learning_rate": rate, "schedule": "constant", "warmup_steps": 0, "clip_norm": None}
+
+
+def trl_settings(folder, rows):
+    settings = {"output_dir": folder, "per_device_train_batch_size": rows, "optim": "sgd", "max_grad_norm": 1e9}
+    settings |= {"lr_scheduler_type": "constant", "logging_steps": 1, "bf16": False, "use_cpu": True}
+    return settings | {"gradient_checkpointing": False, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+
+
+def trl_tokenizer(source):
+    """Our targets end with the end-of-turn token. Without the newline after it, so do TRL's."""
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
+    tokenizer.pad_token = tokenizer.eos_token = "<|im_end|>"
+    return tokenizer
+
+
 def trl_dpo(source, model, pairs, rate, rows, folder):
     import datasets
     import trl
@@ -83,31 +101,18 @@ def trl_dpo(source, model, pairs, rate, rows, folder):
         def _get_train_sampler(self, *_):
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
-    # Our targets end with the end-of-turn token. Without the newline after it, so do TRL's.
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
-    tokenizer.pad_token = "<|im_end|>"
-    tokenizer.eos_token = "<|im_end|>"
+    tokenizer = trl_tokenizer(source)
     texts = [
         {"prompt": tokenizer.apply_chat_template(pair["prompt"], add_generation_prompt=True, tokenize=False)}
         | {side: pair[side][0]["content"] for side in ("chosen", "rejected")}
         for pair in pairs
     ]
-    arguments = trl.DPOConfig(
-        output_dir=folder,
-        max_steps=len(pairs) // rows,
-        per_device_train_batch_size=rows,
-        learning_rate=rate,
-        lr_scheduler_type="constant",
-        weight_decay=OPTIMIZER["weight_decay"],
-        max_grad_norm=OPTIMIZER["clip_norm"],
-        logging_steps=1,
-        bf16=False,
-        use_cpu=True,
-        gradient_checkpointing=False,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-    )
+    settings = {
+        "optim": "adamw_torch_fused",
+        "weight_decay": OPTIMIZER["weight_decay"],
+        "max_grad_norm": OPTIMIZER["clip_norm"],
+    }
+    arguments = trl.DPOConfig(**trl_settings(folder, rows) | settings, max_steps=len(pairs) // rows, learning_rate=rate)
     trainer = Trainer(
         model, load(source), arguments, train_dataset=datasets.Dataset.from_list(texts), processing_class=tokenizer
     )

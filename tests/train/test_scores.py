@@ -3,6 +3,7 @@
 import html
 import json
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -17,13 +18,16 @@ from tests.formats.support import in_transformers, read_all, read_json
 from tests.train import oracles
 from tests.train.support import Hosts, chats, column, metrics, pairs, results, write_config, write_lines
 from train import api
-from train.answers.functions import load_scores, reply_to
+from train.answers.functions import load_scores
 from train.answers.matches import MATCHES
+from train.answers.reply import Reply
 from train.answers.saved import read_answers
 from train.errors import ConfigError, Interrupted
+from train.output.best import Best
+from train.output.resume import read_record
 
 HELD_OUT = [chat | {"size": index} for index, chat in enumerate(chats(7, 2))]
-BY_STEP = {0: 0.99, 2: 0.3, 4: 0.9, 6: 0.5, 8: 0.9, 10: 0.1}
+BY_STEP = {0: 0.99, 2: 0.3, 4: 0.9, 6: 0.5, 8: 0.8, 10: 0.1}
 SCORES = f"""
 def scripted(completions, trainer_state, **_):
     return [{BY_STEP}.get(trainer_state.global_step, 0)] * len(completions)
@@ -70,10 +74,13 @@ def test_built_in_scores(name, answer, expected, value):
 
 
 def replies(*texts):
-    questions = (Question(f"a.jsonl:{n}", [1], [{"role": "user"}], None, {"n": n}) for n in range(1, len(texts) + 1))
+    questions = (
+        Question(f"a.jsonl:{n}", [1], [{"role": "user"}], [], {}, False, None, {"n": n})
+        for n in range(1, len(texts) + 1)
+    )
     tokenizer = load_tokenizer("bytes")
     answers = (Answer((1,), 99, None, tokenizer.encode(text)) for text in texts)
-    return [reply_to(*each, tokenizer) for each in zip(questions, answers, strict=True)]
+    return [Reply(*each, tokenizer) for each in zip(questions, answers, strict=True)]
 
 
 def parsed(completions, **_):
@@ -174,7 +181,29 @@ def test_a_resumed_run_keeps_its_best_and_its_patience(run, scored, tmp_path, st
     np.testing.assert_equal(read_all(output / "best"), read_all(run / "hf"))
     command("--config", output / "config.yaml", "export.checkpoint=best")
     np.testing.assert_equal(read_all(output / "hf"), read_all(run / "hf"))
-    assert "eval.best is" in command("--config", output / "config.yaml", "eval.best=capitals", status=2).err
+
+    said = command("--config", output / "config.yaml", "eval.best=eval_loss").err
+    assert "The best model, of update 10 with eval_loss" in said
+    shutil.rmtree(output / "checkpoints/10")
+    assert "only copy" in command("--config", output / "config.yaml", "export.dtype=bfloat16", status=2).err
+
+
+def test_a_tie_goes_to_the_lower_loss_and_a_missing_value_costs_no_patience():
+    best = Best(metric="eval_right")
+    for step, (value, loss) in enumerate([(1, 9), (0, 5), (0, 4), (None, 1), (0, 4.5)]):
+        best = best.after({"step": step, "eval_right": value, "eval_loss": loss})
+    assert (best.step, best.waited) == (2, 2)
+
+
+def test_only_files_that_the_given_configuration_names_are_imported(run, scored, tmp_path):
+    shutil.copytree(run, output := epath.Path(tmp_path / "run"))
+    (output / "answers/2024.jsonl").write_text("{}")
+    (tmp_path / "other.py").write_text("raise ValueError")
+    record = read_record(output)
+    record.resolved["eval"] = {"scores": [f"{tmp_path}/other.py:f"]}
+    record.write(output)
+    api.train(scored, {"output": output})
+    assert (output / "answers/2024.jsonl").exists()
 
 
 @pytest.mark.ci
@@ -211,6 +240,7 @@ def test_sampling_on_eight_devices_answers_as_generate_does_from_the_checkpoint(
         ({"eval.scores": "absent.py:f"}, "there is no file"),
         ({"eval.scores": "exact_match, Exact_Match"}, "two metrics would be named exact_match"),
         ({"eval.scores": "json_match", "eval.best": "loss"}, "json_match has nothing to compare with"),
+        ({"eval.scores": "tool_match", "eval.best": "loss"}, "tool_match has nothing to compare with"),
         ({"eval.best": "accuracy"}, "Name one of eval_loss, eval_token_accuracy, eval_scripted"),
         ({"data.eval": None}, "eval.scores needs held-out data"),
         ({"run.eval_every": "never"}, "needs evaluations"),
@@ -243,9 +273,9 @@ def test_functions_get_the_prompts_and_columns_of_held_out_records(kind, config,
         records = [{"messages": [x["messages"][0], *turns, x["messages"][1]], "tools": tools} for x in records]
         changes["batch.length"] = 1024
     changes["data.train"] = write_lines(tmp_path / "data.jsonl", [x | {"size": n} for n, x in enumerate(records)])
-    found = api.evaluate(config, changes, scores=[noting, "tool_match"])
+    found = api.evaluate(config, changes, scores=[noting, *["tool_match"] * (kind == "tools")])
     assert len(seen) == 4 and found["eval_noting"] == np.mean([size for *_, size in seen])
-    assert found["eval_tool_match"] == (kind != "tools")
+    assert found.get("eval_tool_match") == (0 if kind == "tools" else None)
     for prompt, completion, size in seen:
         asked = list(chats(12))[size]["messages"][0]
         assert prompt == (asked["content"] if kind == "raw" else [asked])
@@ -289,6 +319,7 @@ def test_version_1_of_the_answers_opens(tmp_path):
     (tmp_path / "answers").mkdir()
     (tmp_path / "answers/3.jsonl").write_text(
         '{"version": 1, "example": "a.csv:2", "prompt": [{"role": "user", "content": "Q"}], "answer": "A", '
+        '"message": {"role": "assistant", "content": "A"}, '
         '"stopped": true, "expected": {"role": "assistant", "content": "B"}, "scores": {"exact_match": 0.0}}\n'
     )
     (answer,) = read_answers(epath.Path(tmp_path), 3)

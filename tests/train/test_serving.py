@@ -88,7 +88,7 @@ def test_generate_and_transformers_use_the_runs_defaults(run, asked, command, tm
 
 
 def test_generate_builds_prompts_from_the_columns_that_the_run_trained_on(trained, asked, command, tmp_path):
-    data = trained["data"] | {"format": {"prompt": "{Subject}{Body}"}, "fields": {"response": "Reply"}}
+    data = trained["data"] | {"format": {"prompt": "{Subject}{Body}"}, "fields": {"response": "Reply"}, "eval": None}
     config = trained | {"data": data, "output": str(run := tmp_path / "run")}
     api.train(config, data=[{"Subject": "a", "Body": "b", "Reply": "c"}])
     (file := tmp_path / "new.csv").write_text("subject,body\nQ,\n")

@@ -37,7 +37,9 @@ class Answerer:
 
         self._names, self._copied = list(copies), jax.jit(copied, out_shardings=shardings(copies))
         options = sampling_options(chip, self._mesh)
-        self.programs = Programs(self._model({**step.weights, **copies}), plan.size, sampling, stop_ids, options)
+        self.programs = Programs(
+            self._model(dict[str, Any](step.weights) | copies), plan.size, sampling, stop_ids, options
+        )
 
     def _model(self, weights: Arrays) -> Decoder:
         workload = self._step.workload
@@ -47,14 +49,10 @@ class Answerer:
     def working_bytes(self) -> float:
         """The compiler's figure, for the largest of the programs."""
         size, weights = self.plan.size, {name: self._step.weights[name] for name in self._names}
-        largest = [
-            self.programs.compiled("read", size.prompt_chunk // RUN),
-            self.programs.compiled("decode", size.slots),
-        ]
-        copying = self._copied.lower(weights).compile().memory_analysis().temp_size_in_bytes if weights else 0
-        return max(
-            copying - self.plan.memory["the cache"], *(each.memory_analysis().temp_size_in_bytes for each in largest)
-        )
+        counts = {"read": size.prompt_chunk // RUN, "decode": size.slots}
+        needs = [self.programs.compiled(*each).memory_analysis().temp_size_in_bytes for each in counts.items()]
+        copying: Any = self._copied.lower(weights).compile().memory_analysis()
+        return max(copying.temp_size_in_bytes - self.plan.memory["the cache"], *needs)  # which does not exist yet
 
     def extend(self, weights: Arrays, answers: Sequence[Answer], progress: Callable[[], None]) -> None:
         copies = self._copied({name: weights[name] for name in self._names})

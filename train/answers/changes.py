@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from data.questions import reply_message
 from train.answers.saved import ScoredAnswer
 
 MOST_ROWS, MOST_CHARACTERS = 20, 2000
@@ -27,7 +26,7 @@ def _prompt(prompt: list[dict[str, Any]] | str) -> str:
 
 
 def _answer(each: ScoredAnswer, name: str, always_scored: bool = False) -> str:
-    text, score = _said(reply_message(each.answer)), each.scores[name]
+    text, score = _said(each.message), each.scores[name]
     cut = " […]" * (not each.stopped or len(text) > MOST_CHARACTERS)
     return text[:MOST_CHARACTERS] + cut + f"\n[{name} {score:.4g}]" * (always_scored or score not in (0, 1))
 

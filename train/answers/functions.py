@@ -20,9 +20,11 @@ from typing import Any, NamedTuple
 from data.questions import Question
 from train.answers.matches import MATCHES
 from train.answers.reply import Reply
+from train.config.load import sample_path
 from train.console import working
 from train.errors import ConfigError
 from train.hosts.cluster import Cluster
+from train.hosts.watchdog import waived
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,12 @@ class Score(NamedTuple):
     def check(self, key: str, questions: Sequence[Question]) -> None:
         """Refuses a score that could never have a value."""
         if not self.function:
-            if all(not x.expected or MATCHES[self.name](x.expected, x.expected) is None for x in questions):
+            given = [
+                x.expected
+                for x in questions
+                if x.expected and (self.name != "tool_match" or "tool_calls" in x.expected)
+            ]
+            if all(MATCHES[self.name](each, each) is None for each in given):
                 raise ConfigError(
                     f"{key}: {self.name} has nothing to compare with in the data's answers, such as that of "
                     f"{questions[0].place}. Choose another score."
@@ -128,7 +135,7 @@ def values_of(
     scores: Sequence[Score], replies: Sequence[Reply], cluster: Cluster, position: tuple[int, int]
 ) -> dict[str, list[Value]]:
     """On every host. Only the first calls the functions, which may be costly or differ from call to call."""
-    with working("scoring the answers"):
+    with working("scoring the answers"), waived():
         return cluster.share({score.name: score(replies, *position) for score in scores if cluster.is_first})[0]
 
 
@@ -138,7 +145,7 @@ def mean(values: Sequence[Value]) -> Value:
 
 
 def _module(key: str, file: str) -> types.ModuleType:
-    path = Path(file).expanduser().absolute()
+    path = Path(sample_path(file)).expanduser().absolute()
     if not path.is_file():
         raise ConfigError(f"{key}: there is no file {path}.")
     module = types.ModuleType(f"podtune_scores_{zlib.crc32(bytes(path)):x}")

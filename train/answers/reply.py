@@ -64,10 +64,12 @@ class Reply:
     def saved(self, scores: dict[str, float | None]) -> ScoredAnswer:
         question, stopped = self.question, self.answer.stopped
         text = self.tokenizer.decode(self.answer.ids[: len(self.answer.ids) - stopped])
+        plain = self.tokenizer.plain_text(self.tokenizer.encode((message := self.message)["content"]))
         return ScoredAnswer(
             example=question.place,
             prompt=question.prompt,
             answer=text,
+            message=message | {"content": plain},
             stopped=stopped,
             expected=question.expected,
             scores=scores,

@@ -14,6 +14,7 @@ from train.answers.answerer import Answerer
 from train.answers.reply import Reply
 from train.answers.tools import Tools, tool_reply
 from train.hosts.cluster import Cluster
+from train.hosts.watchdog import waived
 from train.step import Arrays
 
 
@@ -50,7 +51,8 @@ class Rollouts:
         """Those that go on. Only the first host calls the tools."""
         calling = [reply for reply in replies if reply.answer.stopped and "tool_calls" in reply.message]
         calls = [reply.message["tool_calls"] for reply in calling] if self.cluster.is_first else []
-        results = self.cluster.share([[tool_reply(self.tools, call) for call in each] for each in calls])[0]
+        with waived():
+            results = self.cluster.share([[tool_reply(self.tools, call) for call in each] for each in calls])[0]
         for reply, messages in zip(calling, results, strict=True):
             reply.add_tool_turns(messages, self._ids_after(reply, messages, stop_ids))
         return [reply for reply in calling if not reply.answer.is_done]

@@ -21,6 +21,7 @@ class ScoredAnswer(BaseModel):
     example: str  # its file and line
     prompt: list[dict[str, Any]] | str
     answer: str
+    message: dict[str, Any]  # its last turn, parsed and without special tokens
     stopped: bool  # false if it was cut at the limit
     expected: dict[str, Any] | None
     scores: dict[str, float | None]
@@ -53,7 +54,10 @@ def remove_answers_after(output: epath.Path, step: int) -> None:
     with warning_on_failure("The answers of undone updates could not be removed"):
         for name in file_names(output / FOLDER):
             if (number := name.removesuffix(".jsonl").removeprefix(SAMPLED)).isdecimal() and int(number) > step:
-                (output / FOLDER / name).unlink()
+                if (
+                    (path := output / FOLDER / name).read_bytes().startswith(b'{"version": 1, "example": ')
+                ):  # it is ours
+                    path.unlink()
 
 
 def sampled_answers(output: epath.Path) -> dict[int, list[ScoredAnswer]]:

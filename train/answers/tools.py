@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from pydantic import TypeAdapter
 
@@ -21,7 +21,10 @@ def tool_schemas(tools: Tools) -> tuple[dict[str, Any], ...]:
         try:
             described = {"name": tool.__name__, "description": inspect.getdoc(tool) or ""}
             schemas.append(
-                {"type": "function", "function": described | {"parameters": TypeAdapter(tool).json_schema()}}
+                {
+                    "type": "function",
+                    "function": described | {"parameters": TypeAdapter[Any](cast(Any, tool)).json_schema()},
+                }
             )
         except Exception as error:
             raise ConfigError(f"tools: {tool!r} is not a function whose arguments JSON can hold ({error}).") from None

@@ -59,7 +59,10 @@ class PastRun(NamedTuple):
     def results(self) -> dict[str, Any]:
         updates = [line for line in self.lines if "seconds" in line]
         losses = [line["loss"] for line in updates if line.get("loss") is not None][-LAST_UPDATES:]
-        tokens, best = sum(line["tokens"] for line in updates), self.progress.best.step
+        tokens, best = (
+            sum(line["tokens"] for line in updates),
+            (self.record.exported or {}).get("best", {}).get("step") or self.progress.best.step,
+        )
         found = {
             "updates": updates[-1]["step"] if updates else 0,
             "best_update": best,

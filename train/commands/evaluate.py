@@ -75,7 +75,7 @@ def evaluate(config: Config, custom: Custom) -> dict[str, Any]:
         raise ConfigError("data.eval is not set. Name the held-out data, or a fraction of data.train such as 0.05.")
     if config.objective == "kto":
         raise ConfigError(
-            "KTO's held-out loss is against the run's starting model, so only the run measures it. See its metrics.jsonl."
+            "KTO's loss is against a run's starting model, so only the run measures it. See its metrics.jsonl."
         )
     scores, rewards = custom.functions(config)
     allocation, output = start_allocation(config.run.stall_timeout), output_folder(config)

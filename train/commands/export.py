@@ -9,6 +9,7 @@ from pathlib import Path
 from etils import epath
 
 from data.rows.survey import EXAMPLES_SEARCHED, has_reasoning
+from model.errors import ModelError
 from model.formats import provenance
 from model.formats.destination import is_users
 from model.formats.files import files_within
@@ -19,6 +20,7 @@ from model.lora import Adapter, dither_seeds
 from train.commands.convert import write_model
 from train.commands.finished import EXPORTS, export_facts
 from train.console import say
+from train.errors import may_pass
 from train.inputs.fingerprints import EXPERT_FORM, UNTOUCHED
 from train.output.best import exported_step
 from train.output.checkpoint import Progress
@@ -68,19 +70,31 @@ def _provenance(run: Run) -> provenance.Provenance:
     )
 
 
+def _write_formats(run: Run, checkpoint: epath.Path, files: Path) -> dict[str, int | None]:
+    # `export` may have changed since the checkpoint was saved, and every reader of the run must follow it.
+    replace_description(checkpoint, epath.Path(files))
+    checksums: dict[str, int | None] = {}
+    for name in run.config.export.formats:
+        model, folder = open_model(str(checkpoint)), run.output / name
+        of_weights = write_model(model, folder, EXPORTS[name][0], None, True, provenance.read_provenance(model.pinned))
+        own_files = (file for file in files_within(folder) if not is_users(file.partition("/")[0]))
+        checksums |= {f"{name}/{file}": of_weights.get(file) or file_checksum(folder / file) for file in own_files}
+    return checksums
+
+
 def export(run: Run, progress: Progress, files: Path) -> None:
     """`files` are from `model_files`."""
     settings, best = run.config.export, progress.best
     step = exported_step(run.config, run.output, best, progress.step)
     checkpoint = run.output / "checkpoints" / str(step)
-    # `export` may have changed since the checkpoint was saved, and every reader of the run must follow it.
-    replace_description(checkpoint, epath.Path(files))
-    checksums: dict[str, int | None] = {}
-    for name in settings.formats:
-        model, folder = open_model(str(checkpoint)), run.output / name
-        of_weights = write_model(model, folder, EXPORTS[name][0], None, True, provenance.read_provenance(model.pinned))
-        own_files = (file for file in files_within(folder) if not is_users(file.partition("/")[0]))
-        checksums |= {f"{name}/{file}": of_weights.get(file) or file_checksum(folder / file) for file in own_files}
+    try:
+        checksums = _write_formats(run, checkpoint, files)
+    except ModelError as error:
+        if step == progress.step or may_pass(error):
+            raise
+        raise ModelError(
+            f"{error}\nThat is the best checkpoint. To export the last, set export.checkpoint=last."
+        ) from None
     facts = export_facts(run, step, progress.step, best)
     run.record.model_copy(update={"exported": facts, "exported_files": checksums}).write(run.output)
     best_one = f"best model, of update {step} with {run.config.best_metric} {best.value:.4g},"

@@ -1,7 +1,6 @@
 """Whether a run has nothing left to do, and whether its export is still the one that it wrote."""
 
 import logging
-import math
 from typing import Any
 
 from model.formats.integrity import file_checksum
@@ -17,7 +16,7 @@ EXPORTS = {"hf": ("hf", "config.json"), "adapter": ("peft", "adapter_config.json
 
 
 def export_facts(run: Run, step: int, last_step: int, best: Best) -> dict[str, Any]:
-    return {"step": step, "last_step": last_step, "waited": best.waited, **run.config.export.model_dump()}
+    return {"step": step, "last_step": last_step, "best": best.model_dump(), **run.config.export.model_dump()}
 
 
 def last_step_of(run: Run) -> int:
@@ -29,16 +28,21 @@ def last_step_of(run: Run) -> int:
 def is_finished(run: Run) -> bool:
     """Refuses to go on where that would replace a model that no checkpoint could make again."""
     present = all((run.output / name / EXPORTS[name][1]).exists() for name in run.config.export.formats)
-    exported: dict[str, Any] = {"checkpoint": "last", "waited": 0} | (
-        run.record.exported or {}
-    )  # earlier releases lack these
-    has_ended = last_step_of(run) == run.updates.steps or exported["waited"] >= (run.config.eval.patience or math.inf)
+    exported: dict[str, Any] = {"checkpoint": "last"} | (run.record.exported or {})  # earlier releases lack the key
+    best = Best.model_validate(exported.get("best", {}))
+    has_ended = last_step_of(run) == run.updates.steps or best.has_waited(run.config.eval.patience)
     is_as_asked = run.config.export.model_dump().items() <= exported.items()
+    is_as_asked &= exported["checkpoint"] == "last" or best.metric == run.config.best_metric
     finished = present and has_ended and is_as_asked and not run.rolls_back
     if run.has_past and not run.saved and not finished:
         raise ConfigError(
             f"{run.output} holds a finished model but no checkpoint, so this command would start again and replace "
             "it. Name another output, perhaps with that model as model.source."
+        )
+    if present and exported["checkpoint"] == "best" and exported["step"] not in run.saved and not finished:
+        raise ConfigError(
+            f"Checkpoint {exported['step']}, the best, is gone, so this command would replace the only copy of that "
+            f"model. Move the exports out of {run.output} first."
         )
     if finished and run.saved and run.done != last_step_of(run):
         return False

@@ -138,7 +138,7 @@ class Responder:
     def data_sources(self) -> tuple[Source, ...]:
         """Those of --config, or else of the run that made the model. They say how columns become a prompt."""
         data = self._config.data if self._config else None
-        if not data and (run := runs.run_of(str(runs.exported_from(self.stored.pinned) or self.stored.pinned))):
+        if not data and (run := runs.run_of(self.stored.pinned) or runs.run_around(self.stored.pinned)):
             with contextlib.suppress(ValueError):  # `recorded` has warned of any damage
                 data = DataConfig.model_validate(runs.recorded(run, "resolved", "data"))
         return data_sources(data) if data else ()

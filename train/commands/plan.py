@@ -178,12 +178,12 @@ def _explanation(config: Config, forecast: Forecast) -> list[str]:
         lines.append(f"  {facts['host_memory_gib']:7.2f} GiB  more in each host's memory")
     if not plan.fits:
         return [*lines, refusal(workload, config.parallel, plan)]
-    if sampling:
+    if isinstance(sampling, SamplingPlan):
         lines.append(
-            sampling
-            if isinstance(sampling, str)
-            else f"Sampling between updates, {'by the compiler' if sampling.is_compiled else 'estimated'}: {sampling}"
+            f"Sampling between updates, {'by the compiler' if sampling.is_compiled else 'estimated'}: {sampling}"
         )
+    elif sampling:
+        lines.append(sampling)
     options = candidates(workload, config.parallel, plan.hardware, rows)
     best = min(options, key=lambda option: option.estimate.seconds)
     why = f"Why: of {len(options):,} layouts it is the fastest that fits"

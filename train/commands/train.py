@@ -44,6 +44,7 @@ from train.output.best import Best
 from train.output.checkpoint import SAVE_TIMEOUT_SECONDS, Checkpoints, Progress, checksums
 from train.output.held_out import write_held_out
 from train.output.lock import STALE_SECONDS, locked_on_all_hosts
+from train.output.metrics import read_metrics
 from train.output.references import References, read_references, write_references
 from train.output.resume import refuse_changes, version_1_curves_id, write_settings
 from train.output.retention import clear_after, keep_for
@@ -72,6 +73,8 @@ def train(given: Config, custom: Custom) -> None:
             finished = cluster.is_first and is_finished(run)
         if cluster.share(finished)[0]:
             say(f"This run is already finished, after {last_step_of(run)} updates. It is in {output}.")
+            if last_step_of(run) < run.updates.steps:
+                say("eval.patience has run out. To go on to more updates, raise it or set it to null.")
             return
         for line in run.summary:
             say(line)
@@ -269,11 +272,15 @@ def _load(
         if run.done:
             masters, progress = checkpoints.restore(step.masters, [run.done] if run.rolls_back else run.saved)
             say(f"Resuming after update {progress.step}.")
-            if progress.best.step and progress.best.step not in run.saved:
-                log.warning("Checkpoint %d, the best so far, is gone. A new best is sought.", progress.best.step)
-                progress.best = Best()
+            kept, cluster = [number for number in run.saved if number <= progress.step], allocation.cluster
+            with cluster.together():
+                best = (
+                    cluster.is_first
+                    and progress.best.resumed(run.config, kept, lambda: read_metrics(run.output)).model_dump()
+                )
+            progress.best = Best.model_validate(cluster.share(best)[0])
         else:
-            masters, progress = starting_masters(step, start.read), Progress()
+            masters, progress = starting_masters(step, start.read), Progress(best=Best.empty(run.config))
             jax.block_until_ready(checksums(masters))  # compiled now, so that the first save does not wait for it
     with allocation.stage("loading the weights"):
         names = step.workload.base_dtypes

@@ -63,6 +63,11 @@ def _parse(text: bytes | str, origin: str) -> Any:
     return tree
 
 
+def sample_path(name: str) -> str:
+    """`sample:NAME` is a shipped file, and any other name stays as it is."""
+    return str(SHIPPED / "samples" / name.removeprefix("sample:")) if name.startswith("sample:") else name
+
+
 def _locate(name: str) -> epath.Path:
     for path in (epath.Path(name).expanduser(), epath.Path(SHIPPED) / name):
         if path.exists() and not path.is_dir():

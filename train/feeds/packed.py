@@ -48,7 +48,7 @@ class Packed:
         if isinstance(self._step.batch, WeightedBatch):
             counts = np.zeros(len(whole.row), np.float32)
             counts[:-1][:1] = count
-            whole = WeightedBatch(*whole, *[whole.reference] * 3, counts)._replace(**columns)  # type: ignore[call-arg]
+            whole = WeightedBatch._make([*whole, *[whole.reference] * 3, counts])._replace(**columns)
         return type(whole)(*(column[self._numbers()] for column in whole))
 
     def log_probs(self, model: Evaluator) -> np.ndarray:

@@ -21,6 +21,20 @@ POLL_SECONDS = 2  # under PARTING_SECONDS, because the hosts' deadlines differ b
 LEAST_BYTES_A_SECOND, LEAST_CPU_SHARE = 50_000, 0.05
 _LATEST_WORK = "podtune/latest-work"
 _COMPILER_EVENTS = "/jax/core/compile/"
+_is_waived = threading.Event()
+_watching: list["Watchdog"] = []
+
+
+@contextlib.contextmanager
+def waived() -> Iterator[None]:
+    """Around the user's own functions, such as a judge that is another model. They may take any time."""
+    _is_waived.set()
+    try:
+        yield
+    finally:
+        for each in _watching:
+            each.progress()
+        _is_waived.clear()
 
 
 class Watchdog:
@@ -35,7 +49,9 @@ class Watchdog:
 
     def watch(self) -> None:
         while not self.done.wait(max(0, self._deadline - time.monotonic())):
-            if time.monotonic() >= self._deadline:
+            if _is_waived.is_set():
+                self.progress()
+            elif time.monotonic() >= self._deadline:
                 console.say(
                     f"No progress for {self.timeout:g} s (run.stall_timeout) while {self.activity}. {RESUME}",
                     on_every_host=True,
@@ -50,10 +66,12 @@ def watching(timeout: float, activity: str) -> Iterator[Watchdog]:
     watchdog = Watchdog(timeout, activity)
     if has_peers():  # alone, there is no host to wait for, and work may take as long as it takes
         threading.Thread(target=watchdog.watch, daemon=True).start()
+    _watching.append(watchdog)
     try:
         yield watchdog
     finally:
         watchdog.done.set()
+        _watching.remove(watchdog)
 
 
 class WorkMeter:

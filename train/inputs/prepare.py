@@ -23,15 +23,13 @@ from model.architecture import Architecture
 from model.formats.eole import EoleModel
 from model.formats.source import open_model, tokenizer_folder
 from model.formats.stored import StoredModel
-from train.config.load import SHIPPED
+from train.config.load import SHIPPED, sample_path
 from train.config.schema import Config, DataConfig, SourceConfig
 from train.errors import ConfigError
 from train.inputs.architecture import build_architecture
 from train.inputs.chat_template import locate_template
 from train.inputs.stop_tokens import stop_ids
 from train.inputs.teacher import open_teacher
-
-SAMPLE_PREFIX = "sample:"
 
 
 def default_cache() -> Path:
@@ -85,17 +83,13 @@ def open_source(config: Config, only_if_needed: bool = False) -> tuple[StoredMod
 
 
 def _sources(given: str | list[str | SourceConfig], data: DataConfig) -> tuple[Source, ...]:
-    def path(name: str) -> str:
-        is_sample = name.startswith(SAMPLE_PREFIX)
-        return str(SHIPPED / "samples" / name.removeprefix(SAMPLE_PREFIX)) if is_sample else name
-
     listed = [
         SourceConfig(path=each) if isinstance(each, str) else each
         for each in ([given] if isinstance(given, str) else given)
     ]
     return tuple(
         Source(
-            path(each.path),
+            sample_path(each.path),
             each.weight,
             dict[Any, str](data.fields | each.fields),
             dict[Any, str]((data.format if each.format is None else each.format) or {}),

@@ -20,11 +20,11 @@ from train.errors import ConfigError, warning_on_failure
 log = logging.getLogger(__name__)
 
 FILE, VERSION = "run.json", 2
-MAY_CHANGE = ("output", "parallel", "run", "cache", "shards", "export", "log")
+MAY_CHANGE = ("output", "parallel", "run", "cache", "shards", "eval", "export", "log")
 WRITTEN_BY_A_RUN = {"checkpoints", "hf", "adapter", "config.yaml", "metrics.jsonl"}
 # Keys that version 1 lacked, and the values that mean what it did. They are left out at those, as are later sections
 # at their defaults, because a run's stored reference scores are keyed on its settings.
-LATER_SECTIONS = ("moe", "eval", "kto", "distill", "grpo")
+LATER_SECTIONS = ("moe", "kto", "distill", "grpo")
 LATER_KEYS: dict[str, dict[str, Any]] = {
     "model": {"freeze": [], "rounding": "nearest"},
     "data": {"system": None, "format": None, "documents": False, "mix_by": "examples"},
@@ -35,7 +35,6 @@ LATER_KEYS: dict[str, dict[str, Any]] = {
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
-    config = config.replace({"eval.patience": None})
     unused = [name for name in LATER_SECTIONS if getattr(config, name) == Config.model_fields[name].default]
     settings = config.model_dump(mode="json", exclude={*MAY_CHANGE, *unused})
     for section, later in LATER_KEYS.items():
@@ -47,7 +46,6 @@ def fixed_settings(config: Config) -> dict[str, Any]:
 def with_settings(config: Config, fixed: dict[str, Any]) -> Config:
     free = {name: getattr(config, name) for name in MAY_CHANGE}
     later = {section: values | fixed[section] for section, values in LATER_KEYS.items() if fixed[section]}
-    later["eval"] = fixed.get("eval", {}) | {"patience": config.eval.patience}
     return Config.model_validate({"output": config.output} | fixed | later).model_copy(update=free)
 
 
@@ -140,5 +138,5 @@ def refuse_changes(output: epath.Path, changes: list[str]) -> None:
         raise ConfigError(
             "\n".join([f"{output} holds a run that this command would change:", *(f"  {line}" for line in changes)])
             + "\nUndo that, or name another output. "
-            + f"Only {', '.join(MAY_CHANGE[1:])} and eval.patience may change on a resume."
+            + f"Only {', '.join(MAY_CHANGE[1:])} may change on a resume."
         )
