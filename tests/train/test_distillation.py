@@ -54,9 +54,10 @@ def test_the_divergence_and_its_gradient_equal_trls(beta, mesh, config, teacher,
     changes = ONE_UPDATE | {"objective": "distill", "distill": settings, "parallel.mesh": mesh}
     (line,) = api.train(config, changes, data=list(chats(6)), optimizer=optax.sgd)
     source, conversations = config["model"]["source"], [chat["messages"] for chat in chats(6)]
+    model = oracles.load(source)
     own, taught = (
         torch.cat([logits for logits, _ in answer_logits(each, conversations, source)])
-        for each in (model := oracles.load(source), oracles.load(teacher))
+        for each in (model, oracles.load(teacher))
     )
     loss = GKDTrainer.generalized_jsd_loss(own, taught[:, : own.shape[1]].detach(), None, beta, 1.5)
     assert_same_update(line, loss, model, config, tmp_path)
@@ -80,7 +81,7 @@ def test_a_teacher_with_another_tokenizer_is_refused(config, teacher, tmp_path):
     with pytest.raises(ConfigError, match="has other ids than the model"):
         api.train(config, {"objective": "distill", "distill": {"teacher": str(tmp_path / "other"), "answers": "data"}})
     stated = {"layers": 2, "hidden_size": 64, "heads": 4, "kv_heads": 2, "mlp_size": 48, "vocab_size": 1100}
-    with pytest.raises(ConfigError, match="distill.architecture gives layers as 2"):
+    with pytest.raises(ConfigError, match="architecture gives layers as 2"):
         api.train(
             config,
             {"objective": "distill", "distill": {"teacher": str(teacher), "answers": "data", "architecture": stated}},
@@ -151,7 +152,7 @@ def test_kto_equals_trls_whose_batch_is_the_update(config, tmp_path):
     lines = api.train(config, changes, data=LABELLED, eval_data=LABELLED[:7], optimizer=optax.sgd)
     arguments = trl.KTOConfig(**oracles.trl_settings(tmp_path, 6), max_steps=3, learning_rate=0.1, beta=0.2)
     model, theirs = trained_by(trl.KTOTrainer, arguments, config["model"]["source"], LABELLED)
-    for name in ("loss", "kl"):
+    for name in ("grad_norm", "kl", "loss"):
         np.testing.assert_allclose(column(lines, name), column(theirs, name), atol=1e-4, rtol=0)
     oracles.assert_same_change(tmp_path / "run/hf", model, config["model"]["source"], tmp_path / "theirs")
     assert max(column(lines, "kl")) > 0.1 and column(lines, "eval_loss")[0] == pytest.approx(0.5)

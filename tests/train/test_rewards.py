@@ -22,7 +22,8 @@ from train.learner import Learner
 PROMPTS = [{"prompt": chat["messages"][:1], "size": number} for number, chat in enumerate(chats(12))]
 REWARDS = """
 def low_ids(completion_ids, size, **_):
-    return [1 if n == 0 else None if ids[0] % 5 == 0 else sum(x < 128 for x in ids) for ids, n in zip(completion_ids, size)]
+    counts = [sum(x < 128 for x in ids) if ids[0] % 5 else None for ids in completion_ids]
+    return [count if n else 1 for count, n in zip(counts, size)]
 
 def short(completion_ids, size, **_):
     return [None if ids[0] % 2 or n == 0 else 1 / len(ids) for ids, n in zip(completion_ids, size)]
@@ -113,8 +114,9 @@ def test_losses_and_gradients_equal_trls(ours, theirs, grpo, tmp_path):
     }
     (line,) = api.train(grpo, changes, optimizer=optax.sgd, rewards=[noting])
     model, lines = in_trl(source, answers, tmp_path, max_steps=ours.get("iterations", 1), learning_rate=0.5, **theirs)
-    for name in ("reward", "rewards/low_ids/mean"):
-        assert line[name.replace("s/", "_").removesuffix("/mean")] == pytest.approx(lines[0][name])
+    assert (line["reward"], line["reward_low_ids"]) == pytest.approx(
+        (lines[0]["reward"], lines[0]["rewards/low_ids/mean"])
+    )
     assert line["loss"] == pytest.approx(np.mean(column(lines, "loss")), abs=1e-4)
     assert line["grad_norm"] == pytest.approx(np.mean(column(lines, "grad_norm")), rel=1e-3)
     oracles.assert_same_change(tmp_path / "run/hf", model, source, tmp_path / "theirs")
@@ -288,4 +290,7 @@ def test_tools_reply_over_several_turns_and_their_replies_are_not_trained(grpo, 
     whole = theirs.apply_chat_template(
         PROMPTS[0]["prompt"] + seen[0], tools=[{"type": "function", "function": schema}], tokenize=False
     )
-    assert tokenizer.decode(batch.tokens.ravel()).startswith(whole.strip())
+    assert (
+        tokenizer.decode(batch.tokens[(batch.segments > 0) & (batch.advantages > 0).any(-1, keepdims=True)])
+        == whole.strip()
+    )

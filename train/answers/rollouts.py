@@ -1,6 +1,6 @@
 """Answers to questions, over several turns where they call tools."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
 from data.errors import DataError
@@ -44,10 +44,10 @@ class Rollouts:
 
             while left:
                 answerer.extend(weights, [reply.answer for reply in left], show)
-                left = self._after_tools(left, answerer.programs.stop_ids) if self.tools else []
+                left = self._after_tools(left, self.tokenizer.added.keys() & answerer.programs.stop_ids) if self.tools else []
         return replies
 
-    def _after_tools(self, replies: list[Reply], stop_ids: Sequence[int]) -> list[Reply]:
+    def _after_tools(self, replies: list[Reply], stop_ids: Set[int]) -> list[Reply]:
         """Those that go on. Only the first host calls the tools."""
         calling = [reply for reply in replies if reply.answer.stopped and "tool_calls" in reply.message]
         calls = [reply.message["tool_calls"] for reply in calling] if self.cluster.is_first else []
@@ -57,7 +57,7 @@ class Rollouts:
             reply.add_tool_turns(messages, self._ids_after(reply, messages, stop_ids))
         return [reply for reply in calling if not reply.answer.is_done]
 
-    def _ids_after(self, reply: Reply, results: list[Message], stop_ids: Sequence[int]) -> list[int] | None:
+    def _ids_after(self, reply: Reply, results: list[Message], stop_ids: Set[int]) -> list[int] | None:
         """What the template writes from the calling turn's stop token to the next answer. None if it refuses them."""
         question = reply.question
         before = [*question.messages, *reply.turns]

@@ -14,6 +14,7 @@ from train.errors import warning_on_failure
 log = logging.getLogger(__name__)
 
 FOLDER, SAMPLED = "answers", "sampled_"  # the second starts the names of the files that hold training answers
+OPENING = b'{"version": 1, "example": '  # of our files. The user's own are never removed.
 
 
 class ScoredAnswer(BaseModel):
@@ -53,11 +54,9 @@ def remove_answers_after(output: epath.Path, step: int) -> None:
     """They came from updates that a resume or a rollback has undone."""
     with warning_on_failure("The answers of undone updates could not be removed"):
         for name in file_names(output / FOLDER):
-            if (number := name.removesuffix(".jsonl").removeprefix(SAMPLED)).isdecimal() and int(number) > step:
-                if (
-                    (path := output / FOLDER / name).read_bytes().startswith(b'{"version": 1, "example": ')
-                ):  # it is ours
-                    path.unlink()
+            number, path = name.removesuffix(".jsonl").removeprefix(SAMPLED), output / FOLDER / name
+            if number.isdecimal() and int(number) > step and path.read_bytes().startswith(OPENING):
+                path.unlink()
 
 
 def sampled_answers(output: epath.Path) -> dict[int, list[ScoredAnswer]]:

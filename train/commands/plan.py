@@ -155,7 +155,8 @@ def _duration(forecast: Forecast) -> str:
     taken = duration(forecast.seconds or 0)
     sampled = " or sampling" * bool(forecast.sampling)
     doubt = "" if forecast.plan.hardware.rated else " This chip's speed is only a guess."
-    return f"Duration, estimated: {taken} for {counted(forecast.updates.steps, 'update')}, without start-up{sampled}.{doubt}"
+    updates = counted(forecast.updates.steps, "update")
+    return f"Duration, estimated: {taken} for {updates}, without start-up{sampled}.{doubt}"
 
 
 def _explanation(config: Config, forecast: Forecast) -> list[str]:
