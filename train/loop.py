@@ -27,9 +27,9 @@ from train.output.checkpoint import VERSION, Checkpoints, Progress
 from train.output.health import ExpertLoad, refuse_non_finite, warn_if_worse
 from train.output.metrics import Metrics, parse_metrics
 from train.output.progress_bar import ProgressBar, peak_memory_gib
-from train.output.report import LiveReport, write_report
 from train.plan.allocation import Allocation
 from train.plan.cost import model_flops
+from train.report import LiveReport, write_report
 from train.run import Run
 
 log = logging.getLogger(__name__)

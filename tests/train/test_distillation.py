@@ -145,9 +145,11 @@ LABELLED = [
 ]
 
 
-def test_kto_equals_trls_whose_batch_is_the_update(config, tmp_path):
+@pytest.mark.ci
+def test_kto_equals_trls_whose_batch_is_the_update(config, tmp_path, monkeypatch):
     import trl
 
+    monkeypatch.setattr(datasets.Dataset, "shuffle", lambda self, **_: self)
     changes = ONE_UPDATE | {"objective": "kto", "run.steps": 3, "kto.beta": 0.2}
     lines = api.train(config, changes, data=LABELLED, eval_data=LABELLED[:7], optimizer=optax.sgd)
     arguments = trl.KTOConfig(**oracles.trl_settings(tmp_path, 6), max_steps=3, learning_rate=0.1, beta=0.2)

@@ -183,7 +183,7 @@ def test_eight_devices_give_the_same_answers_and_losses(run, longer, eight_devic
     assert_same_answers_and_losses(tmp_path / "run", run)
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_two_hosts_that_are_killed_give_the_same_answers_and_losses(run, longer, tmp_path):
     arguments = [
         "--config",
@@ -197,6 +197,7 @@ def test_two_hosts_that_are_killed_give_the_same_answers_and_losses(run, longer,
     assert_same_answers_and_losses(tmp_path / "run", run)
 
 
+@pytest.mark.ci
 def test_flat_and_cut_answers_are_warned_of_and_cost_no_backward_pass(grpo, inputs, tmp_path, capsys):
     changes = {
         "output": tmp_path / "run",
@@ -247,6 +248,7 @@ def test_mistakes_are_refused(changes, message, grpo, tmp_path):
         api.train(grpo, {"output": tmp_path / "run"} | changes)
 
 
+@pytest.mark.ci
 def test_tools_reply_over_several_turns_and_their_replies_are_not_trained(grpo, tmp_path, monkeypatch):
     called, seen, trained, tokenizer = [], [], [], load_tokenizer("bytes")
 
@@ -277,7 +279,6 @@ def test_tools_reply_over_several_turns_and_their_replies_are_not_trained(grpo, 
         "output": tmp_path / "run",
         "run.steps": 1,
         "batch.length": 1024,
-        "batch.packing": False,
         "grpo": settings,
     }
     api.train(grpo, changes, rewards=[right], tools=[add])
@@ -290,7 +291,6 @@ def test_tools_reply_over_several_turns_and_their_replies_are_not_trained(grpo, 
     whole = theirs.apply_chat_template(
         PROMPTS[0]["prompt"] + seen[0], tools=[{"type": "function", "function": schema}], tokenize=False
     )
-    assert (
-        tokenizer.decode(batch.tokens[(batch.segments > 0) & (batch.advantages > 0).any(-1, keepdims=True)])
-        == whole.strip()
-    )
+    micro, row, place = np.argwhere(batch.advantages > 0)[0]
+    is_own = batch.segments[micro, row] == batch.segments[micro, row, place]
+    assert tokenizer.decode(batch.tokens[micro, row, is_own]) == whole.strip()

@@ -195,6 +195,7 @@ def test_a_tie_goes_to_the_lower_loss_and_a_missing_value_costs_no_patience():
     assert (best.step, best.waited) == (2, 2)
 
 
+@pytest.mark.ci
 def test_only_files_that_the_given_configuration_names_are_imported(run, scored, tmp_path):
     shutil.copytree(run, output := epath.Path(tmp_path / "run"))
     (output / "answers/2024.jsonl").write_text("{}")

@@ -44,7 +44,11 @@ class Rollouts:
 
             while left:
                 answerer.extend(weights, [reply.answer for reply in left], show)
-                left = self._after_tools(left, self.tokenizer.added.keys() & answerer.programs.stop_ids) if self.tools else []
+                left = (
+                    self._after_tools(left, self.tokenizer.added.keys() & answerer.programs.stop_ids)
+                    if self.tools
+                    else []
+                )
         return replies
 
     def _after_tools(self, replies: list[Reply], stop_ids: Set[int]) -> list[Reply]:
