@@ -20,6 +20,7 @@ from train.config.load import load_config, parse_overrides
 from train.plan.targets import named_hardware
 
 LEAST = "parallel.micro_rows=1 parallel.remat=full parallel.offload=none"
+GRPO = "objective=grpo grpo.prompts=8 grpo.max_new_tokens=1024 batch.length=2048"
 CASES = [
     ("llama3_8b.yaml", "v6e-8", ""),
     ("llama3_8b.yaml", "v6e-8", LEAST),
@@ -53,6 +54,8 @@ CASES = [
     ("qwen3_30b_a3b.yaml", "h200-8", ""),
     ("qwen3_30b_a3b.yaml", "h100-1", "lora.quantize=nf4"),
     ("gpt_oss_20b_lora.yaml", "h100-1", ""),
+    ("llama3_8b_lora.yaml", "h100-1", GRPO),
+    ("llama3_8b.yaml", "h100-8", GRPO),
 ]
 
 
@@ -89,7 +92,11 @@ def inspect(name: str, target: str, overrides: str = "") -> dict:
         forecast = plan_for(load_config(name, parse_overrides(overrides.split())), target)
     plan = forecast.plan
     facts = plan_facts(forecast) | {"seconds": time.perf_counter() - started}
-    facts |= {"said": said.getvalue(), "compilations": said.getvalue().count("Compiling"), "chips": plan.hardware.chips}
+    facts |= {
+        "said": said.getvalue(),
+        "compilations": said.getvalue().count("Compiling for"),
+        "chips": plan.hardware.chips,
+    }
     if plan.compiled:
         text, tokens = plan.compiled["accumulate"].as_text(), facts["micro_tokens_per_chip"]
         facts["bytes_per_token"] = bytes_received(text, math.ceil(tokens / plan.step.layout.head_chunk)) / tokens

@@ -130,7 +130,7 @@ class Programs:
         self._model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), model)
         self._compiled: dict[tuple[str, int], Any] = {}
 
-    def lowered(self, name: str, count: int) -> Any:
+    def traced(self, name: str, count: int) -> Any:
         """For `count` runs, slots or sequences on each shard."""
 
         def rows(*rest: int, count: int = count, dtype: Any = np.int32) -> Any:
@@ -141,11 +141,11 @@ class Programs:
             "copy": (rows(),),
             "decode": (Sequences(rows(self.size.length), rows(), rows(), rows(2, dtype=np.uint32)), rows(count=1)),
         }
-        return self._jitted[name].lower(self._model, self.empty_cache.eval_shape(), *inputs[name])
+        return self._jitted[name].trace(self._model, self.empty_cache.eval_shape(), *inputs[name])
 
     def compiled(self, name: str, count: int) -> Any:
         if (name, count) not in self._compiled:
-            self._compiled[name, count] = self.lowered(name, count).compile(self._options)
+            self._compiled[name, count] = self.traced(name, count).lower().compile(self._options)
         return self._compiled[name, count]
 
     def compile(self) -> None:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from benchmarks.collectives import shapes
-from benchmarks.plan_table import LEAST
+from benchmarks.plan_table import GRPO, LEAST
 from tests.train.support import environment, podtune
 from train.hosts.machine import installed_cuda_extra
 
@@ -141,3 +141,18 @@ def test_8b_decodes_256_sequences_in_place_and_returns_only_tokens():
     for program in (facts["read"], facts["copy"], facts["decode"]):
         assert program["in_place_gib"] == 32 and program["temporaries_gib"] < 0.6  # a layer's cache is 1 GiB
         assert program["other_output_bytes"] < 2**16 and not program["host_transfers"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "target"), [("llama3_8b_lora.yaml", "h100-1"), ("llama3_8b.yaml", "h100-8")])
+def test_grpo_on_8b_fits_with_all_its_answers_at_once(recipe, target):
+    sampling = inspected(recipe, target, GRPO)["sampling"]
+    assert sampling["compiled"] and sampling["sequences"] == 64 and sampling["mesh"]["fsdp"] == 1
+
+
+@pytest.mark.slow
+def test_distilling_holds_neither_models_logits_and_the_plan_counts_the_teacher():
+    shape = {"layers": 4, "hidden_size": 5120, "heads": 40, "kv_heads": 8, "mlp_size": 17408, "vocab_size": 128256}
+    teacher = " ".join(f"distill.architecture.{name}={size}" for name, size in shape.items())
+    method = "objective=distill distill.answers=data distill.teacher=not/downloaded"
+    inspected("llama3_8b.yaml", "h100-2", f"model.architecture.layers=2 {method} {teacher}")

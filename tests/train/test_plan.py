@@ -9,10 +9,12 @@ import pytest
 from benchmarks.collectives import bytes_received
 from benchmarks.plan_table import faults
 from model import platforms
+from model.sampling.choice import Sampling
 from model.sharding import MeshShape
 from tests.model.support import mesh_of
 from tests.train.support import environment
 from train import api
+from train.answers.answerer import Answerer
 from train.config.load import SHIPPED, load_config
 from train.config.schema import ParallelConfig
 from train.inputs.prepare import stated_architecture
@@ -20,6 +22,7 @@ from train.inputs.trained_parts import stated_adapter, workload_for
 from train.plan import flags, planner
 from train.plan.chips import CHIPS, GIB
 from train.plan.planner import make_plan, refusal
+from train.plan.sampling import Demand, held_by, plan_sampling
 from train.plan.targets import named_hardware
 from train.step import Step
 
@@ -172,6 +175,21 @@ def test_the_recipes_lower_for_a_tpu_with_its_kernel(name, target, overrides, mo
     ]
     assert any("tpu_custom_call" in text and "splash" in text for text in texts)
     assert any("@gmm" in text for text in texts) == bool(workload.architecture.mixture)
+
+
+@pytest.mark.ci
+def test_grpo_and_its_sampler_lower_for_a_tpu(monkeypatch):
+    monkeypatch.setattr(platforms, "target", lambda: "tpu")
+    workload, plan = estimated("v6e-8", "llama3_8b_lora.yaml", objective="grpo", grpo={"beta": 0.1})
+    step = Step(workload, plan.chosen.layout, mesh_of(*plan.chosen.layout.mesh))
+    demand, held = Demand(64, 2048, 8192), held_by(workload, plan.chosen)
+    sampling = plan_sampling(workload.architecture, workload.specs, workload.dtype, plan.hardware, demand, held)
+    programs = Answerer(step, sampling, CHIPS["v6e"], Sampling(1.0), [0]).programs
+    traced = [program.jitted.trace(*program.arguments) for program in step.programs().values()]
+    traced += [programs.traced("read", 8), programs.traced("decode", sampling.size.slots)]
+    accumulate, *_, decode = [each.lower(lowering_platforms=("tpu",)).as_text() for each in traced]
+    assert "splash" in accumulate and sampling.mesh == MeshShape(tensor=8)
+    assert not re.search(r"all_gather.*x14336x", decode)  # no weight is gathered for a token
 
 
 @pytest.mark.ci
