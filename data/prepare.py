@@ -57,8 +57,8 @@ class Prepared:
         path, files = self.listing.source.path, len(self.listing.files)
         return describe_source(path, files, self.entry.tally, len(self.entry.lengths), settings)
 
-    def warnings(self) -> list[str]:
-        return self.listing.warnings + tally_warnings(self.entry.tally, self.listing.source.path, self.names)
+    def warnings(self, settings: DataSettings) -> list[str]:
+        return self.listing.warnings + tally_warnings(self.entry.tally, self.listing.source.path, self.names, settings)
 
     def skipped(self) -> list[str]:
         return [f"{self.listing.files[file].name}:{line}: {cause}" for (file, line), cause in self.entry.tally.faults]
@@ -128,7 +128,9 @@ class Corpus:
 
     def warnings(self, trains: bool = True) -> list[str]:
         """Without `trains`, it is no fault that held-out examples are among the others."""
-        warnings = self._tokenizer.warnings + [warning for each in self.sources for warning in each.warnings()]
+        warnings = self._tokenizer.warnings + [
+            warning for each in self.sources for warning in each.warnings(self.settings)
+        ]
         if not (self.eval and trains):
             return warnings
         trained = {file.path for each in self._train for file in each.listing.files}

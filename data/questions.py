@@ -1,10 +1,10 @@
 """Examples as prompts for a model to answer, each with the answer that the data gives."""
 
+import dataclasses
 import hashlib
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +22,10 @@ from data.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+SEARCHED = 200  # prompts, for what is known of them only once they are read
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class Question:
     place: str  # its file and line
     ids: list[int]
@@ -64,6 +66,12 @@ def labels_of(parts: Sequence[tuple[Prepared, np.ndarray]], settings: DataSettin
     return np.array([each.reader.is_good(each.columns) for each in records_of(parts, settings)], bool)
 
 
+def _only_good(part: Prepared, mask: np.ndarray, settings: DataSettings) -> np.ndarray:
+    kept = mask.copy()
+    kept[mask] = labels_of([(part, mask)], settings)
+    return kept
+
+
 def _asked_turn(chat: Chat, settings: DataSettings, asks_for_calls: bool) -> int:
     """The last answer or, with `asks_for_calls`, the last that calls a tool. A prompt may have none."""
     if settings.answer_room:
@@ -99,9 +107,11 @@ def question_of(
         return None
     columns = record.columns
     if settings.answer_room:
-        answer = expected["content"] if expected else record.reader.answer(columns)
-        expected = expected or (None if answer is None else _as_message(answer))
-        columns = columns if answer is None else {"answer": answer} | columns
+        answer = record.reader.answer(columns)
+        if expected and isinstance(answer, bool | None):  # beside a conversation's own answer, a flag is only its label
+            columns = {"answer": expected["content"]} | columns
+        elif answer is not None:
+            expected, columns = _as_message(answer), {"answer": answer} | columns
     is_raw = tokenizer.chat_template in (None, builtin_template("raw", adds_bos=tokenizer.adds_bos))
     return Question(
         record.place, ids, tokenizer.with_system(messages), tools, example.variables, is_raw, expected, columns
@@ -120,11 +130,14 @@ class Questions:
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer) -> None:
         self._records = list(records_of(corpus.trained_parts, corpus.settings))
         self._settings, self._tokenizer = corpus.settings, tokenizer
+        # A function gets every column in every update, with None where a record lacks it.
+        self._absent = dict.fromkeys(name for record in self._records for name in record.columns)
+        self._absent |= dict.fromkeys(name for question in self.spread(SEARCHED) for name in question.columns)
 
     def __getitem__(self, index: int) -> Question:
         question = question_of(self._records[index], self._settings, self._tokenizer)
         assert question, "tokenising has refused any record that is no prompt"
-        return question
+        return dataclasses.replace(question, columns=self._absent | question.columns)
 
     def spread(self, most: int) -> list[Question]:
         return [self[index] for index in range(0, len(self._records), -(-len(self._records) // most))]
@@ -141,9 +154,13 @@ class Questions:
 def held_out_questions(corpus: Any, tokenizer: Tokenizer, most: int, asks_for_calls: bool = False) -> list[Question]:
     """From records that are spread evenly over all those that a corpus holds out."""
     parts, settings = corpus.held_out_parts, corpus.settings
+    if settings.labelled:  # an answer that is marked as bad is none to expect
+        parts = [(each, _only_good(each, is_held, settings)) for each, is_held in parts]
     held = [np.unique(each.entry.records[is_held]) for each, is_held in parts]
     total, count = sum(map(len, held)), min(most, sum(map(len, held)))
-    are_chosen = np.split(np.isin(np.arange(total), np.arange(count) * total // count), np.cumsum([*map(len, held)]))
+    are_chosen = np.split(
+        np.isin(np.arange(total), np.arange(count) * total // max(count, 1)), np.cumsum([*map(len, held)])
+    )
     chosen = [
         (each, np.isin(each.entry.records, x[mask]))
         for (each, _), x, mask in zip(parts, held, are_chosen, strict=False)

@@ -133,7 +133,8 @@ class Loop:
             results = _added([self.learner.update(update.batch, rates[step - 1]) for _ in range(update.iterations)])
             taken = time.perf_counter() - started
             watchdog.progress()
-            load = routing.note(step, results.pop("expert_load")) if routing else {}
+            counts = results.pop("expert_load", None)
+            load = routing.note(step, counts) if routing and results["tokens"] else {}
             line = _update_line(step, results, float(rates[step - 1]), taken, update.metrics) | load
             self._log(line)
             self._note(step=step)

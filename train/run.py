@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from data.prepare import Corpus
-from data.questions import Questions, labels_of
+from data.questions import SEARCHED, Questions, labels_of
 from data.rows.encode import REVISION
 from model.architecture import Architecture
 from model.formats import hf
@@ -44,7 +44,7 @@ from train.workload import Workload
 
 log = logging.getLogger(__name__)
 
-CHECKED_PROMPTS, RARE_LABEL = 200, 0.25
+RARE_LABEL = 0.25
 Callback = Callable[[dict[str, Any]], Any]
 
 
@@ -196,7 +196,7 @@ def training_prompts(config: Config, inputs: Inputs, rewards: Rewards | None) ->
         return None
     prompts = Questions(inputs.corpus, inputs.tokenizer)
     for score in rewards.scores if rewards else ():
-        score.check("grpo.rewards", prompts.spread(CHECKED_PROMPTS))
+        score.check("grpo.rewards", prompts.spread(SEARCHED))
     return prompts
 
 

@@ -32,7 +32,7 @@ from train.workload import Workload
 
 Arrays = dict[str, Array]
 TEACHER = "teacher."  # before the names of its weights
-ACCURACY_COUNTS = ("top_tokens", "judged_tokens")  # of the targets; in pairs, of the chosen side's
+ACCURACY_COUNTS = ("top_tokens", "judged_tokens")  # of the targets; of only the chosen or the good answers'
 
 
 class Master(NamedTuple):
@@ -185,11 +185,12 @@ class Step:
         stats = GradientStats(divisor, norm, is_usable, applied)
         return sums, jax.tree.map(jnp.zeros_like, totals), whole, stats, applied + is_usable
 
-    def _evaluate(self, weights: Arrays, batch: Batch) -> Evaluation:
+    def _evaluate(self, weights: Arrays, batch: Any) -> Evaluation:
         model, (lesson, batch) = self.model(weights), self._lesson(weights, batch)
         x_BSD, *_ = model.hidden_states(batch.tokens, batch.positions, batch.segments, {})
         log_probs_BL, is_top_BL, _ = model.log_probs(x_BSD, batch.tokens, batch.targets, {}, False, lesson)
         judged_BL = batch.targets & (batch.segments % 2 == 1) if self.workload.counts_pairs else batch.targets
+        judged_BL &= batch.advantages > 0 if isinstance(batch, WeightedBatch) else True
         counts = dict(zip(ACCURACY_COUNTS, (is_top_BL.sum(where=judged_BL), judged_BL.sum()), strict=True))
         both = gather(jnp.stack([sequence_sums(log_probs_BL, batch.segments), log_probs_BL]), RULES["rows"], axis=1)
         # One all-reduce, ordered after the layers'.

@@ -117,24 +117,27 @@ def check_losses(tally: Tally, path: str, names: list[str], settings: DataSettin
     losses = ", ".join(tally.describe_losses(settings.max_length))
     lines = [f"{path}: {tally.lost:,} of {counted(tally.records, 'example')} would be dropped: {losses}."]
     lines += tally.describe_faults(names, REPORTED_FAULTS)
-    lines += [_length_advice(tally)] if tally.too_long else []
+    lines += [_length_advice(tally, settings)] if tally.too_long else []
     if share < 1:
         lines.append(f"That is {share:.1%}; raise data.max_dropped from {settings.max_dropped:g} to accept it.")
     raise DataError("\n".join(lines))
 
 
-def _length_advice(tally: Tally) -> str:
+def _length_advice(tally: Tally, settings: DataSettings) -> str:
+    other = "; or set data.too_long" * (not settings.labelled)
+    if settings.answer_room:
+        other = f"; or lower max_new_tokens, whose {settings.answer_room:,} count toward each prompt's length"
     if limit := tally.limit_for_99_percent():
-        return f"A data.max_length (and batch.length) of {limit} would keep 99%; or set data.too_long."
+        return f"A data.max_length (and batch.length) of {limit} would keep 99%{other}."
     return f"It keeps 99% already; a data.max_length (and batch.length) of {max(tally.too_long)} would keep all."
 
 
-def tally_warnings(tally: Tally, path: str, names: list[str]) -> list[str]:
+def tally_warnings(tally: Tally, path: str, names: list[str], settings: DataSettings) -> list[str]:
     """`names` are those of the source's files."""
     warnings = []
     if tally.too_long:
         dropped = counted(tally.too_long.total(), "example")
-        warnings.append(f"{path}: the length limit drops {dropped}. {_length_advice(tally)}")
+        warnings.append(f"{path}: the length limit drops {dropped}. {_length_advice(tally, settings)}")
     if tally.faults:
         warnings.append(
             f"Skipped {counted(len(tally.faults), 'bad example')}, first {tally.describe_faults(names, 1)[0]}"

@@ -81,7 +81,7 @@ class ShardedCorpus:
 
     def warnings(self, trains: bool = True) -> list[str]:
         warnings = [*self._tokenizer.warnings, *itertools.chain(*(each.warnings for each in self._manifests))]
-        warnings += itertools.chain(*(each.warnings() for each in self._evaluation))
+        warnings += itertools.chain(*(each.warnings(self.settings) for each in self._evaluation))
         if not (trains and isinstance(self.eval, Examples)):
             return warnings
         if any(each.compared_with != self.eval.fingerprint for each in self._manifests):

@@ -216,7 +216,7 @@ class Preparation:
         check_losses(tally, path, names, self._settings)
         if not train.shards:
             raise DataError(f"data.eval holds out all of {path}. Lower that fraction, or name a file.")
-        warnings = listing.warnings + tally_warnings(tally, path, names)
+        warnings = listing.warnings + tally_warnings(tally, path, names, self._settings)
         if tally.faults:
             lines = "".join(f"{names[file]}:{line}: {cause}\n" for (file, line), cause in tally.faults)
             folder.write("skipped.txt", lines.encode(errors="backslashreplace"))

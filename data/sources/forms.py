@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from data.settings import Use
 
-FIELDS = ("messages", "tools", "system", "prompt", "response", "text", "chosen", "rejected")
+FIELDS = ("messages", "tools", "system", "prompt", "response", "text", "chosen", "rejected", "label")
 
 # Each form as {field: its usual column}. The first whose columns are all present wins, so add new ones last.
 SIDES = {"chosen": "chosen", "rejected": "rejected"}

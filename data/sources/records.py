@@ -47,6 +47,8 @@ class RecordReader:
         # A field that is built counts as a column, under a name that no real one has in lower case.
         self._patterns = {f"FORMAT {field}": Pattern(field, text) for field, text in source.format.items()}
         self._fields = {field: column.strip().lower() for field, column in source.fields.items()}
+        if "label" in self._fields:
+            self._fields["is_good"] = self._fields.pop("label")
         self._fields |= dict(zip(source.format, self._patterns, strict=True))
         self._needed = {column for pattern in self._patterns.values() for column in pattern.columns}
         self._answer_columns = set[str]()  # which must never be read into a prompt
@@ -95,7 +97,7 @@ class RecordReader:
 
     def is_good(self, record: dict[str, Any]) -> bool:
         """Of a labelled record that `read` has accepted."""
-        return bool(as_flag(record[(self._layout(tuple(record)).columns or {})["is_good"]]))
+        return bool(_as_label(record[(self._layout(tuple(record)).columns or {})["is_good"]]))
 
     def answer(self, record: dict[str, Any]) -> Any:
         """What a record that is read as a prompt gives as its answer, in a column, or None."""
@@ -116,7 +118,7 @@ class RecordReader:
                 "name their columns: data.fields: {prompt: ..., response: chosen}"
             )
         if self._use == "labelled":
-            if as_flag(label := values.pop("is_good", None)) is None:
+            if _as_label(label := values.pop("is_good", None)) is None:
                 raise BadExample(f"objective: kto needs a label column that is true or false, not {brief(label)}")
         elif (is_good := as_flag(values.get("is_good"))) is not None:
             del values["is_good"]
@@ -128,6 +130,13 @@ class RecordReader:
             notes["null keys that a table's other rows left in it"] = "removed"
             values.update({field: without_nulls(value) for field, value in values.items() if isinstance(value, list)})
         keys: set[str] = set()
+        if (
+            self._use == "prompts"
+            and isinstance(turns := values.get("prompt"), list)
+            and turns
+            and _is_answer(turns[-1])
+        ):
+            notes["a prompt that ends with an assistant's turn, which is left off"] = "answers cannot be prefilled"
         example = read_pair(values, keys) if self._use == "pairs" else read_chat(values, keys)
         if self._use == "labelled" and isinstance(example, Chat):  # the label is for the last answer
             example = dataclasses.replace(example, prompt_turns=max(example.prompt_turns, len(example.messages) - 1))
@@ -178,6 +187,15 @@ class RecordReader:
             f"the example has no known form; {found}. Say which is which, as in "
             "data.fields: {prompt: ..., response: ...}, {messages: ...} or {text: ...}. data.format joins several"
         )
+
+
+def _is_answer(turn: Any) -> bool:
+    return isinstance(turn, dict) and turn.get("role") == "assistant"
+
+
+def _as_label(value: Any) -> bool | None:
+    """Elsewhere a 0 or a 1 is more likely a class."""
+    return {"0": False, "1": True}.get(str(value).strip().removesuffix(".0"), as_flag(value))
 
 
 def _is_list(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Distillation, KTO and the further preference losses, against TRL's definitions."""
 
+import datetime
 import functools
 from types import SimpleNamespace
 
@@ -9,12 +10,15 @@ import optax
 import pytest
 import torch
 
+from data.questions import held_out_questions
 from data.text.tokenizer import load_tokenizer
 from tests.formats.support import tiny, write_model
 from tests.train import oracles
 from tests.train.support import chats, column, pairs
 from train import api
 from train.errors import ConfigError
+from train.inputs.prepare import open_source, prepare_inputs
+from train.run import training_labels
 
 ONE_UPDATE = {"run.steps": 1, "batch.global_rows": 6, "batch.packing": False, "data.shuffle": False}
 ONE_UPDATE |= {"optimizer": oracles.plain_sgd(0.1)}
@@ -158,6 +162,16 @@ def test_kto_equals_trls_whose_batch_is_the_update(config, tmp_path, monkeypatch
         np.testing.assert_allclose(column(lines, name), column(theirs, name), atol=1e-4, rtol=0)
     oracles.assert_same_change(tmp_path / "run/hf", model, config["model"]["source"], tmp_path / "theirs")
     assert max(column(lines, "kl")) > 0.1 and column(lines, "eval_loss")[0] == pytest.approx(0.5)
+
+
+def test_kto_reads_numbers_as_labels_and_expects_only_good_answers(config):
+    records = [
+        {"prompt": "Q", "completion": word, "Liked": liked} for word, liked in [("a", "1"), ("b", 0), ("c", 1.0)]
+    ]
+    given = api._config(config, {"objective": "kto", "data.fields": {"label": "liked"}}, records, records)
+    inputs = prepare_inputs(given, *open_source(given), datetime.date.today(), publish=False)
+    assert training_labels(given, inputs)[0].tolist() == [True, False, True]
+    assert [each.expected["content"] for each in held_out_questions(inputs.corpus, inputs.tokenizer, 9)] == ["a", "c"]
 
 
 def test_kto_names_an_example_without_a_label(config):

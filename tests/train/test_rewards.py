@@ -127,6 +127,20 @@ def test_losses_and_gradients_equal_trls(ours, theirs, grpo, tmp_path):
         assert line["target_tokens"] <= sum(map(len, answers[4:]))  # the flat group was left out
 
 
+@pytest.mark.ci
+def test_every_update_has_all_columns_and_the_held_out_reward_is_the_sum(grpo, tmp_path):
+    def reward(size, rare):
+        return [100 + (each is not None) for each in rare]
+
+    records, changes = [*PROMPTS[:5], PROMPTS[5] | {"rare": 1}], {"output": tmp_path / "run", "grpo.rewards": []}
+    lines = api.train(
+        grpo, changes, data=records, eval_data=records[4:], rewards=[reward, lambda size: [10] * len(size)]
+    )
+    assert column(lines, "reward") == pytest.approx([110, 110 + 1 / 3]) and column(lines, "eval_reward") == [110.5] * 2
+    with pytest.raises(api.TrainingError, match="No answer of the last 4 updates has a reward"):
+        api.train(grpo, changes | {"output": tmp_path / "other"}, rewards=[lambda size: 1 / 0])
+
+
 def test_equal_rewards_give_no_advantage_whatever_their_rounding():
     found, spreads = advantages(np.array([[0.1] * 3, [np.nan, 1, np.nan], [np.nan] * 3, [1, np.nan, 3]]), True)
     assert not found[:3].any() and spreads.tolist() == [0, 0, 0, 2**0.5]
@@ -218,6 +232,7 @@ def test_flat_and_cut_answers_are_warned_of_and_cost_no_backward_pass(grpo, inpu
         ({"question": "Q", "answer": 1.5}, {}),
         ({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "1.5"}]}, {}),
         ({"instruction": "Q", "Input": "1.5"}, {"fields": {"prompt": "instruction", "response": "input"}}),
+        ({"prompt": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "7"}], "answer": 1.5}, {}),
         ({"a": "Q", "b": 5}, {"format": {"prompt": "{a}", "response": "1.{b}"}}),
     ],
 )
@@ -240,6 +255,7 @@ def test_preview_tries_the_rewards_on_a_supervised_files_answers(record, data, g
         ({"grpo.rewards": "number_match"}, "nothing to compare with"),
         ({"grpo.max_new_tokens": 96}, "below batch.length"),
         ({"run.tokens": "1M"}, "run.steps or run.epochs"),
+        ({"grpo.iterations": 2, "lora.dropout": 0.1}, "but not both"),
         ({"objective": "sft"}, "objective: grpo, since grpo is set"),
     ],
 )
@@ -282,6 +298,7 @@ def test_tools_reply_over_several_turns_and_their_replies_are_not_trained(grpo, 
         "grpo": settings,
     }
     api.train(grpo, changes, rewards=[right], tools=[add])
+    assert (metrics(tmp_path / "run")[0]["tool_calls"], metrics(tmp_path / "run")[0]["tool_failures"]) == (1, 0.5)
     assert called == [(1, 2)] and [each["role"] for each in seen[0]] == ["assistant", "tool"] * 2 + ["assistant"]
     assert seen[0][1]["content"] == "3" and "there is no tool print" in seen[0][3]["content"]
 

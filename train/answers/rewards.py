@@ -11,7 +11,7 @@ import numpy as np
 from train.answers.functions import Score, Value, load_scores, values_of
 from train.answers.reply import Reply
 from train.config.schema import Config, RewardConfig
-from train.errors import ConfigError
+from train.errors import ConfigError, TrainingError
 from train.hosts.cluster import Cluster
 
 log = logging.getLogger(__name__)
@@ -56,14 +56,16 @@ def advantages(rewards_PG: np.ndarray, are_scaled: bool) -> tuple[np.ndarray, np
 
 
 class RewardHealth:
-    """Warns once of each of the two usual reasons for a reward that stays flat."""
+    """Warns once of each usual reason for a reward that stays flat, and stops a run that has none."""
 
     def __init__(self, steps: int) -> None:
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=min(steps, JUDGED_UPDATES))
-        self._unsaid, self._low, self._high = {"flat_groups", "truncated"}, np.inf, -np.inf
+        self._unsaid, self._low, self._high = {"flat_groups", "truncated", "tool_failures"}, np.inf, -np.inf
 
     def _is_new_problem(self, name: str) -> bool:
-        is_common = len(self._recent) == self._recent.maxlen and statistics.fmean(x[name] for x in self._recent) > MOST
+        is_common = (
+            len(self._recent) == self._recent.maxlen and statistics.fmean(x.get(name, 0) for x in self._recent) > MOST
+        )
         if is_new := is_common and name in self._unsaid:
             self._unsaid.remove(name)
         return is_new
@@ -71,6 +73,16 @@ class RewardHealth:
     def note(self, metrics: Mapping[str, Any], rewards_PG: np.ndarray) -> None:
         self._recent.append(metrics)
         self._low, self._high = np.nanmin([self._low, *rewards_PG.flat]), np.nanmax([self._high, *rewards_PG.flat])
+        if len(self._recent) == self._recent.maxlen and all(each["reward"] is None for each in self._recent):
+            raise TrainingError(
+                f"No answer of the last {len(self._recent)} updates has a reward: the functions failed, or gave None. "
+                "Mend them, and run the same command again."
+            )
+        if self._is_new_problem("tool_failures"):
+            log.warning(
+                "Most tool calls fail or get no reply. Check the functions, and that grpo.max_new_tokens has room for "
+                "their replies. The output's answers/ folder has some of the calls."
+            )
         if self._is_new_problem("truncated"):
             log.warning(
                 "Most answers are cut at grpo.max_new_tokens, so the rewards judge unfinished text. "

@@ -39,7 +39,7 @@ class Scoring:
         replies = rollouts.answer(answerer, weights, self.questions, self.limit, tick)
         values = values_of(self.scores, replies, rollouts.cluster, position)
         if self.rewards:
-            values = {"reward": [None if np.isnan(x) else float(x) for x in self.rewards.total(values)]} | values
+            values |= {"reward": [None if np.isnan(x) else float(x) for x in self.rewards.total(values)]}
         if rollouts.cluster.is_first:
             saved = [each.saved({name: x[index] for name, x in values.items()}) for index, each in enumerate(replies)]
             write_answers(file, saved)
@@ -64,5 +64,5 @@ def prepare_scoring(config: Config, scores: list[Score], rewards: Rewards | None
     if not (questions := held_out_questions(inputs.corpus, inputs.tokenizer, config.eval.prompts, asks_for_calls)):
         raise ConfigError("eval.scores needs prompts with answers in data.eval, which holds none. Remove the scores.")
     for score in scores:
-        score.check("eval.scores", questions)
-    return Scoring(scores, rewards, questions, config.held_out_new_tokens)
+        score.check("grpo.rewards, on data.eval" if rewards and score in rewards.scores else "eval.scores", questions)
+    return Scoring(scores, rewards, questions, config.eval.max_new_tokens)

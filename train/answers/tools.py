@@ -12,6 +12,7 @@ from train.answers.functions import awaited
 from train.errors import ConfigError
 
 Tools = Sequence[Callable[..., Any]]
+FAILURE = '{"error": '  # how the reply to a call that failed begins
 
 
 def tool_schemas(tools: Tools) -> tuple[dict[str, Any], ...]:

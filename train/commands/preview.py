@@ -15,6 +15,7 @@ from data.prepare import Corpus
 from data.questions import Question
 from data.rows.loader import RowSource
 from data.shards.corpus import ShardedCorpus
+from data.text.messages import Message, reasoning
 from data.text.tokenizer import Tokenizer
 from data.values import counted
 from model.sampling.answers import empty_answers
@@ -47,11 +48,18 @@ def preview_config(config: Config, custom: Custom, examples: int | None, as_json
         _try_rewards(rewards, prompts.spread(TRIED_PROMPTS), inputs.tokenizer)
 
 
+def _written(message: Message) -> str:
+    """As a model might have written it."""
+    thought = f"<think>{reasoning(message)}</think>" * bool(reasoning(message))
+    calls = (f"<tool_call>{json.dumps(call['function'])}</tool_call>" for call in message.get("tool_calls", ()))
+    return thought + message["content"] + "".join(calls)
+
+
 def _try_rewards(rewards: Rewards, questions: list[Question], tokenizer: Tokenizer) -> None:
     """On the data's own answers, which should do well, and on a wrong one."""
     wrong = "I do not know."
     texts = {repr(wrong): [(each, wrong) for each in questions]}
-    texts["the data's answers"] = [(each, each.expected["content"]) for each in questions if each.expected]
+    texts["the data's answers"] = [(each, _written(each.expected)) for each in questions if each.expected]
     for score in rewards.scores:
         means = {}
         for label, cases in filter(lambda item: item[1], texts.items()):

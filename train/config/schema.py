@@ -15,7 +15,9 @@ Positive = Annotated[float, Field(gt=0, strict=True)]
 Share = Annotated[float, Field(ge=0, lt=1, strict=True)]
 Text = Annotated[str, Field(min_length=1)]
 Dtype = Literal["bfloat16", "float32"]
-Columns = dict[Literal["messages", "tools", "system", "prompt", "response", "text", "chosen", "rejected"], Text]
+Columns = dict[
+    Literal["messages", "tools", "system", "prompt", "response", "text", "chosen", "rejected", "label"], Text
+]
 Formats = dict[Literal["system", "prompt", "response", "text", "chosen", "rejected"], Text]
 
 
@@ -143,7 +145,9 @@ Sources = Text | Annotated[list[Text | SourceConfig], Field(min_length=1)]
 class DataConfig(Section):
     train: Sources = key(..., "A file, folder, glob or URL, or a list of `{path, weight, fields}`.")
     eval: Annotated[Share, Field(gt=0)] | Sources | None = key(None, "The same, or a fraction of `train` to hold out.")
-    fields: Columns = key({}, "Your column for messages, tools, system, prompt, response, text, chosen or rejected.")
+    fields: Columns = key(
+        {}, "Your column for messages, tools, system, prompt, response, text, chosen, rejected or label."
+    )
     format: Formats | None = key(None, "Build a field from columns, as in `{prompt: '{Subject}: {Body}'}`.")
     documents: bool = key(False, "Each text, Markdown or source file is one example.")
     system: Text | None = key(None, "A system prompt for the conversations that have none. The export keeps it.")
@@ -324,7 +328,9 @@ class EvalConfig(Section):
         [], "Of `exact_match`, `json_match`, `number_match` and `tool_match`, or your own as `FILE.py:FUNCTION`."
     )
     prompts: Count = key(200, "Held-out prompts that are answered, greedily, when there are scores.")
-    max_new_tokens: Annotated[Count, Field(le=2**20)] = key(256, "In each of those answers.")
+    max_new_tokens: Annotated[Count, Field(le=2**20)] = key(
+        256, "In each of those answers. For GRPO the default is its own."
+    )
     best: Text = key("eval_loss", "What the best checkpoint is chosen by: this, `token_accuracy` or a score's name.")
     patience: Count | None = key(None, "Stop after this many evaluations without a new best.")
 
@@ -372,6 +378,12 @@ class Config(Section):
     log: LogConfig = LogConfig()
 
     @model_validator(mode="after")
+    def _held_out_answers_as_long_as_grpos(self) -> Self:
+        if self.objective == "grpo" and "max_new_tokens" not in self.eval.model_fields_set:
+            self.__dict__["eval"] = self.eval.model_copy(update={"max_new_tokens": self.grpo.max_new_tokens})
+        return self
+
+    @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.model.source is None and not (self.model.architecture and self.tokenizer.source):
             raise ValueError("model.source, or else both model.architecture and tokenizer.source")
@@ -401,6 +413,12 @@ class Config(Section):
                 raise ValueError(f"objective: {name}, since {name} is set")
         if self.objective == "distill" and not self.distill.teacher:
             raise ValueError("a model as distill.teacher")
+        if self.distill.answers == "data" and self.distill.max_new_tokens != DistillConfig().max_new_tokens:
+            raise ValueError("no distill.max_new_tokens, since the answers are the data's. Remove it")
+        if self.grpo.iterations > 1 and self.lora and self.lora.dropout:
+            raise ValueError(
+                "grpo.iterations or lora.dropout, but not both. Dropout's noise would be clipped as change"
+            )
         if self.method.samples and self.run.tokens:
             raise ValueError(
                 "run.steps or run.epochs, since the tokens of answers that are yet to be sampled are unknown"
@@ -428,12 +446,6 @@ class Config(Section):
     @property
     def group(self) -> int:
         return self.grpo.group if self.objective == "grpo" else 1
-
-    @property
-    def held_out_new_tokens(self) -> int:
-        """Unless it is changed, GRPO's held-out answers are as long as those that it trains on."""
-        is_unchanged = self.eval.max_new_tokens == EvalConfig().max_new_tokens
-        return self.grpo.max_new_tokens if self.objective == "grpo" and is_unchanged else self.eval.max_new_tokens
 
     @property
     def best_metric(self) -> str:

@@ -16,6 +16,7 @@ from train.answers.reply import Reply
 from train.answers.rewards import RewardHealth, Rewards, advantages
 from train.answers.rollouts import Rollouts
 from train.answers.saved import SAMPLED, answers_file, write_answers
+from train.answers.tools import FAILURE
 from train.config.schema import Config
 from train.feeds import Tick, Update
 from train.feeds.packed import Packed
@@ -67,6 +68,13 @@ def _answer_metrics(replies: Sequence[Reply]) -> dict[str, float]:
     }
 
 
+def _tool_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+    results = [turn["content"] for reply in replies for turn in reply.turns if turn["role"] == "tool"]
+    unanswered = sum(len(reply.message.get("tool_calls", ())) for reply in replies)
+    calls, failures = len(results) + unanswered, sum(each.startswith(FAILURE) for each in results) + unanswered
+    return {"tool_calls": calls / len(replies), "tool_failures": failures / max(calls, 1)}
+
+
 @dataclass(frozen=True)
 class Rewarded:
     answers: OwnAnswers
@@ -115,11 +123,12 @@ class Rewarded:
             metrics |= {f"reward_{name}": mean(each) for name, each in values.items()}
             metrics |= {"reward_std": float(spreads_P.mean()), "flat_groups": float((spreads_P == 0).mean())}
             metrics |= _answer_metrics(replies)
+            metrics |= _tool_metrics(replies) if self.answers.rollouts.tools else {}
             health.note(metrics, rewards_PG)
             if cluster.is_first and (step in (1, steps) or step % math.ceil(steps / SAVED_MOMENTS) == 0):
                 self._save_extremes(replies, rewards_PG, step)
             if not (advantages_PG.any() or self.reference):
-                metrics |= {"loss": 0.0, "skipped": "equal rewards"}
+                metrics |= {"loss": 0.0, "skipped": "no rewards" if metrics["reward"] is None else "equal rewards"}
             yield Update(self._batch(replies, advantages_PG.ravel(), step, learner), metrics, settings.iterations)
 
     def held_out(self, model: Evaluator, tick: Tick) -> Generator[Any, None, None]:

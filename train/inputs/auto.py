@@ -84,7 +84,7 @@ def summary(
     size += f"; about {tokens:,} tokens"
     if config.method.samples:
         answers = f"{counted(config.group, 'answer')} of up to {config.sampling.max_new_tokens:,} tokens"
-        size = f"{updates.global_rows} prompts with {answers} each"
+        size = f"{counted(updates.usual_rows, 'prompt')} with {answers} each"
     if workload.teacher:
         model += f", taught by {config.distill.teacher}, of {workload.teacher.architecture.parameters:,}"
     warnings = [*inputs.corpus.warnings(), *inputs.warnings, updates.too_few(config.run, size_key)]

@@ -44,6 +44,7 @@ def known_updates(config: Config, chips: int) -> Updates | str:
             return updates_for(config, inputs.rows, chips)
         except INPUT_ERRORS as error:  # a plan needs no data, so this is no reason to refuse one
             reason = str(error).partition("\n")[0]
-    if config.run.steps and (rows := stated_rows(config.batch, chips)):
+    rows = config.grpo.prompts if config.objective == "grpo" else stated_rows(config.batch, chips)
+    if config.run.steps and rows:
         return Updates(rows, MOST_UPDATES**2, config.run)
     return reason

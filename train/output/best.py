@@ -37,7 +37,7 @@ class Best(BaseModel):
     @classmethod
     def empty(cls, config: Config) -> "Best":
         is_score = config.best_metric not in ("eval_loss", "eval_token_accuracy")
-        return cls(metric=config.best_metric, basis=[config.eval.prompts, config.held_out_new_tokens] * is_score)
+        return cls(metric=config.best_metric, basis=[config.eval.prompts, config.eval.max_new_tokens] * is_score)
 
     def has_waited(self, patience: int | None) -> bool:
         return patience is not None and self.waited >= patience
