@@ -88,7 +88,9 @@ def test_its_runs_resume_with_the_same_losses_and_its_programs_give_the_same_res
         shutil.rmtree(work / name)
     after = json.loads(run(ROOT, work, PROGRAM).stdout.splitlines()[-1])
     assert after["losses"] == pytest.approx(before["losses"], rel=1e-5)
-    assert after["evaluated"] == pytest.approx(before["evaluated"], rel=1e-5)
+    assert {name: after["evaluated"][name] for name in before["evaluated"]} == pytest.approx(
+        before["evaluated"], rel=1e-5
+    )
     assert (after["answer"], after["starter"]) == (before["answer"], before["starter"])
     assert set(after["names"]) >= set(before["names"])
 

@@ -213,8 +213,9 @@ def generate(
     dtype: str = "auto",
     seed: int | None = None,
     samples: int = 1,
+    log_probs: bool = False,
 ) -> list[dict[str, Any]]:
-    """`ids`, `log_probs` and `message` for each sample of each prompt, which is a user's text or a list of messages."""
+    """`ids`, `message` and any `log_probs` for each sample of each prompt, which is a user's text or a list of messages."""
     if isinstance(prompts, str):
         raise ConfigError("prompts is a list. Put the one prompt in brackets.")
     responder = Responder(
@@ -226,6 +227,7 @@ def generate(
         seed=seed,
         system=system,
         samples=samples,
+        log_probs=log_probs,
     )
     chats = ([{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts)
     return responder.answer([prompt_ids(responder.tokenizer, chat, tools) for chat in chats])

@@ -171,6 +171,7 @@ def generate(
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
     samples: Annotated[int, typer.Option(min=1, max=2**16, help="Answers to each prompt.")] = 1,
+    log_probs: Annotated[bool, typer.Option("--log-probs", help="With --json, add each token's.")] = False,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same samples. Default: a new one.")] = None,
     config: Annotated[
         str | None,
@@ -193,6 +194,7 @@ def generate(
         system=system,
         seed=seed,
         samples=samples,
+        log_probs=log_probs,
         config=settings,
     )
     show_answers(responder, prompt, file, as_json)

@@ -45,7 +45,7 @@ def test_the_kept_records_are_those_that_were_held_out(kinds, is_pairs, build): 
     records = [record(*each) for each in enumerate(["good", *kinds, "good"])]
     settings = {"pairs": is_pairs, "max_length": 60, "on_error": "skip", "max_dropped": 1}
     corpus = build(records, eval=0.4, **settings)
-    again = build(list(corpus.held_out_records()[0]), **settings)
+    again = build([record for _, record in corpus.held_out_records()[0]], **settings)
     assert [ids.tolist() for ids, _ in again.train] == [ids.tolist() for ids, _ in corpus.eval]
 
 

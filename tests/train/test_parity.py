@@ -98,7 +98,7 @@ def test_full_fine_tuning_equals_a_pytorch_loop(case, tmp_path):
     [
         ("tiny", 1e-2),
         pytest.param("SmolLM2", 1e-4, marks=pytest.mark.slow),
-        pytest.param("SmolLM2", METHODS["sft"].learning_rate, marks=pytest.mark.slow),
+        pytest.param("SmolLM2", METHODS["sft"](None).learning_rate, marks=pytest.mark.slow),
     ],
     indirect=["case"],
 )

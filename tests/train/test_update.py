@@ -15,8 +15,9 @@ from model.weights import Adapted
 from tests.formats.support import random_arrays, tiny
 from tests.model.support import distance, reader
 from tests.train.bare import grouped, make_learner, make_step, pack, trained_arrays
+from train.config.schema import DpoConfig
 from train.hosts.machine import extra_for_accelerator
-from train.objectives import dpo_loss, next_token_loss
+from train.objectives import next_token_loss, preference_loss
 from train.plan.allocation import start_allocation
 from train.plan.search import kernels_for
 
@@ -120,7 +121,7 @@ def test_packed_examples_give_the_same_updates():
 
 @pytest.mark.ci
 def test_preference_loss_is_a_mean_over_pairs_however_they_are_packed():
-    objective = functools.partial(dpo_loss, 0.01)
+    objective = functools.partial(preference_loss, DpoConfig(beta=0.01))
     pairs = [EXAMPLES[start : start + 2] for start in range(0, 12, 2)]
     alone = train(pack(pairs, 96), objective=objective, micro_rows=6)
     together = pack([pairs[0] + pairs[1] + pairs[2], pairs[3], pairs[4] + pairs[5]], 112)

@@ -73,6 +73,7 @@ class Responder:
         seed: int | None = None,
         system: str | None = None,
         samples: int = 1,
+        log_probs: bool = False,
         config: Config | None = None,
     ) -> None:
         if dtype not in ("auto", "bfloat16", "float32"):
@@ -84,6 +85,7 @@ class Responder:
         if not isinstance(samples, int) or samples < 1:
             raise ConfigError(f"samples must be 1 or more, not {samples!r}.")
         self.stored, self.samples, self._config = open_model(source), samples, config
+        self._gives_log_probs = log_probs
         self.tokenizer = _tokenizer(self.stored, source, system, config)
         own = {name: value for name, value in self.stored.generation.items() if value is not None}
         self.stop_ids = stop_ids(self.tokenizer, [*own["eos_token_id"], self.tokenizer.eos_id])
@@ -160,7 +162,7 @@ class Responder:
         self._ready_for(self._empty_answers(prompts))
 
     def answer(self, prompts: list[list[int]], show: Callable[[list[int]], None] | None = None) -> list[dict[str, Any]]:
-        """`ids`, `log_probs` and `message` for each sample of each prompt. `show` sees the first answer grow."""
+        """`ids`, `message` and any `log_probs` for each sample of each prompt. `show` sees the first answer grow."""
         answers = self._empty_answers(prompts)
         while left := [answer for answer in answers if not answer.is_done]:
             programs, model = self._ready_for(left)
@@ -169,7 +171,11 @@ class Responder:
             else:
                 with console.working("answering") as status:
                     extend(programs, model, left, lambda: status.count(answer.is_done for answer in answers))
-        return [{"ids": x.ids, "log_probs": x.log_probs, "message": parse_reply(self.text(x.ids))} for x in answers]
+        return [
+            {"ids": x.ids, "message": parse_reply(self.text(x.ids))}
+            | ({"log_probs": x.log_probs} if self._gives_log_probs else {})
+            for x in answers
+        ]
 
     def text(self, ids: list[int]) -> str:
         return self.tokenizer.decode(token for token in ids if token not in self.stop_ids)

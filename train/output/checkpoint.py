@@ -133,6 +133,7 @@ def _abandoned_reads_unreported() -> Iterator[None]:
 class Checkpoints:
     def __init__(self, output: epath.Path, keep: int, cluster: Cluster) -> None:
         self.folder, self.keep, self.cluster = output / "checkpoints", keep, cluster
+        logging.getLogger("absl").addFilter(_is_relevant)
         arrays = ocp.PyTreeCheckpointHandler(
             use_ocdbt=False,  # plain objects need no conditional writes, and no merging of the hosts' indexes
             use_zarr3=True,
@@ -147,7 +148,6 @@ class Checkpoints:
         self._writer = ocp.AsyncCheckpointer(composite, timeout_secs=SAVE_TIMEOUT_SECONDS)
         self._background, self._pruner = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
-        logging.getLogger("absl").addFilter(_is_relevant)
 
     def save(self, masters: dict[str, Master], progress: Progress, model_files: Path, metrics: bytes = b"") -> None:
         """Returns once the arrays are in host memory."""
