@@ -143,6 +143,12 @@ class Architecture(Switches):
         return dataclasses.replace(self, logit_divisor=self.logit_divisor * temperature, logit_softcap=softcap)
 
     @property
+    def keeps_prefixes(self) -> bool:
+        """Whether all that is remembered of a sequence's first tokens stays the same, whatever follows them."""
+        is_longrope = self.rope_scaling and self.rope_scaling.kind == "longrope"
+        return not (self.delta_net or is_longrope or any(map(self.window, self.attention_mixers)))
+
+    @property
     def projections(self) -> tuple[str, ...]:
         """The layers' matrices, which can be adapted and quantised."""
         return tuple(name for name, spec in self.weights.items() if spec.stacked and spec.is_matrix)

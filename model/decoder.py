@@ -35,7 +35,7 @@ from model.lora import NOTHING_TRAINED, Adapter, weight_specs
 from model.ops.matmul import project
 from model.ops.rope import rotation
 from model.ops.rounding import dither_key
-from model.packed_rows import PackedRows, Routing, example_ends, starting_cache
+from model.packed_rows import BranchedRows, PackedRows, Routing, example_ends, starting_cache
 from model.sharding import RULES, VOCAB_AXES, MeshShape, gather, gather_layer, own_part, weight_partition
 from model.specs import WeightSpec
 from model.switches import LayerKind
@@ -218,7 +218,8 @@ class Decoder(nnx.Module):
         architecture, (rows, length) = self.architecture, tokens_BL.shape
         lengths_BL = example_ends(segments_BL) - jnp.arange(length) + positions_BL
         positions_BL = jnp.where(segments_BL > 0, positions_BL, -1) if architecture.mixture else positions_BL
-        tokens, memory = Tokens(tokens_BL, positions_BL, lengths_BL), functools.partial(PackedRows, architecture)
+        tokens = Tokens(tokens_BL, positions_BL, lengths_BL)
+        memory = functools.partial(BranchedRows if self.execution.branches else PackedRows, architecture)
         cache = starting_cache(architecture, rows, length, self.execution.dtype)
         x_BSD, cache, sums = self.run_layers(tokens, memory, (segments_BL,), cache, sums, dropout_keys_B)
         return x_BSD, cache.get("routing"), sums

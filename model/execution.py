@@ -32,6 +32,7 @@ class Execution:
     head_chunk: int = 128  # tokens of each device whose logits exist at once
     fuse_projections: bool = False  # this bypasses the projections' own modules, so it is not for an edited model
     dither_seed: int | None = None  # for rounding float32 matrices to bfloat16. None rounds to the nearest value.
+    branches: bool = False  # rows may hold several answers after one prompt
 
     def remat_policy(self) -> Callable[..., Any]:
         kept = ("layer_input", "routing", *REMAT_POLICIES[self.remat])

@@ -6,11 +6,13 @@ Shapes: B rows, L length, S this device's part of it, N = B x S, E experts, K th
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from model.architecture import Architecture
-from model.attention import attend
+from model.attention import attend, blockwise
+from model.attention.visibility import first_keys
 from model.layers.basics import Context
 from model.sharding import RULES, gather, own_part
 
@@ -71,3 +73,24 @@ class PackedRows(NamedTuple):
         load += (jnp.arange(len(load)) == context.layer)[:, None] * so_far_BLE[:, -1].sum(0)
         balance_BS += experts * (usage_BSE * shares_NE.reshape(usage_BSE.shape)).sum(-1)
         return cache | {"routing": Routing(load, balance_BS)}
+
+
+def can_branch(architecture: Architecture, kernel: str) -> bool:
+    """Whether `BranchedRows` serves. Anything but plain attention takes a segment to be a whole example."""
+    return kernel == "blockwise" and architecture.keeps_prefixes and not architecture.mixture
+
+
+class BranchedRows(PackedRows):
+    """A segment whose positions do not start at 0 goes on from the last one whose do, as answers from their prompt."""
+
+    @jax.named_scope("attention")
+    def attend(self, context: Context, q: Array, k: Any, v: Any, sinks_H: Any, cache: Any) -> tuple[Array, Any]:
+        kind, positions_BL = context.kind, context.positions_BL
+        k, v = cache[kind.mixer] if kind.borrows_kv else (k, v)
+        trees_BL = jnp.cumsum(positions_BL == 0, axis=1) * (self.segments_BL > 0)
+        is_stem_BL = first_keys(self.segments_BL, None) == first_keys(trees_BL, None)
+        last_queries_BL = jnp.where(is_stem_BL, example_ends(trees_BL), example_ends(self.segments_BL)) - 1
+        attended = blockwise.attend(
+            q, k, v, trees_BL, None, sinks_H, self.architecture.attention_softcap, last_queries_BL
+        )
+        return attended, cache | {kind.mixer: (k, v)} if kind.lends_kv else cache

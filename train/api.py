@@ -215,7 +215,7 @@ def generate(
     samples: int = 1,
     log_probs: bool = False,
 ) -> list[dict[str, Any]]:
-    """`ids`, `message` and any `log_probs` for each sample of each prompt, which is a user's text or a list of messages."""
+    """`ids`, `message` and any `log_probs` for each sample of each prompt: a user's text, or a list of messages."""
     if isinstance(prompts, str):
         raise ConfigError("prompts is a list. Put the one prompt in brackets.")
     responder = Responder(

@@ -25,7 +25,7 @@ from train.hosts.watchdog import Watchdog, watching
 from train.learner import COUNTS, Learner, means
 from train.output.checkpoint import VERSION, Checkpoints, Progress
 from train.output.health import ExpertLoad, refuse_non_finite, warn_if_worse
-from train.output.metrics import Metrics, parse_metrics
+from train.output.metrics import Metrics, held_out_values, parse_metrics
 from train.output.progress_bar import ProgressBar, peak_memory_gib
 from train.plan.allocation import Allocation
 from train.plan.cost import model_flops
@@ -107,8 +107,13 @@ class Loop:
         if self.report and self.metrics:
             self.report.refresh(self.metrics.content, self.progress, has_news="best" in changes)
 
-    def write_last_report(self) -> None:
+    def sum_up(self) -> None:
+        """The last report, and each score before and after."""
         if self.metrics:
+            values = held_out_values(parse_metrics(bytes(self.metrics.content))) if self.run.scoring else {}
+            for score in self.run.scoring.scores if self.run.scoring else ():
+                if 0 in (by_step := values.get(score.name, {})) and (last := max(by_step)):
+                    say(f"Held-out {score.name}: {by_step[0]:.4g} before training, {by_step[last]:.4g} after.")
             progress = self.progress.model_copy(update={"seconds": time.monotonic() - self.started})
             with warning_on_failure("report.html could not be written"):
                 write_report(self.run, bytes(self.metrics.content), progress, has_ended=True)

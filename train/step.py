@@ -23,7 +23,7 @@ from model.decoder import Decoder
 from model.dithering import dithered_whole
 from model.divergence import Lesson
 from model.execution import Execution
-from model.packed_rows import Routing
+from model.packed_rows import Routing, can_branch
 from model.sharding import RULES, abstract_sum, abstract_weight, gather, stages_to_whole_matrices
 from train.layout import Layout
 from train.objectives import WeightedBatch, balance_loss, next_token_loss, sequence_sums
@@ -116,6 +116,10 @@ class Step:
             # An adapter is added to its own projection's output as that is written, which fusing would prevent.
             fuse_projections=not workload.adapter,
             dither_seed=self.dither_seed,
+            # Dropout's masks follow a token's place in its row, which must not depend on the kernel.
+            branches=workload.has_groups
+            and can_branch(workload.architecture, layout.attention)
+            and not (workload.adapter and workload.adapter.dropout),
         )
 
     def model(self, weights: Arrays) -> Decoder:

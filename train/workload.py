@@ -31,6 +31,7 @@ class Workload:
     balance: float = 0.0  # the weight of a mixture's balancing loss
     counts_pairs: bool = False  # and not target tokens
     is_weighted: bool = False  # its batches are `WeightedBatch`
+    has_groups: bool = False  # of answers to one prompt
     holds_reference: bool = False  # a second copy of the master weights, as they started
     temperature: float = 1.0  # of the logits
     teacher: "Workload | None" = None

@@ -39,12 +39,6 @@ def _keepers(architecture: Architecture, mixer: Mixer) -> tuple[int, ...]:
     return architecture.layers_where(lambda kind: kind.mixer == mixer and not kind.borrows_kv)
 
 
-def keeps_prefixes(architecture: Architecture) -> bool:
-    """Whether what a slot holds of a sequence's first tokens stays the same, whatever follows them."""
-    is_longrope = architecture.rope_scaling and architecture.rope_scaling.kind == "longrope"
-    return not (architecture.delta_net or is_longrope or any(map(architecture.window, architecture.attention_mixers)))
-
-
 def empty_cache(architecture: Architecture, size: CacheSize, shards: int, dtype: Any) -> Cache:
     cache: Cache = {}
     for mixer in architecture.attention_mixers:

@@ -12,7 +12,6 @@ import numpy as np
 
 from model.decoder import Decoder, Tokens
 from model.sampling.answers import Answer
-from model.sampling.cache import keeps_prefixes
 from model.sampling.programs import RUN, Programs, Sequences
 
 Reading = tuple[int, tuple[int, ...]]  # a slot, and the tokens of the sequence that gets it
@@ -52,7 +51,7 @@ class Schedule:
         columns = zip(*(group[0].known[:-1] for group in self._waiting), strict=False)
         prefix = [ids[0] for ids in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns)]
         saved = len(prefix) * (len(self._waiting) / len(self._slots) - 1)
-        if keeps_prefixes(self._model.architecture) and saved > self._size.prompt_chunk:
+        if self._model.architecture.keeps_prefixes and saved > self._size.prompt_chunk:
             self._read([[(0, (*prefix, 0))] for _ in self._slots])
             self._copy(self._own_slots() * 0)
             self._shared = len(prefix)

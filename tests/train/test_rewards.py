@@ -192,6 +192,18 @@ def test_a_run_resumes_exactly_and_explains_itself(run, longer, tmp_path, stop_a
 
 
 @pytest.mark.ci
+def test_sharing_a_groups_prompt_changes_nothing(run, longer, tmp_path):
+    """Rows of 48 tokens hold only some of a group."""
+    api.train(
+        longer,
+        {"output": tmp_path / "run", "parallel.attention": "blockwise", "parallel.micro_rows": 3, "batch.length": 48},
+    )
+    assert_same_answers_and_losses(tmp_path / "run", run)
+    np.testing.assert_allclose(*(column(metrics(each), "grad_norm") for each in (tmp_path / "run", run)), rtol=1e-4)
+    assert sum(column(metrics(tmp_path / "run"), "tokens")) < 0.6 * sum(column(metrics(run), "tokens"))
+
+
+@pytest.mark.ci
 def test_eight_devices_give_the_same_answers_and_losses(run, longer, eight_devices, tmp_path):
     api.train(longer, {"output": tmp_path / "run", "parallel.mesh": {"data": 2, "fsdp": 2, "tensor": 2}})
     assert_same_answers_and_losses(tmp_path / "run", run)

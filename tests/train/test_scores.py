@@ -176,6 +176,7 @@ def test_a_resumed_run_keeps_its_best_and_its_patience(run, scored, tmp_path, st
     assert "already finished, after 8 updates" in command("--config", output / "config.yaml").err
 
     said = command("--config", output / "config.yaml", "eval.patience=null").err
+    assert "Held-out scripted: 0.99 before training, 0.1 after." in said
     assert "worse than update 4: eval_scripted is 0.1, and was 0.9" in said and results(output) == results(run)
     command(*shlex.split(said.partition("  podtune ")[2].partition("\n")[0]))
     np.testing.assert_equal(read_all(output / "best"), read_all(run / "hf"))

@@ -101,7 +101,7 @@ def train(given: Config, custom: Custom) -> None:
         loop = Loop(run, allocation, learner, feed, checkpoints, files, rollouts, answerer, progress, began)
         loop.train()
         _sample(run, answerer, learner, "after", allocation)
-        loop.write_last_report()
+        loop.sum_up()
         checkpoints.close()
         cluster.stop_if_signalled()
         with cluster.together():

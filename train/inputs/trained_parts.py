@@ -130,6 +130,7 @@ def workload_for(config: Config, architecture: Architecture, adapter: Adapter | 
         balance=config.moe.balance,
         counts_pairs=config.method.pairs,
         is_weighted=config.method.is_weighted,
+        has_groups=config.group > 1,
         holds_reference=config.method.holds_reference,
         temperature=config.sampling.temperature,
         divergence_beta=config.distill.beta,
