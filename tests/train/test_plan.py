@@ -180,7 +180,9 @@ def test_the_recipes_lower_for_a_tpu_with_its_kernel(name, target, overrides, mo
 @pytest.mark.ci
 def test_grpo_and_its_sampler_lower_for_a_tpu(monkeypatch):
     monkeypatch.setattr(platforms, "target", lambda: "tpu")
-    workload, plan = estimated("v6e-8", "llama3_8b_lora.yaml", objective="grpo", grpo={"beta": 0.1})
+    workload, plan = estimated(
+        "v6e-8", "llama3_8b_lora.yaml", objective="grpo", grpo={"beta": 0.1}, parallel={"mesh": {"fsdp": 8}}
+    )
     step = Step(workload, plan.chosen.layout, mesh_of(*plan.chosen.layout.mesh))
     demand, held = Demand(64, 2048, 8192), held_by(workload, plan.chosen)
     sampling = plan_sampling(workload.architecture, workload.specs, workload.dtype, plan.hardware, demand, held)
