@@ -20,7 +20,7 @@ from train.config.load import load_config, parse_overrides
 from train.plan.targets import named_hardware
 
 LEAST = "parallel.micro_rows=1 parallel.remat=full parallel.offload=none"
-GRPO = "objective=grpo grpo.prompts=8 grpo.max_new_tokens=1024 batch.length=2048"
+GRPO = "objective=grpo grpo.prompts=8 grpo.max_new_tokens=1024 batch.length=2048 data.max_length=2048"
 CASES = [
     ("llama3_8b.yaml", "v6e-8", ""),
     ("llama3_8b.yaml", "v6e-8", LEAST),

@@ -182,7 +182,7 @@ def _memory(workload: Workload, layout: Layout, sizes: _Sizes, platform: str) ->
     }
     if teacher := workload.teacher:  # its layers run before the student's, and its hidden states and logits beside them
         lesson = sizes.item * sizes.tokens * teacher.architecture.hidden_size * 2
-        lesson += 2 * LOGIT_BYTES * layout.head_chunk * teacher.architecture.vocab_size
+        lesson += FLOAT32 * layout.head_chunk * teacher.architecture.vocab_size
         forward = _working_bytes(teacher, layout, _sizes(teacher, layout), platform) / 2
         accumulating["working space"] = max(accumulating["working space"] + lesson, forward - sizes.saved)
     alone = [size for name, size in sizes.sums.items() if offloaded or not workload.optimizers[name].is_elementwise]
