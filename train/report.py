@@ -48,7 +48,7 @@ def _charts(run: Run, lines: list[Line], best: int | None) -> list[dict[str, obj
     if loads := [line["expert_load"] for line in lines if line.get("expert_load")]:
         by_layer = np.array(list(enumerate(loads[-1])))
         charts += chart("Each layer's busiest expert, at the end", "layer", {"training": by_layer})
-    by_length = run.inputs.corpus.train.length_counts
+    by_length = run.inputs.corpus.train.length_counts[run.inputs.corpus.settings.answer_room :]
     counts, edges = np.histogram(
         np.arange(len(by_length)), np.arange(BINS + 1) * math.ceil(len(by_length) / BINS), weights=by_length
     )
