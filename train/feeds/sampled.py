@@ -86,13 +86,7 @@ class Rewarded:
         """An answer with no advantage has no gradient but the KL term's. It is left out, yet still counted."""
         settings, lengths_N = self.answers.config.grpo, np.array([reply.tokens[1].sum() for reply in replies])
         by_answer = settings.loss in ("grpo", "gspo")
-        count = (
-            len(replies)
-            if by_answer
-            else len(replies) * settings.max_new_tokens
-            if settings.loss == "dr_grpo"
-            else lengths_N.sum()
-        )
+        tokens = len(replies) * settings.max_new_tokens if settings.loss == "dr_grpo" else lengths_N.sum()
         kept = np.flatnonzero((advantages_N != 0) | bool(self.reference))
         packed = self.answers.packed([replies[index] for index in kept], step, learner)
         columns = {
@@ -100,9 +94,9 @@ class Rewarded:
             "advantages": packed.column(advantages_N[kept]),
             "baseline": packed.log_probs(learner) if settings.iterations > 1 else packed.column(np.nan),
         }
-        return packed.batch(
-            count, **columns, **{"reference": packed.log_probs(self.reference)} if self.reference else {}
-        )
+        if self.reference:
+            columns["reference"] = packed.log_probs(self.reference)
+        return packed.batch(len(replies) if by_answer else tokens, **columns)
 
     def _save_extremes(self, replies: list[Reply], rewards_PG: np.ndarray, step: int) -> None:
         """Of the group whose rewards differ the most."""
