@@ -56,6 +56,12 @@ CASES = [
     ("gpt_oss_20b_lora.yaml", "h100-1", ""),
     ("llama3_8b_lora.yaml", "h100-1", GRPO),
     ("llama3_8b.yaml", "h100-8", GRPO),
+    ("llama3_8b.yaml", "h100-8", "batch.length=131072"),
+    ("llama3_8b.yaml", "h100-32", "batch.length=524288"),
+    ("llama3_8b_lora.yaml", "h100-1", "batch.length=131072"),
+    ("qwen3_5_9b.yaml", "h100-8", "batch.length=131072"),
+    ("llama3_8b.yaml", "h100-8", "model.matmul_dtype=float8"),
+    ("llama3_8b.yaml", "a100-8", "model.matmul_dtype=int8"),
 ]
 
 
@@ -63,7 +69,7 @@ def faults(text: str, step) -> list[str]:
     """Arrays that must never exist. Sizes are matched by their axes, so that weights are not mistaken for them."""
     architecture, layout, length = step.workload.architecture, step.layout, step.workload.length
     vocab = architecture.weights["embedding"].padded_shape[0]
-    model_chips, tokens = layout.mesh.size(VOCAB_AXES), layout.micro_rows * length // layout.mesh.tensor
+    model_chips, tokens = layout.mesh.size(VOCAB_AXES), layout.micro_tokens(length)
     whole = [sorted(spec.padded_shape) for spec in architecture.weights.values() if spec.is_matrix and model_chips > 1]
     found, mixture, hidden = set(), architecture.mixture, architecture.hidden_size
     of_experts = [(mixture.experts, 2 * mixture.expert_size, hidden)] if mixture else []
@@ -110,7 +116,8 @@ def inspect(name: str, target: str, overrides: str = "") -> dict:
 def table_row(name: str, target: str, overrides: str) -> str:
     facts = inspect(name, target, overrides)
     print({name: value for name, value in facts.items() if name != "accumulate"}, file=sys.stderr)
-    mesh = " x ".join(map(str, facts["mesh"].values()))
+    sizes = list(facts["mesh"].items())
+    mesh = " x ".join([*(str(size) for _, size in sizes[:3]), *(f"{axis} {size}" for axis, size in sizes[3:])])
     cells = [
         f"`{name}` {overrides.replace(LEAST, 'least memory')}".strip(),
         target,

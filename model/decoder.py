@@ -4,7 +4,8 @@
 of each weight. Training calls `hidden_states` and then `log_probs`, which never holds all the logits. Their `sums` are
 the gradient accumulators of `model.gradient_sums`, and are empty where no gradient is wanted.
 
-Shapes: B rows, L length, S this device's part of the length, N tokens, D hidden size, V vocabulary.
+Shapes: B rows, L length (within the layers, that of a stretch), S this device's part of it, N tokens, D hidden size,
+V vocabulary.
 """
 
 import functools
@@ -30,13 +31,13 @@ from model.execution import Execution
 from model.gradient_sums import Sums, accumulate_into
 from model.layer_scan import LayerScan, scan_layers
 from model.layers import LAYER_INPUTS, Layer
-from model.layers.basics import Context, Linear, Memory, Parts
+from model.layers.basics import Context, Dropout, Linear, Memory, Parts
 from model.lora import NOTHING_TRAINED, Adapter, weight_specs
 from model.ops.matmul import project
 from model.ops.rope import rotation
 from model.ops.rounding import dither_key
 from model.packed_rows import BranchedRows, PackedRows, Routing, example_ends, starting_cache
-from model.sharding import RULES, VOCAB_AXES, MeshShape, gather, gather_layer, own_part, weight_partition
+from model.sharding import RULES, TOKEN_AXES, VOCAB_AXES, MeshShape, gather, gather_layer, own_part, weight_partition
 from model.specs import WeightSpec
 from model.switches import LayerKind
 from model.variables import Frozen, Variables, Weights, flatten
@@ -154,10 +155,9 @@ class Decoder(nnx.Module):
 
         def run_layer(kind: LayerKind, carry: Any, gathered: Weights, layer: Array, shared: Any) -> tuple[Array, Any]:
             (x_BSD, cache), (positions_BL, rotations, recalled, dropout_keys_B) = carry, shared
+            dropout = None if dropout_keys_B is None else Dropout.of_stretch(dropout_keys_B, positions_BL.shape[1])
             cos_sin = rotations.get(kind.mixer) if kind.rotates else None
-            context = Context(
-                layer, kind, execution.attention, positions_BL, cos_sin, memory(*recalled), dropout_keys_B, gathered
-            )
+            context = Context(layer, kind, execution, positions_BL, cos_sin, memory(*recalled), dropout, gathered)
             return skeleton.fill(gathered)["layers"](checkpoint_name(x_BSD, "layer_input"), cache, context)
 
         def dither(name: str, shard: Array, place: Array) -> Array:
@@ -215,13 +215,13 @@ class Decoder(nnx.Module):
         self, tokens_BL: Array, positions_BL: Array, segments_BL: Array, sums: Sums, dropout_keys_B: Array | None = None
     ) -> tuple[Array, Routing | None, Sums]:
         """The last layer's output for packed rows."""
-        architecture, (rows, length) = self.architecture, tokens_BL.shape
+        architecture, length = self.architecture, tokens_BL.shape[1]
         lengths_BL = example_ends(segments_BL) - jnp.arange(length) + positions_BL
         positions_BL = jnp.where(segments_BL > 0, positions_BL, -1) if architecture.mixture else positions_BL
-        tokens = Tokens(tokens_BL, positions_BL, lengths_BL)
+        tokens = Tokens(*(own_part(x, RULES["stretch"], axis=1) for x in (tokens_BL, positions_BL, lengths_BL)))
         memory = functools.partial(BranchedRows if self.execution.branches else PackedRows, architecture)
-        cache = starting_cache(architecture, rows, length, self.execution.dtype)
-        x_BSD, cache, sums = self.run_layers(tokens, memory, (segments_BL,), cache, sums, dropout_keys_B)
+        cache = starting_cache(architecture, *tokens.ids_BL.shape, self.execution.dtype)
+        x_BSD, cache, sums = self.run_layers(tokens, memory, (segments_BL, positions_BL), cache, sums, dropout_keys_B)
         return x_BSD, cache.get("routing"), sums
 
     def log_probs(
@@ -241,14 +241,14 @@ class Decoder(nnx.Module):
         hidden_ND, head, sums = self.to_head(x_BSD.reshape(-1, x_BSD.shape[-1]), sums)
         # A row's first token is never a target, so rolling it to the end is harmless.
         labels_N, wanted_N = (
-            own_part(jnp.roll(x, -1, axis=1), RULES["length"], axis=1).reshape(-1) for x in (tokens_BL, targets_BL)
+            own_part(jnp.roll(x, -1, axis=1), TOKEN_AXES, axis=1).reshape(-1) for x in (tokens_BL, targets_BL)
         )
         judge: Any
         judge, labels_N, shared = lesson or (vocabulary.label_log_probs, labels_N, None)
         how = vocabulary.Judging(self.architecture, judge, loss_is_their_sum)
         found = vocabulary.judged(how, hidden_ND, head, labels_N, shared, wanted_N, self.execution.head_chunk)
         log_probs_BL, is_top_BL = (
-            jnp.roll(gather(x_N.reshape(len(tokens_BL), -1), RULES["length"], axis=1), 1, axis=1) for x_N in found
+            jnp.roll(gather(x_N.reshape(len(tokens_BL), -1), TOKEN_AXES, axis=1), 1, axis=1) for x_N in found
         )
         return log_probs_BL, is_top_BL, sums
 
@@ -266,7 +266,9 @@ def _device_logits(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:
     sums = {name: weight.astype(jnp.float32)[None] for name, weight in flatten(nnx.state(model, nnx.Param))[1].items()}
     x_BSD, _, sums = model.hidden_states(ids_BL, index - starts_BL, segments_BL, sums)
     hidden_BSD, head, _ = model.to_head(x_BSD, sums)
-    hidden_BLD = gather(gather(hidden_BSD, RULES["length"], axis=1), RULES["fsdp"])
+    hidden_BLD = gather(
+        gather(hidden_BSD, TOKEN_AXES, axis=1), tuple(axis for axis in RULES["rows"] if axis in VOCAB_AXES)
+    )
     hidden_ND = hidden_BLD.reshape(-1, hidden_BLD.shape[-1])
     logits_NV = vocabulary.logits(hidden_ND, head.merged(hidden_ND.dtype), model.architecture)
     return logits_NV.reshape(*hidden_BLD.shape[:2], -1)
@@ -275,7 +277,7 @@ def _device_logits(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:
 @jax.jit
 def _whole_logits(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:
     (rows, length), shape = ids_BL.shape, MeshShape(**model.mesh.shape)
-    padding = ((0, -rows % shape.row_shards), (0, -length % shape.tensor))
+    padding = ((0, -rows % shape.row_shards), (0, -length % shape.token_shards))
     sharded = model.on_each_device(_device_logits, (P(RULES["rows"]),) * 2, P("data", None, VOCAB_AXES))
     logits_BLV = sharded(jnp.pad(ids_BL, padding), jnp.pad(segments_BL, padding))
     return logits_BLV[:rows, :length, : model.architecture.vocab_size]

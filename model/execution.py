@@ -33,6 +33,8 @@ class Execution:
     fuse_projections: bool = False  # this bypasses the projections' own modules, so it is not for an edited model
     dither_seed: int | None = None  # for rounding float32 matrices to bfloat16. None rounds to the nearest value.
     branches: bool = False  # rows may hold several answers after one prompt
+    mlp_pieces: int = 1  # of a device's stretch of a row. Nothing inside the MLP is then saved.
+    matmul_dtype: str | None = None  # float8 or int8, for the layers' projections
 
     def remat_policy(self) -> Callable[..., Any]:
         kept = ("layer_input", "routing", *REMAT_POLICIES[self.remat])
@@ -50,6 +52,7 @@ class Execution:
         return policy
 
     def fused_groups(self) -> list[tuple[str, ...]]:
-        groups = platforms.choices().fused if self.fuse_projections else ()
+        # In 8 bits, fused projections would share the scale of each token's gradient, which would change the result.
+        groups = platforms.choices().fused if self.fuse_projections and not self.matmul_dtype else ()
         # One matmul could not recompute `up` without `gate`.
         return [group for group in groups if (group, self.remat) != (GATE_UP, "keep_gate")]

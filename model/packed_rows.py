@@ -1,6 +1,6 @@
 """How the tokens of packed rows reach each other in training, and what is counted of their routing.
 
-Shapes: B rows, L length, S this device's part of it, N = B x S, E experts, K those that a token chooses.
+Shapes: B rows, L their whole length, S this device's part of it, N = B x S, E experts, K those that a token chooses.
 """
 
 from collections.abc import Callable
@@ -13,8 +13,9 @@ from jax import Array, lax
 from model.architecture import Architecture
 from model.attention import attend, blockwise
 from model.attention.visibility import first_keys
+from model.context_parallel import split_heads, to_heads, to_stretch
 from model.layers.basics import Context
-from model.sharding import RULES, gather, own_part
+from model.sharding import RULES, TOKEN_AXES, gather, own_part
 
 
 class Routing(NamedTuple):
@@ -31,7 +32,10 @@ def example_ends(segments_BL: Array) -> Array:
 
 
 def starting_cache(architecture: Architecture, rows: int, length: int, dtype: Any) -> dict[str, Any]:
-    """It passes from layer to layer: by mixer, the keys and values that later layers borrow, and any `Routing`."""
+    """It passes from layer to layer: by mixer, the keys and values that later layers borrow, and any `Routing`.
+
+    `length` is that of this device's stretch.
+    """
     cache: dict[str, Any] = {}
     for mixer in (kind.mixer for kind in architecture.kinds if kind.lends_kv):
         heads, head_dim = architecture.kv_shape(mixer)
@@ -47,25 +51,31 @@ class PackedRows(NamedTuple):
 
     architecture: Architecture
     segments_BL: Array
+    positions_BL: Array
+
+    def _attend_whole_rows(self, context: Context, q: Array, k: Array, v: Array, sinks_H: Any) -> Array:
+        window, softcap = self.architecture.window(context.kind.mixer), self.architecture.attention_softcap
+        return attend(context.execution.attention, window, self.segments_BL, q, k, v, sinks_H, softcap)
 
     def attend(self, context: Context, q: Array, k: Any, v: Any, sinks_H: Any, cache: Any) -> tuple[Array, Any]:
-        kind, architecture = context.kind, self.architecture
+        kind = context.kind
         k, v = cache[kind.mixer] if kind.borrows_kv else (k, v)
-        window, softcap = architecture.window(kind.mixer), architecture.attention_softcap
-        attended = attend(context.kernel, window, self.segments_BL, q, k, v, sinks_H, softcap)
-        return attended, cache | {kind.mixer: (k, v)} if kind.lends_kv else cache
+        split = split_heads(q.shape[2], k.shape[2], lax.axis_size(RULES["stretch"]))
+        own_sinks = None if sinks_H is None else split.sinks(sinks_H)
+        attended = self._attend_whole_rows(context, split.queries(q), split.keys(k), split.keys(v), own_sinks)
+        return split.outputs(attended), cache | {kind.mixer: (k, v)} if kind.lends_kv else cache
 
     def recur(self, context: Context, step: Callable[..., Any], inputs: Any, cache: Any) -> tuple[Array, Any]:
-        return step(inputs, context.positions_BL, None)[0], cache
+        return to_stretch(step(jax.tree.map(to_heads, inputs), self.positions_BL, None, RULES["stretch"])[0]), cache
 
     def routed(self, context: Context, choices_NK: Array, shares_NE: Array, cache: Any) -> Any:
         (rows, length), experts = self.segments_BL.shape, shares_NE.shape[1]
-        choices_BLK = gather(choices_NK.reshape(rows, -1, choices_NK.shape[1]), RULES["length"], axis=1)
+        choices_BLK = gather(choices_NK.reshape(rows, -1, choices_NK.shape[1]), TOKEN_AXES, axis=1)
         chosen_BLE = (choices_BLK[..., None] == jnp.arange(experts)).sum(2)
         so_far_BLE = jnp.pad(chosen_BLE.cumsum(1), ((0, 0), (1, 0), (0, 0)))
         start_BS1, end_BS1 = (
-            own_part(x, RULES["length"], axis=1)[..., None]
-            for x in (jnp.arange(length) - context.positions_BL.clip(0), example_ends(self.segments_BL))
+            own_part(x, TOKEN_AXES, axis=1)[..., None]
+            for x in (jnp.arange(length) - self.positions_BL.clip(0), example_ends(self.segments_BL))
         )
         before_BSE, after_BSE = (jnp.take_along_axis(so_far_BLE, x, axis=1) for x in (start_BS1, end_BS1))
         usage_BSE = (after_BSE - before_BSE) / (end_BS1 - start_BS1)
@@ -84,13 +94,8 @@ class BranchedRows(PackedRows):
     """A segment whose positions do not start at 0 goes on from the last one whose do, as answers from their prompt."""
 
     @jax.named_scope("attention")
-    def attend(self, context: Context, q: Array, k: Any, v: Any, sinks_H: Any, cache: Any) -> tuple[Array, Any]:
-        kind, positions_BL = context.kind, context.positions_BL
-        k, v = cache[kind.mixer] if kind.borrows_kv else (k, v)
-        trees_BL = jnp.cumsum(positions_BL == 0, axis=1) * (self.segments_BL > 0)
+    def _attend_whole_rows(self, context: Context, q: Array, k: Array, v: Array, sinks_H: Any) -> Array:
+        trees_BL = jnp.cumsum(self.positions_BL == 0, axis=1) * (self.segments_BL > 0)
         is_stem_BL = first_keys(self.segments_BL, None) == first_keys(trees_BL, None)
         last_queries_BL = jnp.where(is_stem_BL, example_ends(trees_BL), example_ends(self.segments_BL)) - 1
-        attended = blockwise.attend(
-            q, k, v, trees_BL, None, sinks_H, self.architecture.attention_softcap, last_queries_BL
-        )
-        return attended, cache | {kind.mixer: (k, v)} if kind.lends_kv else cache
+        return blockwise.attend(q, k, v, trees_BL, None, sinks_H, self.architecture.attention_softcap, last_queries_BL)

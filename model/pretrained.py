@@ -37,7 +37,7 @@ def load_decoder(stored: StoredModel, dtype: str, mesh: Mesh) -> Decoder:
     architecture, shape = stored.architecture, MeshShape(**mesh.shape)
     if dtype not in ("bfloat16", "float32"):
         raise ModelError(f"dtype must be bfloat16 or float32, not {dtype}.")
-    if problem := mesh_problem(architecture, architecture.weights, shape, length=shape.tensor):
+    if problem := mesh_problem(architecture, architecture.weights, shape, length=shape.token_shards):
         raise ModelError(f"The mesh cannot split this model: {problem}.")
     stored.fetch()
     dtypes = {name: dtype if spec.is_matrix else "float32" for name, spec in architecture.weights.items()}

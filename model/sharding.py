@@ -24,8 +24,10 @@ from model.specs import ROLES, WeightSpec
 
 # Logical axis -> mesh axes. An axis that is not listed is whole on every device.
 RULES: dict[str, tuple[str, ...]] = {
-    # Activations. Between blocks, a row is split along its length; inside them, along heads or mlp.
+    # Activations. A row is cut into stretches, which meet only in `model.context_parallel`.
+    # Between blocks, a stretch is split further along its length; inside them, along heads or mlp.
     "rows": ("data", "fsdp", "expert"),
+    "stretch": ("context",),
     "length": ("tensor",),
     # Weights, and with them gradients and optimiser state.
     "vocab": ("tensor",),
@@ -35,10 +37,11 @@ RULES: dict[str, tuple[str, ...]] = {
     "mlp": ("tensor",),
     "experts": ("expert", "tensor"),  # each is whole on its device
     # Added to the `fsdp_axis` of each weight's role, unless it has them. The layer that needs the weight gathers it.
-    "fsdp": ("fsdp", "expert"),
+    "fsdp": ("fsdp", "expert", "context"),
 }
 VOCAB_AXES = RULES["vocab"] + RULES["fsdp"]
-MESH_AXES = ("data", "fsdp", "expert", "tensor")  # from the slowest links to the fastest
+TOKEN_AXES = RULES["stretch"] + RULES["length"]  # all that split a row
+MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # from the slowest links to the fastest
 
 
 class MeshShape(NamedTuple):
@@ -46,6 +49,7 @@ class MeshShape(NamedTuple):
     fsdp: int = 1
     tensor: int = 1
     expert: int = 1
+    context: int = 1
 
     def size(self, axes: Sequence[str]) -> int:
         return math.prod(getattr(self, axis) for axis in axes)
@@ -55,12 +59,16 @@ class MeshShape(NamedTuple):
         return self.size(RULES["rows"])
 
     @property
+    def token_shards(self) -> int:
+        return self.size(TOKEN_AXES)
+
+    @property
     def grid(self) -> tuple[int, ...]:
         return tuple(getattr(self, axis) for axis in MESH_AXES)
 
     @property
     def settings(self) -> dict[str, int]:
-        return {axis: size for axis, size in self._asdict().items() if axis != "expert" or size > 1}
+        return {axis: size for axis, size in self._asdict().items() if axis not in ("expert", "context") or size > 1}
 
     def __str__(self) -> str:
         return " x ".join(f"{axis} {size}" for axis, size in self.settings.items())
@@ -83,21 +91,24 @@ def make_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
     across_fsdp = len(groups) // across_data
     if devices[0].platform != "tpu" or shape.fsdp % across_fsdp:
         return Mesh(np.reshape(np.array(sum(groups, [])), shape.grid), MESH_AXES)  # noqa: RUF017
-    within = (shape.data // across_data, shape.fsdp // across_fsdp, shape.expert, shape.tensor)
+    within = (shape.data // across_data, shape.fsdp // across_fsdp, *shape.grid[2:])
     blocks = [mesh_utils.create_device_mesh(within, group, allow_split_physical_axes=True) for group in groups]
-    grid = [[[[blocks[d * across_fsdp + f]]] for f in range(across_fsdp)] for d in range(across_data)]
-    return Mesh(np.block(grid), MESH_AXES)
+    copies = [np.concatenate(blocks[d * across_fsdp : (d + 1) * across_fsdp], axis=1) for d in range(across_data)]
+    return Mesh(np.concatenate(copies), MESH_AXES)
 
 
 def mesh_problem(
     architecture: Architecture, weights: Mapping[str, WeightSpec], shape: MeshShape, length: int
 ) -> str | None:
     """Why the model cannot be split over this mesh, or None if it can."""
-    sizes = [("kv_heads", architecture.kv_shape(mixer)[0]) for mixer in architecture.attention_mixers]
-    sizes += [("delta_net.key_heads", architecture.delta_net.key_heads)] if architecture.delta_net else []
+    for mixer in architecture.attention_mixers:
+        if (size := architecture.kv_shape(mixer)[0]) % shape.tensor:
+            return f"tensor {shape.tensor} does not divide kv_heads ({size})"
+    sizes = [("delta_net.key_heads", architecture.delta_net.key_heads)] if architecture.delta_net else []
     for name, size in [*sizes, ("batch.length", length)]:
-        if size % shape.tensor:
-            return f"tensor {shape.tensor} does not divide {name} ({size})"
+        if size % shape.token_shards:
+            named = " x ".join(f"{axis} {shape.size([axis])}" for axis in TOKEN_AXES if shape.size([axis]) > 1)
+            return f"{named} does not divide {name} ({size})"
     if shape.expert > 1 and not architecture.mixture:
         return f"expert is {shape.expert}, but the model has no experts"
     if architecture.mixture and architecture.mixture.experts % (parts := shape.size(RULES["experts"])):

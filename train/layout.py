@@ -14,6 +14,11 @@ class Layout:
     offload: str
     attention: str
     head_chunk: int
+    mlp_pieces: int = 1
+
+    def micro_tokens(self, length: int) -> int:
+        """On each chip."""
+        return self.micro_rows * length // self.mesh.token_shards
 
     def offloads(self, what: str) -> bool:
         return self.offload in (what, "all")
@@ -28,4 +33,4 @@ class Layout:
         return (
             f"{self.mesh}, micro_rows {self.micro_rows}, remat {self.remat}, offload {self.offload}, "
             f"attention {self.attention}"
-        )
+        ) + f", the MLP in {self.mlp_pieces} pieces" * (self.mlp_pieces > 1)

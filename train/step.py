@@ -6,6 +6,7 @@ so it never causes a compilation. `Learner.update` in `train.learner` calls them
 chips that it does not have. `sums` are the float32 gradient accumulators, and `totals` are what the objective returns.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from model.dithering import dithered_whole
 from model.divergence import Lesson
 from model.execution import Execution
 from model.packed_rows import Routing, can_branch
-from model.sharding import RULES, abstract_sum, abstract_weight, gather, stages_to_whole_matrices
+from model.sharding import RULES, TOKEN_AXES, abstract_sum, abstract_weight, gather, stages_to_whole_matrices
 from train.layout import Layout
 from train.objectives import WeightedBatch, balance_loss, next_token_loss, sequence_sums
 from train.optimizer import State
@@ -120,12 +121,14 @@ class Step:
             branches=workload.has_groups
             and can_branch(workload.architecture, layout.attention)
             and not (workload.adapter and workload.adapter.dropout),
+            mlp_pieces=layout.mlp_pieces,
         )
 
-    def model(self, weights: Arrays) -> Decoder:
-        workload = self.workload
+    def model(self, weights: Arrays, matmul_dtype: str | None = None) -> Decoder:
+        """Only training passes a `matmul_dtype`, so that every evaluation is of the model that is exported."""
+        workload, execution = self.workload, dataclasses.replace(self.execution, matmul_dtype=matmul_dtype)
         architecture = workload.architecture.at_temperature(workload.temperature)
-        return Decoder(architecture, weights, self.mesh, self.execution, workload.adapter, workload.frozen_layers)
+        return Decoder(architecture, weights, self.mesh, execution, workload.adapter, workload.frozen_layers)
 
     # What each device does.
 
@@ -144,7 +147,7 @@ class Step:
 
     def _routing_totals(self, routing: Routing, batch: Batch) -> Arrays:
         layers = len(self.workload.architecture.weights["router"].layers)
-        balance_BL = gather(routing.balance_BS, RULES["length"], axis=1) / layers
+        balance_BL = gather(routing.balance_BS, TOKEN_AXES, axis=1) / layers
         return {
             "balance_loss": balance_loss(balance_BL, batch, self.workload.counts_pairs),
             "expert_load": routing.load,
@@ -155,7 +158,8 @@ class Step:
         dropout_keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.workload.seed), batch.row)
 
         def loss(sums: Arrays) -> tuple[tuple[Array, Arrays], Arrays]:
-            model, loss_is_their_sum = self.model(weights), self.workload.objective is next_token_loss
+            model = self.model(weights, self.workload.matmul_dtype)
+            loss_is_their_sum = self.workload.objective is next_token_loss
             x_BSD, routing, sums = model.hidden_states(
                 batch.tokens, batch.positions, batch.segments, sums, dropout_keys_B
             )
@@ -169,9 +173,9 @@ class Step:
         # Differentiating by the sums, and not the weights, is deliberate. The backward pass starts with the sums as
         # their own cotangent, and each layer adds its weights' gradients to them in place: see `model.gradient_sums`.
         outputs, backward, added = jax.vjp(loss, sums, has_aux=True)
-        # Every tensor shard computes its rows' whole loss, so each differentiates an equal share of it. Adding
+        # Every device that shares a row computes its whole loss, so each differentiates an equal share of it. Adding
         # 0 x loss makes the backward pass wait for the forward's collectives, which `model.sharding` requires.
-        (sums,) = backward((1 / self.layout.mesh.tensor + 0 * outputs[0], sums))
+        (sums,) = backward((1 / self.layout.mesh.token_shards + 0 * outputs[0], sums))
         return sums, jax.tree.map(jnp.add, totals, added)
 
     def _reduce(

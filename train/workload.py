@@ -36,6 +36,7 @@ class Workload:
     temperature: float = 1.0  # of the logits
     teacher: "Workload | None" = None
     divergence_beta: float = 1.0  # from the teacher
+    matmul_dtype: str | None = None  # of the layers' projections in training
 
     @property
     def models(self) -> "tuple[Workload, ...]":

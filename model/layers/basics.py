@@ -16,7 +16,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 from model import platforms
 from model.architecture import Architecture
+from model.execution import Execution
 from model.lora import Adapter, first_factor
+from model.ops.eight_bit import EightBit, project_in_eight_bits
 from model.ops.matmul import project
 from model.ops.quantize import expand
 from model.sharding import RULES, own_part, scatter
@@ -42,16 +44,28 @@ class Memory(Protocol):
         """Take note of each token's experts, and of its probability of every expert."""
 
 
+class Dropout(NamedTuple):
+    """A mask follows from the row, layer and projection alone, so it is the same under every layout."""
+
+    keys_B: Array  # one for each row
+    start: Array  # where in their row the tokens at hand begin
+    row_length: int  # or more, which changes no token's mask
+
+    @classmethod
+    def of_stretch(cls, keys_B: Array, length: int) -> "Dropout":
+        return cls(keys_B, lax.axis_index(RULES["stretch"]) * length, lax.axis_size(RULES["stretch"]) * length)
+
+
 class Context(NamedTuple):
     """What a layer reads beside its input and its weights."""
 
     layer: Array
     kind: LayerKind
-    kernel: str  # of attention
+    execution: Execution
     positions_BL: Array  # negative on padding that a mixture must not route
     cos_sin: tuple[Array, Array] | None
     memory: Memory
-    dropout_keys_B: Array | None  # one for each row. Without them, dropout is off.
+    dropout: Dropout | None
     arrays: Weights  # all of this layer's, among them matrices that stand for several projections, such as `gate+up`
 
 
@@ -101,8 +115,7 @@ class Linear(nnx.Module):
         self.lora_scale, self.lora_dropout = adapter.scale, adapter.dropout
 
     def _dropped(self, x_BLI: Array, context: Context) -> Array:
-        """The mask follows from the row, layer and projection alone, so it is the same under every layout."""
-        if context.dropout_keys_B is None or not self.lora_dropout:
+        if (dropout := context.dropout) is None or not self.lora_dropout:
             return x_BLI
         axes, kept_share = RULES["heads"] if self.row_parallel else (), 1 - self.lora_dropout
         owner = self.first_factor.removesuffix("_lora_a")
@@ -110,9 +123,10 @@ class Linear(nnx.Module):
         def mask(key: Array) -> Array:
             key = jax.random.fold_in(key, context.layer * DROPOUT_STRIDE + DROPOUT_STREAMS.get(owner, 0))
             key = key if owner in DROPOUT_STREAMS else jax.random.fold_in(key, zlib.crc32(owner.encode()))
-            return jax.random.bernoulli(key, kept_share, (x_BLI.shape[1], x_BLI.shape[2] * lax.axis_size(axes)))
+            return jax.random.bernoulli(key, kept_share, (dropout.row_length, x_BLI.shape[2] * lax.axis_size(axes)))
 
-        return jnp.where(own_part(jax.vmap(mask)(context.dropout_keys_B), axes, axis=2), x_BLI / kept_share, 0)
+        kept_BLI = lax.dynamic_slice_in_dim(jax.vmap(mask)(dropout.keys_B), dropout.start, x_BLI.shape[1], axis=1)
+        return jnp.where(own_part(kept_BLI, axes, axis=2), x_BLI / kept_share, 0)
 
     def add_bias(self, y: Array) -> Array:
         return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
@@ -122,17 +136,24 @@ class Linear(nnx.Module):
             return weight_OI
         return expand(value_of(self.codes), value_of(self.scales), dtype, platforms.choices().table_lookups)
 
-    def __call__(self, x_BLI: Array, context: Context) -> Array:
-        x_NI = x_BLI.reshape(-1, x_BLI.shape[-1])
-        y_NO = project(x_NI, self.matrix(x_NI.dtype))
+    def product(self, x_BLI: Array, context: Context) -> Array:
+        """Without the bias. If it is `row_parallel`, this device's term of the sum."""
+        x_NI, weight_OI = x_BLI.reshape(-1, x_BLI.shape[-1]), self.matrix(x_BLI.dtype)
+        if dtype := context.execution.matmul_dtype:
+            y_NO = project_in_eight_bits(EightBit(dtype, RULES["heads"], self.row_parallel), x_NI, weight_OI)
+        else:
+            y_NO = project(x_NI, weight_OI)
         if (b_OR := value_of(self.lora_b)) is not None:
             low_NR = project(self._dropped(x_BLI, context).reshape(x_NI.shape), context.arrays[self.first_factor])
             y_NO += project(low_NR, b_OR * self.lora_scale)
-        y = y_NO.reshape(*x_BLI.shape[:-1], -1)
-        # A remat policy keeps a projection's output by this name.
-        return self.add_bias(
-            checkpoint_name(scatter(y, RULES["length"], axis=1) if self.row_parallel else y, plain_name(self.name))
-        )
+        return y_NO.reshape(*x_BLI.shape[:-1], -1)
+
+    def completed(self, product_BLO: Array) -> Array:
+        y = scatter(product_BLO, RULES["length"], axis=1) if self.row_parallel else product_BLO
+        return self.add_bias(checkpoint_name(y, plain_name(self.name)))  # the name by which a remat policy keeps it
+
+    def __call__(self, x_BLI: Array, context: Context) -> Array:
+        return self.completed(self.product(x_BLI, context))
 
 
 def project_each(linears: Mapping[str, Linear], widths: Sequence[int], x_BLI: Array, context: Context) -> list[Array]:

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from model.layers.basics import Context, Linear, Parts, project_each, through
 from model.ops.delta_rule import convolve, delta_rule
-from model.sharding import RULES, gather
+from model.sharding import RULES, gather, own_part
 from model.switches import DELTA_QUERY_KEY_VALUE, DeltaNetSizes
 
 UNIT_LENGTH_EPS = 1e-6
@@ -25,10 +25,10 @@ class State(NamedTuple):
     matrix_BHEF: Array
 
 
-def empty_state(sizes: DeltaNetSizes, rows: int, dtype: Any, tensor: int = 1) -> State:
+def empty_state(sizes: DeltaNetSizes, rows: int, dtype: Any, parts: int = 1) -> State:
     keys, values = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
-    recent = tuple(jnp.zeros((rows, width // tensor, sizes.conv_width - 1), dtype) for width in (keys, keys, values))
-    return State(recent, jnp.zeros((rows, sizes.value_heads // tensor, sizes.key_dim, sizes.value_dim)))
+    recent = tuple(jnp.zeros((rows, width // parts, sizes.conv_width - 1), dtype) for width in (keys, keys, values))
+    return State(recent, jnp.zeros((rows, sizes.value_heads // parts, sizes.key_dim, sizes.value_dim)))
 
 
 class DeltaNet(nnx.Module):
@@ -41,12 +41,17 @@ class DeltaNet(nnx.Module):
         self.norm = parts.norm("delta_norm")
         self.output = Linear("delta_output", parts, row_parallel=True)
 
-    def _recur(self, inputs: tuple[Array, ...], positions_BL: Array, state: State | None) -> tuple[Array, State]:
+    def _recur(
+        self, inputs: tuple[Array, ...], positions_BL: Array, state: State | None, split: tuple[str, ...] = ()
+    ) -> tuple[Array, State]:
+        """`split` are the mesh axes that split the inputs' heads further than the weights'."""
         (*projected, strength_BLH, step_BLH), sizes = inputs, self.sizes
         (rows, length, heads), dtype = step_BLH.shape, step_BLH.dtype
-        state = state or empty_state(sizes, rows, dtype, lax.axis_size(RULES["heads"]))
-        each = zip(projected, (self.query_conv, self.key_conv, self.value_conv), state.recent_BCW, strict=True)
-        mixed, recent = zip(*(convolve(x, taps[...], positions_BL, last.mT) for x, taps, last in each), strict=True)
+        state = state or empty_state(sizes, rows, dtype, lax.axis_size(RULES["heads"] + split))
+        weights = (self.query_conv, self.key_conv, self.value_conv, self.log_rate, self.step_offset)
+        *convolutions, log_rate_H, step_offset_H = (own_part(weight[...], split) for weight in weights)
+        each = zip(projected, convolutions, state.recent_BCW, strict=True)
+        mixed, recent = zip(*(convolve(x, taps, positions_BL, last.mT) for x, taps, last in each), strict=True)
         queries, keys, values = map(jax.nn.silu, mixed)
 
         def unit_heads(x: Array) -> Array:
@@ -58,7 +63,7 @@ class DeltaNet(nnx.Module):
             unit_heads(queries) * sizes.key_dim**-0.5,
             unit_heads(keys),
             values.reshape(rows, length, heads, -1),
-            -jnp.exp(self.log_rate[...]) * jax.nn.softplus(step_BLH + self.step_offset[...]),
+            -jnp.exp(log_rate_H) * jax.nn.softplus(step_BLH + step_offset_H),
             jax.nn.sigmoid(strength_BLH.astype(jnp.float32)),
             positions_BL <= 0,
             state.matrix_BHEF,

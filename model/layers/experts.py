@@ -106,7 +106,7 @@ class Experts(nnx.Module):
         """A choice of -1 is routed nowhere."""
         x_GD, choices_GK, weights_GK = (gather(x, RULES["experts"]) for x in (x_ND, choices_NK, weights_NK))
         own = self.mixture.experts // lax.axis_size(RULES["experts"])
-        how = grouping(context.kernel, choices_GK.size / self.mixture.experts)
+        how = grouping(context.execution.attention, choices_GK.size / self.mixture.experts)
         local_GK = choices_GK - own * lax.axis_index(RULES["experts"])
         local_GK = jnp.where((local_GK >= 0) & (local_GK < own), local_GK, own)
         spare = how.buffer_rows(local_GK.size) - local_GK.size

@@ -1,4 +1,4 @@
-"""The gated MLP. Shapes: B rows, S this device's part of the length, D hidden size."""
+"""The gated MLP. Shapes: B rows, L length, S this device's part of it, D hidden size, P pieces of T tokens."""
 
 import functools
 from collections.abc import Callable
@@ -6,9 +6,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
-from model.layers.basics import Context, Linear, Parts, project_each
+from model.layers.basics import Context, Dropout, Linear, Parts, project_each
 from model.sharding import RULES, gather
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -29,7 +29,28 @@ class GatedMLP(nnx.Module):
         self.gate, self.up = Linear(f"{prefix}gate", parts), Linear(f"{prefix}up", parts)
         self.down = Linear(f"{prefix}down", parts, row_parallel=True)
 
-    def __call__(self, x_BSD: Array, context: Context) -> Array:
+    def _hidden(self, x_BLD: Array, context: Context) -> Array:
         linears = {f"{self.prefix}gate": self.gate, f"{self.prefix}up": self.up}
-        gate, up = project_each(linears, [1, 1], gather(x_BSD, RULES["length"], axis=1), context)
-        return self.down(gated(self.activation, gate, up), context)
+        return gated(self.activation, *project_each(linears, [1, 1], x_BLD, context))
+
+    def _in_pieces(self, x_BLD: Array, context: Context) -> Array:
+        """The wide activations exist for one piece at a time, in the backward pass too, which computes them again."""
+        (rows, length, hidden), pieces = x_BLD.shape, context.execution.mlp_pieces
+        padding = -length % pieces
+        x_PBTD = jnp.pad(x_BLD, ((0, 0), (0, padding), (0, 0))).reshape(rows, pieces, -1, hidden).swapaxes(0, 1)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def one_piece(given: tuple[Array, Array]) -> Array:
+            (start, x_BTD), dropout = given, context.dropout
+            dropout = dropout and Dropout(dropout.keys_B, dropout.start + start, dropout.row_length + padding)
+            here = context._replace(dropout=dropout)
+            return self.down.product(self._hidden(x_BTD, here), here)
+
+        y_PBTD = lax.map(one_piece, (jnp.arange(pieces) * x_PBTD.shape[2], x_PBTD))
+        return self.down.completed(y_PBTD.swapaxes(0, 1).reshape(rows, -1, hidden)[:, :length])
+
+    def __call__(self, x_BSD: Array, context: Context) -> Array:
+        x_BLD = gather(x_BSD, RULES["length"], axis=1)
+        if context.execution.mlp_pieces > 1:
+            return self._in_pieces(x_BLD, context)
+        return self.down(self._hidden(x_BLD, context), context)

@@ -14,8 +14,10 @@ from model.sharding import MeshShape, make_mesh
 from model.weights import load_weights
 
 
-def mesh_of(data=1, fsdp=1, tensor=1, expert=1):
-    return make_mesh(MeshShape(data, fsdp, tensor, expert), jax.local_devices()[: data * fsdp * tensor * expert])
+def mesh_of(data=1, fsdp=1, tensor=1, expert=1, context=1):
+    return make_mesh(
+        MeshShape(data, fsdp, tensor, expert, context), jax.local_devices()[: data * fsdp * tensor * expert * context]
+    )
 
 
 def reader(arrays):

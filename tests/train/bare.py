@@ -38,6 +38,7 @@ def make_step(
     remat="none",
     offload="none",
     attention="blockwise",
+    mlp_pieces=1,
     dtype="float32",
     objective=next_token_loss,
     **settings,
@@ -47,7 +48,9 @@ def make_step(
         **{name: settings.pop(name) for name in OptimizerConfig.model_fields if name in settings}
     )
     workload = Workload(architecture, dtype, length, optimizer, objective, stored_dtype="float32", **settings)
-    return Step(workload, Layout(MeshShape(*mesh), micro_rows, remat, offload, attention, 24), mesh_of(*mesh))
+    return Step(
+        workload, Layout(MeshShape(*mesh), micro_rows, remat, offload, attention, 24, mlp_pieces), mesh_of(*mesh)
+    )
 
 
 def make_learner(step, read):

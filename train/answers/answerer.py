@@ -43,7 +43,7 @@ class Answerer:
 
     def _model(self, weights: Arrays) -> Decoder:
         workload = self._step.workload
-        execution = dataclasses.replace(self._step.execution, fuse_projections=False)
+        execution = dataclasses.replace(self._step.execution, fuse_projections=False, mlp_pieces=1)
         return Decoder(workload.architecture, weights, self._mesh, execution, workload.adapter)
 
     def working_bytes(self) -> float:

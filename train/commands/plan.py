@@ -22,7 +22,7 @@ from train.errors import ConfigError
 from train.inputs.duration import known_updates
 from train.inputs.prepare import open_source, stated_architecture
 from train.inputs.trained_parts import stated_adapter, workload_for
-from train.plan.allocation import start_allocation, warn_of_emulation
+from train.plan.allocation import start_allocation, warn_of_limits
 from train.plan.chips import GIB
 from train.plan.cost import model_flops
 from train.plan.planner import Plan, make_plan, refusal
@@ -77,7 +77,7 @@ def plan_for(config: Config, target: str | None) -> Forecast:
     stored, architecture = _model(config)
     workload = workload_for(config, architecture, stated_adapter(config, architecture), hardware.chip.fastest_dtype)
     workload = dataclasses.replace(workload, stored_dtype=stored.dtype) if stored else workload
-    warn_of_emulation(workload, hardware)
+    warn_of_limits(workload, hardware)
     updates = known_updates(config, hardware.chips)
     unstated = max(1, ASSUMED_TOKENS_PER_CHIP // workload.length) * hardware.chips
     size = stated_rows(config.batch, hardware.chips) or (unstated if isinstance(updates, str) else updates.usual_rows)
@@ -133,7 +133,7 @@ def plan_facts(forecast: Forecast) -> dict[str, Any]:
         "limit_gib": round(plan.hardware.chip.memory_gib, 3),
         "host_memory_gib": round(estimate.host_bytes * plan.hardware.chips_per_host / GIB, 3),
         **layout.settings(),
-        "micro_tokens_per_chip": layout.micro_rows * workload.length // layout.mesh.tensor,
+        "micro_tokens_per_chip": layout.micro_tokens(workload.length),
         "programs": plan.programs,
         "target": plan.hardware.name,
         "parameters": workload.architecture.parameters,
@@ -169,7 +169,8 @@ def _explanation(config: Config, forecast: Forecast) -> list[str]:
     lines = [
         f"{'Fits' if forecast.fits else 'Does not fit'} on {plan.hardware.name}: {facts['memory_gib']:.1f} of "
         f"{facts['limit_gib']:.1f} GiB a chip, {method}. {MARGIN:.0%} is kept free.",
-        f"Model: {facts['parameters']:,} parameters{active} in {workload.dtype}",
+        f"Model: {facts['parameters']:,} parameters{active} in {workload.dtype}"
+        + f", with matmuls in {workload.matmul_dtype}" * bool(workload.matmul_dtype),
         f"Update: {rows:,} rows of {workload.length:,} tokens{assumed}",
         f"Layout: {layout}; {facts['micro_tokens_per_chip']:,} tokens a chip at once",
         "Memory, estimated:",

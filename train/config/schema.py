@@ -112,6 +112,9 @@ class ModelConfig(Section):
     source: Text | None = key(None, "A Hub id, a model folder, a run or a checkpoint. Null is random weights.")
     architecture: dict[str, Any] | None = key(None, "The model's shape. Beside a source, it is checked against it.")
     compute_dtype: Auto | Dtype = key("auto", "Auto is bfloat16 on accelerators, and the faster one on a CPU.")
+    matmul_dtype: Literal["float8", "int8"] | None = key(
+        None, "Train faster with the layers' matmuls in 8 bits, on a chip that has them. Null is `compute_dtype`."
+    )
     rounding: Literal["dithered", "nearest"] = key(
         "dithered", "Of trained weights to 16 bits, in computing and in exports. Nearest loses small updates."
     )
@@ -221,10 +224,15 @@ class MeshConfig(Section):
     expert: Auto | Count = key(
         "auto", "Devices that each keep some of a mixture's experts, and share the rest as `fsdp`."
     )
+    context: Auto | Count = key(
+        "auto", "Devices that each take a stretch of a long row, and share the weights as `fsdp`."
+    )
 
 
 class ParallelConfig(Section):
-    mesh: Auto | MeshConfig = key("auto", "`{data, fsdp, tensor, expert}`. The planner fills in what is left out.")
+    mesh: Auto | MeshConfig = key(
+        "auto", "`{data, fsdp, tensor, expert, context}`. The planner fills in what is left out."
+    )
     micro_rows: Auto | Count = key("auto", "Rows that each data-parallel shard works on at once.")
     remat: Literal["auto", "none", "keep_gate", "keep_attention", "keep_context", "full"] = key(
         "auto", "How much the backward pass computes again, from least to most."
@@ -400,6 +408,11 @@ class Config(Section):
             raise ValueError("a local folder or a gs:// address as shards")
         if self.shards and self.method.use != "answers":
             raise ValueError(f"no shards, which objective: {self.objective} cannot read")
+        if self.model.matmul_dtype and self.objective not in ("sft", "distill"):
+            raise ValueError(
+                f"no model.matmul_dtype, since objective: {self.objective} learns from differences between "
+                "log-probabilities that are as small as the noise of 8 bits"
+            )
         if self.run.steps and self.run.tokens:
             raise ValueError("run.steps or run.tokens, but not both. Set one of them to null")
         if self.lora and self.model.source is None:

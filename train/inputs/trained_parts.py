@@ -134,6 +134,7 @@ def workload_for(config: Config, architecture: Architecture, adapter: Adapter | 
         holds_reference=config.method.holds_reference,
         temperature=config.sampling.temperature,
         divergence_beta=config.distill.beta,
+        matmul_dtype=config.model.matmul_dtype,
     )
     if config.distill.teacher:
         workload = dataclasses.replace(workload, teacher=teacher_workload(config, workload))

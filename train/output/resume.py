@@ -26,7 +26,7 @@ WRITTEN_BY_A_RUN = {"checkpoints", "hf", "adapter", "config.yaml", "metrics.json
 # at their defaults, because a run's stored reference scores are keyed on its settings.
 LATER_SECTIONS = ("moe", "kto", "distill", "grpo")
 LATER_KEYS: dict[str, dict[str, Any]] = {
-    "model": {"freeze": [], "rounding": "nearest"},
+    "model": {"freeze": [], "rounding": "nearest", "matmul_dtype": None},
     "data": {"system": None, "format": None, "documents": False, "mix_by": "examples"},
     "optimizer": {"name": "adamw", "final_share": 0},
     "lora": {"layers": "all"},

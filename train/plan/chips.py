@@ -1,7 +1,7 @@
 """The chips that we plan for, with their published figures. docs/planning.md says where those come from."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from train.hosts.machine import GPU_MEMORY_SHARE
@@ -40,6 +40,9 @@ class Chip:
     gpu: Gpu | None = None
     per_host: int = 8  # the most GPUs that fast links join
     host_gbs: float = ASSUMED_HOST_GBS
+    # Dense, and 0 where they are missing or no faster than bfloat16.
+    float8_tflops: float = 0
+    int8_tops: float = 0
 
     @property
     def has_tensor_cores(self) -> bool:
@@ -57,16 +60,27 @@ class Chip:
             return 2e9 * self.gpu.multiprocessors * self.gpu.float32_lanes * self.gpu.clock_ghz
         return self.tflops * 1e12 / (TPU_FLOAT32_PASSES if (self.platform, dtype) == ("tpu", "float32") else 1)
 
+    def eight_bit_flops(self, dtype: str) -> float:
+        return {"float8": self.float8_tflops, "int8": self.int8_tops}[dtype] * 1e12
+
 
 def cpu_dtype() -> str:
     processor = Path("/proc/cpuinfo")
     return "bfloat16" if processor.exists() and "avx512_bf16" in processor.read_text() else "float32"
 
 
+def with_eight_bit_rates(chip: Chip) -> Chip:
+    """A GPU's follow from its generation. GeForce cards halve their speed for float32 sums, which int8 lacks."""
+    has_float8 = chip.gpu is not None and chip.gpu.capability >= (8, 9)
+    int8_tops = (4 if chip.name.startswith("rtx") else 2) * chip.tflops * chip.has_tensor_cores
+    return replace(chip, float8_tflops=2 * chip.tflops * has_float8, int8_tops=int8_tops)
+
+
 def _gpu(name: str, tflops: float, card_gib: float, *others: float, gpu: Gpu, **more: int) -> Chip:
     memory_gbs, link_gbs, network_gbs, host_gib = others
     usable_gib = card_gib * GPU_MEMORY_SHARE
-    return Chip(name, "gpu", tflops, usable_gib, memory_gbs, link_gbs, network_gbs, host_gib, gpu, **more)
+    chip = Chip(name, "gpu", tflops, usable_gib, memory_gbs, link_gbs, network_gbs, host_gib, gpu, **more)
+    return with_eight_bit_rates(chip)
 
 
 _HOPPER, _GRACE_HOPPER, _A100 = Gpu((9, 0), 132, 1.98, 50), Gpu((9, 0), 132, 1.98, 60), Gpu((8, 0), 108, 1.41, 40)
@@ -75,10 +89,11 @@ CHIPS = {
     chip.name: chip
     for chip in [
         Chip("v4", "tpu", 275, 30.75, 1200, 45, 6.25, 100),
-        Chip("v5e", "tpu", 197, 15.75, 819, 45, 3.125, 48),
-        Chip("v5p", "tpu", 459, 95.0, 2765, 90, 6.25, 112),
-        Chip("v6e", "tpu", 918, 31.25, 1640, 90, 12.5, 176),
-        Chip("tpu7x", "tpu", 1153, 94.75, 3690, 45, 6.25, 111),  # half of a chip, which JAX shows as two devices
+        Chip("v5e", "tpu", 197, 15.75, 819, 45, 3.125, 48, int8_tops=394),
+        Chip("v5p", "tpu", 459, 95.0, 2765, 90, 6.25, 112, int8_tops=918),
+        Chip("v6e", "tpu", 918, 31.25, 1640, 90, 12.5, 176, int8_tops=1836),
+        # Half of a chip, which JAX shows as two devices.
+        Chip("tpu7x", "tpu", 1153, 94.75, 3690, 45, 6.25, 111, float8_tflops=2300),
         _gpu("b200", 2250, 178.3, 7672, 900, 50, 230, gpu=Gpu((10, 0), 148, 1.965, 126.5)),
         _gpu("gh200", 989, 94.5, 4000, 450, 25, 110, gpu=_GRACE_HOPPER, per_host=4, host_gbs=225),
         _gpu("gh200_144gb", 989, 142.5, 4800, 450, 25, 110, gpu=_GRACE_HOPPER, per_host=4, host_gbs=225),

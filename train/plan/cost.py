@@ -9,11 +9,12 @@ import numpy as np
 from model.execution import REMAT_POLICIES
 from model.lora import PROJECTIONS
 from model.platforms import CHOICES
-from model.sharding import RULES, shard_size
+from model.sharding import RULES, VOCAB_AXES, shard_size
 from train.layout import Layout
 from train.objectives import next_token_loss
+from train.plan.chips import Chip
 from train.plan.hardware import Hardware
-from train.plan.layer_costs import layer_costs, mixing_flops
+from train.plan.layer_costs import head_share, layer_costs, mixing_flops
 from train.workload import Workload
 
 FLOAT32 = 4  # bytes
@@ -39,6 +40,8 @@ ACTIVATION_PASSES = 6  # times that each activation or its gradient is written o
 SUM_PASSES = 4  # over a micro-batch's float32 weights and sums
 UPDATE_PASSES = 3  # beside a read and a write of weights and state: the sums are read twice and cleared
 TENSOR_EXCHANGES = 10  # in a layer: four forward, four backward, and two gathers that are recomputed
+CONTEXT_EXCHANGES = 3  # forward, recomputed and backward
+EIGHT_BIT_PASSES = 3  # over each activation and weight, to find its scale and write its codes
 EXPERT_EXCHANGES = 5  # two forward, two backward, and a gather that is recomputed
 BUFFER_PASSES = 4  # over each of the experts' buffers
 VOCABULARY_EXCHANGES = 5  # the embedding's two, the head's gather, and its float32 scatter
@@ -88,8 +91,24 @@ def model_flops(workload: Workload) -> float:
 
 def cudnn_workspace_bytes(workload: Workload, layout: Layout) -> int:
     """Its backward pass sums each query's gradient in float32, and holds key and value gradients for every head."""
-    heads = workload.architecture.heads // layout.mesh.tensor * (layout.attention == "cudnn")
+    heads = head_share(workload.architecture, layout.mesh).heads * (layout.attention == "cudnn")
     return layout.micro_rows * workload.length * heads * FLOAT32 * (2 * workload.architecture.head_dim + 1)
+
+
+def _head_padding(workload: Workload, layout: Layout) -> float:
+    """The factor by which attention grows where `context` does not divide its heads."""
+    architecture, mesh = workload.architecture, layout.mesh
+    return max(1, head_share(architecture, mesh).heads * mesh.token_shards / architecture.heads)
+
+
+def _eight_bit_saving(workload: Workload, layout: Layout, chip: Chip) -> float:
+    """The FLOPs of a token that 8 bits take off the time. Experts and weights' gradients stay as they are."""
+    if not (workload.matmul_dtype and (rate := chip.eight_bit_flops(workload.matmul_dtype))):
+        return 0
+    whole, kept = layer_costs(workload.architecture)[1], REMAT_POLICIES[layout.remat]
+    recomputed = sum(whole.parameters[name] for name in PROJECTIONS if whole.widths[name] and name not in kept)
+    passes = 1 + _backward_layers(workload) * (1 + recomputed / whole.parameters.total())
+    return 2 * whole.dense_weights * passes * (1 - chip.flops(workload.dtype) / rate)
 
 
 class _Sizes(NamedTuple):
@@ -106,7 +125,7 @@ class _Sizes(NamedTuple):
 
 def _sizes(workload: Workload, layout: Layout) -> _Sizes:
     mesh, item = layout.mesh, np.dtype(workload.dtype).itemsize
-    tokens = layout.micro_rows * workload.length / mesh.tensor
+    tokens = layout.micro_tokens(workload.length)
     masters, sums = (
         {name: float(FLOAT32 * shard_size(spec, mesh)) for name, spec in specs.items()}
         for specs in (workload.masters, workload.trained)
@@ -119,6 +138,7 @@ def _sizes(workload: Workload, layout: Layout) -> _Sizes:
     whole = layer_costs(workload.architecture)[1]
     widths = whole.widths + Counter(up=whole.expert_up * mesh.size(RULES["experts"]))
     kept = {name: widths[name] for name in ("layer_input", *REMAT_POLICIES[layout.remat])}
+    kept = {name: width * (_head_padding(workload, layout) if name == "context" else 1) for name, width in kept.items()}
     on_chip = kept.get("context", 0) if layout.offloads("activations") else sum(kept.values())
     scale = _backward_layers(workload) * tokens * item
     return _Sizes(item, tokens, masters, sums, state, on_chip * scale, (sum(kept.values()) - on_chip) * scale)
@@ -131,16 +151,17 @@ def _working_bytes(workload: Workload, layout: Layout, sizes: _Sizes, platform: 
     kinds = layer_costs(architecture)[0]
     # Each activation and its gradient, and under tensor parallelism the gathered rows and theirs.
     exchanging, fsdp = mesh.size(RULES["experts"]), mesh.size(RULES["fsdp"])
+    share, later_pieces = head_share(architecture, mesh), 1 - 1 / layout.mlp_pieces
     layer = sizes.tokens * max(
-        item * (2 * kind.widths.total() + exchanging * (kind.expert_up + kind.expert_buffers))
+        item * 2 * (kind.widths.total() - later_pieces * (kind.widths["gate"] + kind.widths["up"]))
+        + item * (exchanging * (kind.expert_up + kind.expert_buffers))
         + FLOAT32 * kind.mixer_floats
         for kind in kinds
     )
     layer += 2 * item * row_tokens * hidden * (mesh.tensor > 1)
-    score_bytes = {"reference": REFERENCE_SCORE_BYTES * architecture.heads / mesh.tensor, "cudnn": item}
-    layer += score_bytes.get(layout.attention, 0) * row_tokens * workload.length + cudnn_workspace_bytes(
-        workload, layout
-    )
+    layer += item * share.widest * layout.micro_rows * workload.length * (mesh.context > 1)
+    score_bytes = {"reference": REFERENCE_SCORE_BYTES * share.heads, "cudnn": item}.get(layout.attention, 0)
+    layer += score_bytes * layout.micro_rows * workload.length**2 + cudnn_workspace_bytes(workload, layout)
     # The whole weights and their gradient. Where layers are unrolled, a second layer's are on their way meanwhile.
     whole_layers = 2 if CHOICES[platform].unrolled_layers and fsdp > 1 else 1
     weights = whole_layers * max(kind.dense_weights / mesh.tensor + kind.expert_weights / exchanging for kind in kinds)
@@ -206,31 +227,40 @@ def _seconds(workload: Workload, layout: Layout, sizes: _Sizes, hardware: Hardwa
             seconds += size * crossed / parts * (1 - 1 / crossed) / (chip.network_gbs * GB)
         return seconds
 
+    def all_to_all(size: float, parts: int, span: int) -> float:
+        """Each chip sends an equal part of `size` bytes to every other."""
+        crossed = max(1, min(parts, span // hardware.group_chips))
+        return size * ((1 / crossed - 1 / parts) / hardware.fast_gbs + (1 - 1 / crossed) / chip.network_gbs) / GB
+
     # One micro-batch. Other objectives than the next-token loss compute the logits twice.
     recomputed = sum(parameters[name] for name in PROJECTIONS if widths[name] and name not in kept)
     matmuls = _matmul_flops(workload, 2 if workload.objective is next_token_loss else 3) + 2 * recomputed * backward
     matmuls += 2 * workload.teacher.architecture.active_parameters if workload.teacher else 0
+    matmuls -= _eight_bit_saving(workload, layout, chip)
     attention_passes = 1 + (ATTENTION_PASSES - 1 + ("context" not in kept)) * backward
-    attention = mixing_flops(architecture, workload.length) * attention_passes
+    attention = mixing_flops(architecture, workload.length) * attention_passes * _head_padding(workload, layout)
     arithmetic = (
         sizes.tokens * (matmuls / MATMUL_EFFICIENCY + attention / ATTENTION_EFFICIENCY) / chip.flops(workload.dtype)
     )
     activations = ACTIVATION_PASSES * sizes.tokens * (widths.total() + whole.mixer_floats * FLOAT32 / sizes.item)
     activations += BUFFER_PASSES * sizes.tokens * whole.expert_buffers * exchanging
+    activations += EIGHT_BIT_PASSES * (sizes.tokens * widths.total() + dense_weights) * bool(workload.matmul_dtype)
     memory = (sizes.item * (activations + (1 + backward + trained) * layer_weights) + SUM_PASSES * sums) / (
         chip.memory_gbs * GB
     )
     # Weights are gathered for each pass and their gradients scattered in float32, behind the layers' work.
-    copy_chips, moved_bytes = mesh.fsdp * exchanging, sizes.item * (1 + backward) + FLOAT32 * trained
+    copy_chips, moved_bytes = mesh.size(VOCAB_AXES), sizes.item * (1 + backward) + FLOAT32 * trained
     weight_links = collective(moved_bytes * dense_weights, mesh.size(RULES["fsdp"]), copy_chips)
-    weight_links += collective(moved_bytes * expert_weights, mesh.fsdp, copy_chips)
+    weight_links += collective(moved_bytes * expert_weights, mesh.fsdp * mesh.context, copy_chips)
     busy, hidden = max(arithmetic + memory, weight_links), min(arithmetic + memory, weight_links)
     # Nothing hides the transfers of activations, between chips or to the host and back.
     residual = sizes.item * sizes.tokens * architecture.hidden_size
     exchanges = architecture.layers * (TENSOR_EXCHANGES + ("output" not in kept))
     activation_links = collective(exchanges * residual * mesh.tensor, mesh.tensor, mesh.tensor)
     exchanges = len(architecture.layers_where(lambda kind: kind.has_experts)) * EXPERT_EXCHANGES
-    activation_links += collective(exchanges * residual * exchanging, exchanging, exchanging)
+    activation_links += collective(exchanges * residual * exchanging, exchanging, mesh.expert * mesh.token_shards)
+    heads = sizes.item * head_share(architecture, mesh).total * layout.micro_rows * workload.length
+    activation_links += all_to_all(CONTEXT_EXCHANGES * heads, mesh.context, mesh.token_shards)
     activation_links += collective(VOCABULARY_EXCHANGES * residual * copy_chips, copy_chips, copy_chips)
     host = 2 * sizes.saved_on_host / (chip.host_gbs * GB)
     micro_batch = busy + EXPOSED_SHARE * hidden + activation_links + host + DISPATCH_SECONDS

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from model.sharding import slow_link_groups
-from train.plan.chips import CHIPS, GIB, Chip, known_chip
+from train.plan.chips import CHIPS, GIB, Chip, known_chip, with_eight_bit_rates
 
 # Chips in a slice -> its shape.
 FLAT_SLICES = {1: (1, 1), 4: (2, 2), 8: (2, 4), 16: (4, 4), 32: (4, 8), 64: (8, 8), 128: (8, 16), 256: (16, 16)}
@@ -88,7 +88,7 @@ def _unknown_chip(device: Any) -> Chip:
     like = CHIPS["h100_pcie" if capability[0] in (9, 10) else "l40s" if capability >= (8, 0) else "t4"]
     assert like.gpu
     gpu = dataclasses.replace(like.gpu, capability=capability) if any(capability) else None
-    return dataclasses.replace(like, name=device.device_kind, gpu=gpu)
+    return with_eight_bit_rates(dataclasses.replace(like, name=device.device_kind, gpu=gpu))
 
 
 def present_hardware(devices: Sequence[Any], host_bytes: int) -> Hardware:

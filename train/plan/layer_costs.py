@@ -1,11 +1,13 @@
-"""What a model's layers hold and compute for each token, whatever the layout."""
+"""What a model's layers hold and compute for each token."""
 
 import functools
 from collections import Counter
 from typing import NamedTuple
 
 from model.architecture import Architecture
+from model.context_parallel import split_heads
 from model.ops.delta_rule import CHUNK
+from model.sharding import MeshShape
 from model.specs import plain_name
 
 # Float32 arrays that the delta rule's backward pass holds at once, as the GPU compiler reports them.
@@ -59,6 +61,29 @@ def layer_costs(architecture: Architecture) -> tuple[list[LayerCost], LayerCost]
     layers = [each[kind] for kind in architecture.kinds]
     parameters, widths, *numbers = zip(*layers, strict=True)
     return list(each.values()), LayerCost(sum(parameters, Counter()), sum(widths, Counter()), *map(sum, numbers))
+
+
+class HeadShare(NamedTuple):
+    """What one chip has of a whole row, in attention and delta nets."""
+
+    heads: int  # of attention's queries, with those that only fill gaps
+    widest: int  # numbers for each token, in the inputs and output of one layer
+    total: int  # the same, of all layers
+
+
+@functools.cache
+def head_share(architecture: Architecture, mesh: MeshShape) -> HeadShare:
+    heads, widths, delta = 0, [], architecture.delta_net
+    for mixer in architecture.layer_mixers:
+        if delta and mixer == "delta":
+            width = delta.key_heads * delta.key_dim + delta.value_heads * (delta.value_dim + 1)
+            widths.append(2 * width // mesh.token_shards)
+        else:
+            kv_heads, head_dim = architecture.kv_shape(mixer)
+            split = split_heads(architecture.heads // mesh.tensor, kv_heads // mesh.tensor, mesh.context)
+            heads = max(heads, split.own_heads)
+            widths.append(2 * (split.own_heads + split.own_kv_heads) * head_dim)
+    return HeadShare(heads, max(widths), sum(widths))
 
 
 @functools.cache

@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 
+from model.ops.eight_bit import FORMATS
 from model.sharding import make_mesh
 from train.config.schema import ParallelConfig
 from train.console import say
 from train.errors import ConfigError
-from train.plan.chips import GIB
+from train.plan.chips import GIB, Chip
 from train.plan.cost import GPU_CODE_BYTES, cudnn_workspace_bytes
 from train.plan.flags import compiler_options, scheduler_budget
 from train.plan.hardware import Hardware
@@ -77,10 +78,20 @@ def _compile(workload: Workload, chosen: Candidate, hardware: Hardware, devices:
     return plan
 
 
+def _check_matmul_dtype(workload: Workload, chip: Chip) -> None:
+    if workload.matmul_dtype and chip.platform != "cpu" and not chip.eight_bit_flops(workload.matmul_dtype):
+        others = [f"{name} or " for name in FORMATS if chip.eight_bit_flops(name)]
+        raise ConfigError(
+            f"model.matmul_dtype is {workload.matmul_dtype}, in which {chip.name} has no faster matmul. "
+            f"Set it to {''.join(others)}null."
+        )
+
+
 def make_plan(
     workload: Workload, parallel: ParallelConfig, hardware: Hardware, rows: int, devices: Sequence[Any] | None
 ) -> Plan:
     """The fastest layout that fits, or else the smallest. Without `devices` to compile for, an estimate."""
+    _check_matmul_dtype(workload, hardware.chip)
     options = candidates(workload, parallel, hardware, rows)
     budget = usable_bytes(hardware)
     for attempt in range(1, MOST_COMPILATIONS + 1):

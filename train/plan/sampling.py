@@ -11,7 +11,7 @@ from model.architecture import Architecture
 from model.sampling.answers import Answer
 from model.sampling.cache import CacheSize, empty_cache, whole_blocks
 from model.sampling.programs import RUN
-from model.sharding import MeshShape, mesh_problem, shard_size
+from model.sharding import RULES, MeshShape, mesh_problem, shard_size
 from model.specs import WeightSpec
 from train.plan.chips import GIB
 from train.plan.cost import FLOAT32, FRAGMENTATION, RESIDENT
@@ -90,7 +90,7 @@ def _memory(
     of_a_token = max(item * (2 * kind.widths.total() + kind.expert_buffers) + kind.mixer_floats for kind in kinds)
     weights = item * max(kind.dense_weights + kind.expert_weights / mesh.expert for kind in kinds) / mesh.tensor
     head = item * shard_size(architecture.weights["embedding"], mesh)
-    choosing = head + LOGIT_COPIES * FLOAT32 * size.slots * mesh.fsdp * mesh.expert * architecture.vocab_size
+    choosing = head + LOGIT_COPIES * FLOAT32 * size.slots * mesh.size(RULES["fsdp"]) * architecture.vocab_size
     # A compiler may copy one layer's weights and its part of the cache out of their stacks.
     working = weights + cache_bytes / architecture.layers + max(size.prompt_chunk * of_a_token, choosing)
     return {"the cache": cache_bytes, "working space": FRAGMENTATION[platform] * working}

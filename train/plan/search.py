@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from model.execution import REMAT_POLICIES
@@ -23,6 +23,8 @@ OFFLOAD_PENALTY = 1.1  # no vendor publishes the speed of the link to the host, 
 NETWORK_PENALTY = 1.1  # networks differ more than chips do, so the same holds for weights that cross one
 HEAD_CHUNK = {"tpu": 512, "gpu": 2048, "cpu": 256}
 MOST_MICRO_TOKENS = 65536  # on a chip; beyond it nothing is left to gain
+SHORTEST_STRETCH = 4096  # tokens. Unless `context` is stated, rows are cut no shorter.
+MLP_PIECE = 8192  # tokens of a chip. Smaller pieces would spend too long on adding up the weights' gradients.
 
 
 class Candidate(NamedTuple):
@@ -43,16 +45,33 @@ def kernels_for(dtype: str, chip: Chip) -> list[str]:
     return ["flash", "cudnn", "blockwise"] if dtype == "bfloat16" else ["flash", "blockwise"]
 
 
-def mesh_shapes(hardware: Hardware, stated: Container[str] = (), has_experts: bool = False) -> list[MeshShape]:
-    """Unless they are `stated`, the axes that move activations stay within the fast links."""
-    chips = hardware.chips
-    divisors = [size for size in range(1, chips + 1) if chips % size == 0]
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def mesh_shapes(
+    hardware: Hardware, stated: Container[str] = (), has_experts: bool = False, contexts: Sequence[int] = (1,)
+) -> list[MeshShape]:
+    """Unless they are `stated`, the axes that gather activations stay within the fast links."""
+    chips, divisors = hardware.chips, _divisors(hardware.chips)
     may_cross = "tensor" in stated or "expert" in stated
-    return [
-        MeshShape(chips // (fsdp * tensor * expert), fsdp, tensor, expert)
-        for fsdp, tensor, expert in itertools.product(divisors, divisors, divisors if has_experts else [1])
-        if chips % (fsdp * tensor * expert) == 0 and (may_cross or hardware.group_chips % (tensor * expert) == 0)
+    shapes = [
+        MeshShape(chips // math.prod(sizes), *sizes)
+        for sizes in itertools.product(divisors, divisors, divisors if has_experts else [1], contexts)
+        if chips % math.prod(sizes) == 0
     ]
+    # `context` lies between the two.
+    spans = (shape.tensor * (shape.context * shape.expert if shape.expert > 1 else 1) for shape in shapes)
+    return [shape for shape, span in zip(shapes, spans, strict=True) if may_cross or hardware.group_chips % span == 0]
+
+
+def _useful_contexts(workload: Workload, hardware: Hardware) -> list[int]:
+    return [size for size in _divisors(hardware.chips) if size == 1 or workload.length >= size * SHORTEST_STRETCH]
+
+
+def why_rows_are_split_no_further(workload: Workload, hardware: Hardware) -> str | None:
+    shapes = (MeshShape(context=size) for size in _useful_contexts(workload, hardware))
+    return next(filter(None, (_mesh_problem(workload, shape) for shape in shapes)), None)
 
 
 def _mesh_problem(workload: Workload, shape: MeshShape) -> str | None:
@@ -62,7 +81,8 @@ def _mesh_problem(workload: Workload, shape: MeshShape) -> str | None:
 
 def _meshes(workload: Workload, wanted: MeshConfig, hardware: Hardware) -> list[MeshShape]:
     chips, stated = hardware.chips, {axis: size for axis, size in wanted if size != "auto"}
-    every = mesh_shapes(hardware, stated, bool(workload.architecture.mixture) or "expert" in stated)
+    contexts = [stated["context"]] if "context" in stated else _useful_contexts(workload, hardware)
+    every = mesh_shapes(hardware, stated, bool(workload.architecture.mixture) or "expert" in stated, contexts)
     shapes = [shape for shape in every if stated.items() <= shape._asdict().items()]
     if not shapes:
         raise ConfigError(
@@ -81,6 +101,14 @@ def _micro_rows(shard_rows: int, most: int) -> list[int]:
     )
 
 
+def _mlp_pieces(workload: Workload, mesh: MeshShape, remat: str) -> int:
+    """Pieces cost next to nothing where the MLP is computed again anyway."""
+    # 8-bit scales would put collectives in the loop over the pieces, which `model.sharding` forbids there.
+    if "gate" in REMAT_POLICIES[remat] or (workload.matmul_dtype and mesh.tensor > 1):
+        return 1
+    return max(1, workload.length // mesh.token_shards // MLP_PIECE)
+
+
 def _layouts(workload: Workload, parallel: ParallelConfig, hardware: Hardware, rows: int) -> Iterator[Layout]:
     def choices(setting: Any, options: Any) -> Any:
         return options if setting == "auto" else [setting]
@@ -88,17 +116,17 @@ def _layouts(workload: Workload, parallel: ParallelConfig, hardware: Hardware, r
     platform = hardware.chip.platform
     offloads = ["none"] if platform == "cpu" else ["none", "optimizer", "activations", "all"]
     for mesh in _meshes(workload, MeshConfig() if parallel.mesh == "auto" else parallel.mesh, hardware):
-        most = max(1, MOST_MICRO_TOKENS * mesh.tensor // workload.length)
+        most = max(1, MOST_MICRO_TOKENS * mesh.token_shards // workload.length)
         for micro_rows, remat, offload, attention in itertools.product(
             choices(parallel.micro_rows, _micro_rows(math.ceil(rows / mesh.row_shards), most)),
             choices(parallel.remat, REMAT_POLICIES),
             choices(parallel.offload, offloads),
             choices(parallel.attention, kernels_for(workload.dtype, hardware.chip)[:1]),
         ):
-            tokens = micro_rows * workload.length // mesh.tensor
+            tokens = micro_rows * workload.length // mesh.token_shards
             fewest_chunks = 4 if remat == "full" else 2  # with little else in memory, the logits would be the peak
             head_chunk = math.ceil(tokens / max(fewest_chunks, math.ceil(tokens / HEAD_CHUNK[platform])))
-            yield Layout(mesh, micro_rows, remat, offload, attention, head_chunk)
+            yield Layout(mesh, micro_rows, remat, offload, attention, head_chunk, _mlp_pieces(workload, mesh, remat))
 
 
 def candidates(workload: Workload, parallel: ParallelConfig, hardware: Hardware, rows: int) -> list[Candidate]:
@@ -128,7 +156,10 @@ def fastest(options: list[Candidate], hardware: Hardware, budget: float) -> Cand
 
     best = min(map(seconds, fitting))
     near = [option for option in fitting if seconds(option) <= best * SAME_SPEED]
-    return min(near, key=lambda option: (option.estimate.host_bytes, option.estimate.memory_bytes))
+    return min(
+        near,
+        key=lambda option: (option.estimate.host_bytes, option.layout.mesh.context > 1, option.estimate.memory_bytes),
+    )
 
 
 def what_would_fit(workload: Workload, parallel: ParallelConfig, hardware: Hardware) -> str:

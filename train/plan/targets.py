@@ -39,6 +39,8 @@ class ChipFile(Section):
     chips: Annotated[Count, Field(le=16384)] = 1
     chips_per_host: Count = 8
     tflops: Positive
+    float8_tflops: Annotated[float, Field(ge=0, strict=True)] = 0
+    int8_tops: Annotated[float, Field(ge=0, strict=True)] = 0
     memory_gib: Annotated[Positive, Field(le=4096)]
     memory_gbs: Positive
     link_gbs: Positive = 32.0
