@@ -1,6 +1,6 @@
 """What SmolLM2-135M and its instruct model learn from public data, and what quantising costs.
 
-    python -m benchmarks.learning FOLDER [gsm8k] [tools] [quantize] [stopping]
+    python -m benchmarks.learning FOLDER [gsm8k] [tools] [quantize] [eight_bits] [stopping]
 
 FOLDER holds gsm8k_train.jsonl, glaive_toolcall_en_demo.json and alpaca_en_demo.json.
 """
@@ -82,6 +82,18 @@ def quantize(data: Path, folder: Path) -> None:
         print(f"Frozen in {kind or 'bfloat16'}: held-out loss {lines[0]['eval_loss']:.4f}", flush=True)
 
 
+def eight_bits(data: Path, folder: Path) -> None:
+    """What 50 updates gain on held-out problems. Every run is evaluated in bfloat16."""
+    held_out, rest = problems(data)[:HELD_OUT_ANSWERS], problems(data)[HELD_OUT_ANSWERS:]
+    changes = {"run.steps": 50, "run.eval_every": 50, "optimizer.learning_rate": 1e-4, "export.formats": []}
+    for kind in (None, "float8", "int8"):
+        settings = config(folder / str(kind), length=512, global_rows=1)
+        precision = {"model.dtype": "bfloat16", "model.matmul_dtype": kind}
+        lines = api.train(settings, changes | precision, data=rest, eval_data=held_out)
+        before, after = column(lines, "eval_loss")
+        print(f"{kind or 'bfloat16'}: held-out loss {before:.4f} to {after:.4f}, a gain of {before - after:.4f}")
+
+
 def stopping(data: Path, folder: Path) -> float:
     """The base model becomes a chat model with the default LoRA. Each row holds one short example."""
     from tests.train import oracles
@@ -113,7 +125,7 @@ def stopping(data: Path, folder: Path) -> float:
 
 if __name__ == "__main__":
     machine.restart_with_huge_pages()
-    for part in (gsm8k, tools, quantize, stopping):
+    for part in (gsm8k, tools, quantize, eight_bits, stopping):
         if part.__name__ in (sys.argv[2:] or [part.__name__]):
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(sys.argv[1]), Path(scratch))

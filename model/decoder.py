@@ -220,7 +220,8 @@ class Decoder(nnx.Module):
         positions_BL = jnp.where(segments_BL > 0, positions_BL, -1) if architecture.mixture else positions_BL
         tokens = Tokens(*(own_part(x, RULES["stretch"], axis=1) for x in (tokens_BL, positions_BL, lengths_BL)))
         memory = functools.partial(BranchedRows if self.execution.branches else PackedRows, architecture)
-        cache = starting_cache(architecture, *tokens.ids_BL.shape, self.execution.dtype)
+        rows, stretch = tokens.ids_BL.shape
+        cache = starting_cache(architecture, rows, stretch, self.execution.dtype)
         x_BSD, cache, sums = self.run_layers(tokens, memory, (segments_BL, positions_BL), cache, sums, dropout_keys_B)
         return x_BSD, cache.get("routing"), sums
 

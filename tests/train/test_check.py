@@ -1,12 +1,16 @@
 import json
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 from model import attention, sharding
 from model.architecture import Architecture
+from model.ops import eight_bit
+from tests.families.support import in_ci, slow
 from tests.train.support import podtune
 from train.commands.check import comparisons, speed
+from train.plan.hardware import present_hardware
 from train.plan.targets import named_hardware
 
 
@@ -46,6 +50,16 @@ def test_a_sound_machine_passes_and_gets_its_figures_beside_the_estimates(small,
     assert report["machine"]["target"] == "cpu-8" and report["machine"]["jax"]
     for name in ("tokens_per_second", "estimated_tokens_per_second", "peak_memory_gib", "estimated_memory_gib"):
         assert report["training"][name] > 0
+
+
+@pytest.mark.parametrize("dtype", [*in_ci("float8"), *slow("int8")])
+def test_eight_bits_pass_unless_their_scales_are_wrong(dtype, small, visible_devices, monkeypatch):
+    updates = comparisons.Updates(present_hardware(jax.devices(), 1 << 30), "bfloat16", "blockwise")
+    assert "of bfloat16's, and a projection at" in updates.in_eight_bits(dtype)
+    quantised = eight_bit.quantised
+    monkeypatch.setattr(eight_bit, "quantised", lambda *given: (quantised(*given)[0], quantised(*given)[1][::-1]))
+    with pytest.raises(comparisons.Mismatch, match="differs from bfloat16's"):
+        updates.in_eight_bits(dtype)
 
 
 @pytest.mark.parametrize(("target", "layers"), [("h100-8", 16), ("v5e-1", 16), ("t4-1", 8)])

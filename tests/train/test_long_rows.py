@@ -33,7 +33,9 @@ def mesh(data=1, fsdp=1, tensor=1, expert=1, context=1):
 def train(architecture, read=None, **layout):
     step = make_step(architecture, 64, eps=1e-4, **{"micro_rows": 2} | layout)
     read = read or reader(random_arrays(architecture.weights))
-    learner = make_learner(step, Adapted(read, architecture, layout["adapter"], 0).read if "adapter" in layout else read)
+    learner = make_learner(
+        step, Adapted(read, architecture, layout["adapter"], 0).read if "adapter" in layout else read
+    )
     results = [learner.update(grouped(step, ROWS), np.float32(5e-3)) for _ in range(3)]
     losses = [((each["loss"] + each.get("balance_loss", 0)) / each["count"], each["grad_norm"]) for each in results]
     return losses, trained_arrays(learner)
@@ -97,7 +99,12 @@ def test_the_other_families(family, shape, tmp_path):
 
 
 def test_heads_are_dealt_out_evenly():
-    for heads, kv_heads, devices, own in [(32, 8, 8, (4, 1)), (32, 8, 32, (1, 1)), (28, 4, 8, (4, 1)), (4, 1, 8, (1, 1))]:
+    for heads, kv_heads, devices, own in [
+        (32, 8, 8, (4, 1)),
+        (32, 8, 32, (1, 1)),
+        (28, 4, 8, (4, 1)),
+        (4, 1, 8, (1, 1)),
+    ]:
         split = split_heads(heads, kv_heads, devices)
         assert (split.own_heads, split.own_kv_heads) == own
     for kv_heads, group, devices in RANDOM.integers(1, [9, 9, 65], size=(200, 3)):

@@ -54,6 +54,14 @@ def test_what_the_user_sets_is_kept():
     assert (layout.mesh.tensor, layout.remat, layout.micro_rows) == (2, "full", 3)
 
 
+@pytest.mark.parametrize(
+    ("target", "length", "is_cut"), [("h100-8", 8192, False), ("h100-8", 131072, True), ("h100-32", 524288, True)]
+)
+def test_rows_are_cut_only_when_they_are_long(target, length, is_cut):
+    plan = estimated(target, rows_per_chip=1, **{"batch.length": length})[1]
+    assert plan.fits and (plan.chosen.layout.mesh.context > 1) == is_cut
+
+
 def test_spare_memory_is_spent_on_speed():
     assert estimated("v5p-64")[1].chosen.layout.remat == "none"
 
@@ -162,6 +170,8 @@ def test_the_search_for_forbidden_arrays_finds_them(shape, fault):
         pytest.param("gpt_oss_20b_lora.yaml", "v6e-4", {}, marks=pytest.mark.slow),
         pytest.param("gemma3_4b.yaml", "v6e-8", {}, marks=pytest.mark.slow),
         pytest.param("qwen3_5_9b.yaml", "v5p-8", {}, marks=pytest.mark.ci),
+        ("llama3_8b.yaml", "v5p-16", {"batch.length": 131072, "model.matmul_dtype": "int8"}),
+        pytest.param("llama3_8b.yaml", "tpu7x-8", {"model.matmul_dtype": "float8"}, marks=pytest.mark.slow),
     ],
 )
 def test_the_recipes_lower_for_a_tpu_with_its_kernel(name, target, overrides, monkeypatch):
@@ -175,6 +185,8 @@ def test_the_recipes_lower_for_a_tpu_with_its_kernel(name, target, overrides, mo
     ]
     assert any("tpu_custom_call" in text and "splash" in text for text in texts)
     assert any("@gmm" in text for text in texts) == bool(workload.architecture.mixture)
+    codes = {"int8": "i8", "float8": "f8E4M3FN"}.get(workload.matmul_dtype)
+    assert not codes or any(re.search(rf"dot_general.*x{codes}>, .*x{codes}>", text) for text in texts)
 
 
 @pytest.mark.ci

@@ -137,8 +137,8 @@ def _sizes(workload: Workload, layout: Layout) -> _Sizes:
     )
     whole = layer_costs(workload.architecture)[1]
     widths = whole.widths + Counter(up=whole.expert_up * mesh.size(RULES["experts"]))
-    kept = {name: widths[name] for name in ("layer_input", *REMAT_POLICIES[layout.remat])}
-    kept = {name: width * (_head_padding(workload, layout) if name == "context" else 1) for name, width in kept.items()}
+    padding = {"context": _head_padding(workload, layout)}
+    kept = {name: widths[name] * padding.get(name, 1) for name in ("layer_input", *REMAT_POLICIES[layout.remat])}
     on_chip = kept.get("context", 0) if layout.offloads("activations") else sum(kept.values())
     scale = _backward_layers(workload) * tokens * item
     return _Sizes(item, tokens, masters, sums, state, on_chip * scale, (sum(kept.values()) - on_chip) * scale)

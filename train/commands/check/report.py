@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from model.grouped import grouping
+from model.ops.eight_bit import FORMATS
 from train import console
 from train.commands.check import comparisons, speed
 from train.commands.check.comparisons import Mismatch
@@ -52,6 +53,8 @@ def _checks(hardware: Hardware, dtype: str, results: list[dict[str, Any]]) -> It
     updates = comparisons.Updates(hardware, dtype, next(sound, kernels[-1]))  # the one that training would use
     for name, settings in updates.variants().items():
         yield f"updates: {name}", functools.partial(updates.compare, settings)
+    for name in filter(hardware.chip.eight_bit_flops, FORMATS):
+        yield f"matmuls: {name}", functools.partial(updates.in_eight_bits, name)
 
 
 def check_machine(as_json: bool) -> None:
