@@ -88,7 +88,7 @@ def eight_bits(data: Path, folder: Path) -> None:
     changes = {"run.steps": 50, "run.eval_every": 50, "optimizer.learning_rate": 1e-4, "export.formats": []}
     for kind in (None, "float8", "int8"):
         settings = config(folder / str(kind), length=512, global_rows=1)
-        precision = {"model.dtype": "bfloat16", "model.matmul_dtype": kind}
+        precision = {"model.compute_dtype": "bfloat16", "model.matmul_dtype": kind}
         lines = api.train(settings, changes | precision, data=rest, eval_data=held_out)
         before, after = column(lines, "eval_loss")
         print(f"{kind or 'bfloat16'}: held-out loss {before:.4f} to {after:.4f}, a gain of {before - after:.4f}")
