@@ -46,7 +46,11 @@ class GatedMLP(nnx.Module):
             here = context._replace(dropout=dropout)
             return self.down.product(self._hidden(x_BTD, here), here)
 
-        y_PBTD = lax.map(one_piece, (jnp.arange(pieces) * x_PBTD.shape[2], x_PBTD))
+        def all_pieces() -> Array:
+            return lax.map(one_piece, (jnp.arange(pieces) * x_PBTD.shape[2], x_PBTD))
+
+        # The condition always holds. Outside a branch, XLA fills every layer's loop buffers at the program's start.
+        y_PBTD = lax.cond(context.positions_BL.max() >= -1, all_pieces, lambda: x_PBTD)
         return self.down.completed(y_PBTD.swapaxes(0, 1).reshape(rows, -1, hidden)[:, :length])
 
     def __call__(self, x_BSD: Array, context: Context) -> Array:
