@@ -237,7 +237,7 @@ def generate(
 def load(
     source: str | os.PathLike[str], dtype: str = "float32", mesh: Mapping[str, int] | Mesh | None = None
 ) -> Decoder:
-    """A Flax NNX module, for which `model(ids)` gives logits. `mesh` has sizes for data, fsdp, tensor and expert."""
+    """A Flax NNX module, for which `model(ids)` gives logits. `mesh` has sizes for the axes of `parallel.mesh`."""
     return load_decoder(open_model(os.fspath(source)), dtype, mesh_for(mesh))
 
 

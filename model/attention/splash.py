@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -21,6 +22,21 @@ def block_size(length: int, head_dim: int = LANES) -> int:
     largest = LARGEST_BLOCK if head_dim <= LANES else SMALLEST_FAST_BLOCK
     sizes = range(min(SMALLEST_FAST_BLOCK, length + -length % LANES), largest + 1, LANES)
     return min(sizes, key=lambda size: (-length % size, -size))
+
+
+class _Causal(splash.LocalMask):
+    """Splash looks at every block of a mask as it is traced. Blocks repeat, and long rows have too many to compute."""
+
+    def __init__(self, length: int, window: int | None) -> None:
+        super().__init__((length, length), (window - 1 if window else None, 0), 0)
+        self._window, self._blocks = window, dict[tuple[int, int, int], np.ndarray]()
+
+    def __getitem__(self, index: tuple[slice, slice]) -> np.ndarray:
+        queries, keys = (range(self.shape[0])[each] for each in index)
+        lag = min(max(queries.start - keys.start, -len(queries)), (self._window or 0) + len(keys))
+        if (block := (lag, len(queries), len(keys))) not in self._blocks:
+            self._blocks[block] = super().__getitem__(index)
+        return self._blocks[block]
 
 
 def attend(
@@ -46,15 +62,13 @@ def attend(
         block_kv_dq=None if fused else block,
         use_fused_bwd_kernel=fused,
     )
-    shape = (length, length)
-    mask = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
     q, k, v = (
         jnp.pad(x, ((0, 0), (0, padding), (0, 0), (0, 0))).swapaxes(1, 2)
         for x in ((q_BLHE.astype(jnp.float32) * head_dim**-0.5).astype(q_BLHE.dtype), k_BLKE, v_BLKE)
     )
     segments = jnp.pad(segments_BL, ((0, 0), (0, padding)))
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask] * heads),
+        splash.MultiHeadMask([_Causal(length, window)] * heads),
         block_sizes=blocks,
         attn_logits_soft_cap=softcap,
         residual_checkpoint_name="context",

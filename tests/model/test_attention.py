@@ -130,3 +130,11 @@ def test_the_start_up_check_finds_a_kernel_that_lacks_or_ignores_a_softcap(monke
     monkeypatch.setitem(attention.KERNELS, "uncapped", lambda *given: attention.dense.reference(*given[:-1], None))
     assert "differs from the reference" in kernel_problem("uncapped", 4, 2, 16, False, "bfloat16", 50.0)
     assert "has no attention_softcap" in kernel_problem("cudnn", 4, 2, 16, False, "bfloat16", 50.0)
+
+
+@pytest.mark.parametrize("window", [None, 1, 5, 8, 19, 100])
+def test_splashs_repeated_blocks_make_the_whole_mask(window):
+    mask, lags = splash._Causal(64, window), np.arange(64)[:, None] - np.arange(64)
+    for rows, columns in [(8, 8), (4, 16), (16, 4)]:
+        blocks = [[mask[i : i + rows, j : j + columns] for j in range(0, 64, columns)] for i in range(0, 64, rows)]
+        np.testing.assert_array_equal(np.block(blocks), (lags >= 0) & (lags < (window or 64)))

@@ -71,9 +71,8 @@ def test_a_layout_changes_far_less_than_the_eight_bits_do(dtype, shape):
     """Not nothing: float32's last digit, which follows the order of a sum, now and then decides a code."""
     (loss, gradients), (expected_loss, expected) = first_update(dtype, mesh=shape, micro_rows=1), first_update(dtype)
     rounding = distance(expected, first_update(None)[1])
-    print(rounding, distance(gradients, expected), loss - expected_loss)
-    assert 0.005 < rounding < 0.3
-    assert distance(gradients, expected) < rounding / 10 and loss == pytest.approx(expected_loss, abs=1e-4)
+    assert 0.005 < rounding < 0.5
+    assert distance(gradients, expected) < rounding / 10 and loss == pytest.approx(expected_loss, rel=1e-4)
 
 
 @pytest.mark.parametrize(

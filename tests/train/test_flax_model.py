@@ -42,6 +42,12 @@ def test_an_unchanged_model_is_saved_bit_for_bit_with_its_tokenizer(to, source, 
         api.save(api.load(source), tmp_path / "copy", to=to)
 
 
+@pytest.mark.ci
+def test_a_mesh_that_cuts_the_rows_gives_transformers_logits(source, eight_devices):
+    model, ids = api.load(source, mesh={"fsdp": 2, "context": 2, "tensor": 2}), IDS[:, :-1]
+    np.testing.assert_allclose(model(ids), logits(in_transformers(source), ids), atol=1e-4)
+
+
 def test_what_an_nnx_loop_and_edits_make_of_it_is_what_transformers_loads(source, eight_devices, tmp_path):
     model = api.load(source, mesh=jax.make_mesh((2, 2), ("tensor", "fsdp"), devices=jax.devices()[:4]))
     optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)

@@ -62,6 +62,17 @@ def test_the_8b_recipe_fits_eight_h100s_and_hides_its_transfers():
     assert len(covered) >= 3 * 31 and min(covered[3:-2]) >= 5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "length"), [("h100-8", 131072), ("h100-32", 524288)])
+def test_long_rows_fit_with_nothing_else_set(target, length):
+    assert inspected("llama3_8b.yaml", target, f"batch.length={length}")["mesh"]["context"] == 8
+
+
+def test_two_of_each_projections_three_matmuls_are_cublas_float8_ones(tmp_path):
+    _, text = dumped(tmp_path, "h100-8", *TWO_LAYERS, "model.matmul_dtype=float8", "parallel.mesh={fsdp: 8}")
+    assert len(calls(text, "__cublas$lt$matmul$f8")) == 2 * 7 * 2
+
+
 def test_qlora_needs_no_more_than_torchtunes():
     assert inspected("llama3_8b_qlora.yaml", "l4-1", LEAST)["memory_gib"] <= 7.4
 
