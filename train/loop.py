@@ -15,8 +15,8 @@ import numpy as np
 from train.answers.answerer import Answerer
 from train.answers.rollouts import Rollouts
 from train.answers.saved import answers_file
-from train.config.schema import seconds
 from train.config.updates import Updates, learning_rates
+from train.config.values import seconds
 from train.console import say, working
 from train.errors import Interrupted, TrainingError, warning_on_failure
 from train.feeds import Feed, Update

@@ -1,6 +1,8 @@
 """Published configurations and weights."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,8 +15,7 @@ from model.formats.hf.families import WRAPPERS
 from model.sharding import MeshShape, mesh_problem
 from tests.formats.support import logits
 from tests.train import oracles
-from tests.train.support import column
-from train import api
+from tests.train.support import column, environment, metrics, podtune, write_config, write_lines
 from train.config.load import load_config
 from train.inputs.prepare import stated_architecture
 
@@ -78,15 +79,25 @@ def test_granite_4_gives_its_logits_and_is_fine_tuned(shared, tmp_path):
     ]
     ids = np.array([transformers.AutoTokenizer.from_pretrained(source).encode(chats[0][1]["content"])])
     expected = logits(transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32"), ids)
-    found = np.asarray(api.load(source, dtype="float32")(ids))
+    # In processes of their own, since the flags that make tiny models compile quickly make a real one crawl.
+    code = f"import numpy as n, train.api as a; n.save('logits', a.load('{source}')(n.array({ids.tolist()})))"
+    subprocess.run([sys.executable, "-c", code], env=environment(optimised=True), cwd=tmp_path, check=True)
+    found = np.load(tmp_path / "logits.npy")
     print("Largest difference in the logits:", np.abs(found - expected).max())
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
-    settings = {"output": str(tmp_path), "model": {"source": source, "compute_dtype": "float32"}, "lora": {}}
+    settings = {
+        "output": str(run := tmp_path / "run"),
+        "model": {"source": source, "compute_dtype": "float32"},
+        "lora": {},
+    }
     settings |= {"batch": {"length": 512, "global_rows": 1}, "export": {"dtype": "float32"}, "log": {"samples": 0}}
     records = [{"messages": chat} for chat in chats]
-    before, after = column(api.train(settings, {"run.steps": 6}, data=records[4:], eval_data=records[:4]), "eval_loss")
-    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
-    theirs = oracles.mean_loss(exported, list(oracles.chat_examples(tmp_path / "hf", chats[:4], "<|end_of_text|>")))
+    parts = {"train": records[4:], "eval": records[:4]}
+    settings["data"] = {name: write_lines(tmp_path / f"{name}.jsonl", part) for name, part in parts.items()}
+    podtune("--config", write_config(tmp_path / "config.yaml", settings), "run.steps=6")
+    before, after = column(metrics(run), "eval_loss")
+    exported = transformers.AutoModelForCausalLM.from_pretrained(run / "hf")
+    theirs = oracles.mean_loss(exported, list(oracles.chat_examples(run / "hf", chats[:4], "<|end_of_text|>")))
     print("Held-out loss:", before, after, theirs)
     assert after < before - 0.02 and after == pytest.approx(theirs, abs=1e-3)

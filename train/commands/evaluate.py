@@ -7,7 +7,6 @@ import logging
 import math
 from typing import Any
 
-import numpy as np
 from etils import epath
 
 from data.errors import DataError
@@ -24,7 +23,7 @@ from train.commands.reference import frozen_model, reference_model, score
 from train.config.schema import Config
 from train.console import say
 from train.errors import ConfigError
-from train.feeds.sampled import OwnAnswers
+from train.feeds.sampled import Explorer
 from train.feeds.stored import one_pass
 from train.hosts.process import cache_programs
 from train.inputs.prepare import Inputs, cache_folder, open_reference, open_source, output_folder, prepare_inputs
@@ -120,8 +119,7 @@ def evaluate(config: Config, custom: Custom) -> dict[str, Any]:
         elif not rewards:
             asked = held_out_questions(inputs.corpus, inputs.tokenizer, config.eval.prompts)
             explorer = training_answerer(config, plan, inputs, len(asked))
-            feed = OwnAnswers(config, rollouts, explorer, None, None, np.zeros(1, int), asked)
-            batches = feed.held_out(model, watchdog.progress)
+            batches = Explorer(config, rollouts, explorer, asked).held_out(model, watchdog.progress)
         results = model.evaluate(batches or (), watchdog.progress)
         if scoring and answerer:
             file = answers_file(output, "eval")

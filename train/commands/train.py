@@ -221,7 +221,8 @@ def _feed(
         return Labelled(LabelledRows(inputs.rows, run.labels[0]), ends, held_out, reference)
     has_loss = inputs.eval_rows and not run.rewards
     asked = held_out_questions(inputs.corpus, inputs.tokenizer, run.config.eval.prompts) if has_loss else []
-    answers = OwnAnswers(run.config, rollouts, explorer, run.prompts, inputs.rows, ends, asked)
+    assert run.prompts
+    answers = OwnAnswers(run.config, rollouts, explorer, asked, run.prompts, inputs.rows, ends)
     return Rewarded(answers, run.rewards, reference, run.output) if run.rewards else answers
 
 

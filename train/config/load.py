@@ -12,7 +12,8 @@ import yaml
 from etils import epath
 from pydantic import BaseModel, ValidationError
 
-from train.config.schema import Config, nested_types
+from train.config.schema import Config
+from train.config.values import nested_types
 from train.errors import ConfigError
 
 # A wheel holds the shipped configurations inside this package; a checkout, beside it.

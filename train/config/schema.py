@@ -1,111 +1,30 @@
 """The configuration's schema. Its descriptions are the reference manual."""
 
-import re
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
+from train.config.values import (
+    NEEDS_NO_BRACKETS,
+    AllOrLayers,
+    Auto,
+    Budget,
+    Columns,
+    Count,
+    Dtype,
+    Duration,
+    Formats,
+    Interval,
+    Parts,
+    Positive,
+    Schedule,
+    Section,
+    Share,
+    Text,
+    Whole,
+    key,
+)
 from train.objectives import METHODS, Method
-
-Auto = Literal["auto"]
-Count = Annotated[int, Field(ge=1, lt=2**31, strict=True)]
-Whole = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
-Positive = Annotated[float, Field(gt=0, strict=True)]
-Share = Annotated[float, Field(ge=0, lt=1, strict=True)]
-Text = Annotated[str, Field(min_length=1)]
-Dtype = Literal["bfloat16", "float32"]
-Columns = dict[
-    Literal["messages", "tools", "system", "prompt", "response", "text", "chosen", "rejected", "label"], Text
-]
-Formats = dict[Literal["system", "prompt", "response", "text", "chosen", "rejected"], Text]
-
-
-def seconds(duration: str) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh])", duration)
-    if not match or not float(match[1]):
-        raise ValueError("a duration such as 30s, 10m or 2h")
-    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
-
-
-def _checked_duration(duration: str) -> str:
-    seconds(duration)
-    return duration
-
-
-def _checked_schedule(schedule: dict[int, int]) -> dict[int, int]:
-    if 0 not in schedule:
-        raise ValueError("a schedule that starts at update 0, such as {0: 8, 1000: 32}")
-    return dict(sorted(schedule.items()))
-
-
-def layer_ranges(given: Any) -> list[range]:
-    """From such as 3, `0-15` or `0-3, 28-31`. Layers count from 0, and a range includes its end."""
-    matches = [re.fullmatch(r"\s*(\d{1,6})(?:\s*[-–]\s*(\d{1,6}))?\s*", part) for part in str(given).split(",")]
-    ranges = [range(int(match[1]), int(match[2] or match[1]) + 1) for match in matches if match]
-    if len(ranges) < len(matches) or not all(ranges):
-        raise ValueError("layers from low to high, such as 3, 0-15 or '0-3,28-31'")
-    return ranges
-
-
-def _checked_layers(given: int | str) -> int | str:
-    layer_ranges(given)
-    return given
-
-
-def _as_list(given: Any) -> Any:
-    """The list needs no brackets, and a name may be in any letter case."""
-    parts = given if isinstance(given, list | tuple) else [] if given is None else [given]
-    split = (part.lower().split(",") if isinstance(part, str) else [part] for part in parts)
-    return [each.strip() if isinstance(each, str) else each for some in split for each in some]
-
-
-def _token_count(given: Any) -> Any:
-    match = re.fullmatch(r"(\d[\d_]{0,20}(?:\.\d{1,20})?(?:e\+?\d\d?)?) ?([kmbgt]?)", str(given).strip().lower())
-    if not match:
-        raise ValueError("a number of tokens such as 500M, 20B or 1.5T")
-    return round(float(match[1]) * 1000 ** {"": 0, "k": 1, "m": 2, "b": 3, "g": 3, "t": 4}[match[2]])
-
-
-def _joined(given: Any) -> Any:
-    return ",".join(map(str, given)) if isinstance(given, list | tuple | range) else given
-
-
-Freezable = Literal["embedding", "head", "norms", "router"]
-FREEZABLE = get_args(Freezable)
-Layers = Annotated[Whole | str, AfterValidator(_checked_layers)]
-Duration = Annotated[str, AfterValidator(_checked_duration)]
-Budget = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_token_count)]
-Interval = Count | Literal["epoch", "never"] | Duration
-Schedule = Annotated[dict[Annotated[int, Field(ge=0)], Count], AfterValidator(_checked_schedule)]
-
-
-def key(default: Any, description: str) -> Any:
-    return Field(default, description=description)
-
-
-def nested_types(annotation: Any) -> Iterator[Any]:
-    """The annotation, and every type and literal value inside it."""
-    yield annotation
-    for inner in get_args(annotation):
-        yield from nested_types(inner)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_typed(cls, given: Any) -> Any:
-        """An empty section has its defaults, and a choice may be in any letter case."""
-        if not isinstance(given, dict):
-            return {} if given is None else given
-
-        def spelled(name: Any, value: Any) -> Any:
-            choices = nested_types(cls.model_fields[name].annotation) if name in cls.model_fields else ()
-            return value.lower() if isinstance(value, str) and value.lower() in choices else value
-
-        return {name: spelled(name, value) for name, value in given.items()}
 
 
 class ModelConfig(Section):
@@ -118,7 +37,7 @@ class ModelConfig(Section):
     rounding: Literal["dithered", "nearest"] = key(
         "dithered", "Of trained weights to 16 bits, in computing and in exports. Nearest loses small updates."
     )
-    freeze: Annotated[list[Freezable | Layers], BeforeValidator(_as_list)] = key(
+    freeze: Parts = key(
         [],
         "Parts that are not trained: `embedding`, `head`, `norms`, `router`, or layers such as `0-15`, counted from 0.",
     )
@@ -258,9 +177,7 @@ class LoraConfig(Section):
         "all",
         "Some of query, key, value, output, gate, up, down and experts, or PEFT's name for any projection.",
     )
-    layers: Annotated[Literal["all"] | Layers, BeforeValidator(_joined)] = key(
-        "all", "Those that get adapters, such as `16-31`, counted from 0."
-    )
+    layers: AllOrLayers = key("all", "Those that get adapters, such as `16-31`, counted from 0.")
     dropout: Share = key(0.0, "On the adapters' inputs.")
     also_train: list[Text] = key([], "`embedding` or `head` to train it whole, or a token to train its rows of both.")
     quantize: Literal["nf4", "int8"] | None = key(None, "QLoRA: hold the frozen projections in 4 or 8 bits.")
@@ -281,11 +198,6 @@ class DpoConfig(Section):
         if self.loss != "simpo" and self.gamma != type(self).model_fields["gamma"].default:
             raise ValueError("loss: simpo, since gamma is set")
         return self
-
-
-def _as_names(given: Any) -> Any:
-    """The list needs no brackets."""
-    return [part.strip() for part in given.split(",")] if isinstance(given, str) else [] if given is None else given
 
 
 class KtoConfig(Section):
@@ -312,9 +224,7 @@ class RewardConfig(Section):
 
 
 class GrpoConfig(Section):
-    rewards: Annotated[list[Text | RewardConfig], BeforeValidator(_as_names)] = key(
-        [], "As `eval.scores`, or `{name, weight}`."
-    )
+    rewards: Annotated[list[Text | RewardConfig], NEEDS_NO_BRACKETS] = key([], "As `eval.scores`, or `{name, weight}`.")
     prompts: Count = key(16, "In an update.")
     group: Annotated[Count, Field(ge=2, le=4096)] = key(8, "Answers to each prompt.")
     max_new_tokens: Count = key(512, "In each answer, with any tools' replies.")
@@ -332,7 +242,7 @@ class MoeConfig(Section):
 
 
 class EvalConfig(Section):
-    scores: Annotated[list[Text], BeforeValidator(_as_names)] = key(
+    scores: Annotated[list[Text], NEEDS_NO_BRACKETS] = key(
         [], "Of `exact_match`, `json_match`, `number_match` and `tool_match`, or your own as `FILE.py:FUNCTION`."
     )
     prompts: Count = key(200, "Held-out prompts that are answered, greedily, when there are scores.")

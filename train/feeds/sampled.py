@@ -27,22 +27,32 @@ SEEDS_OF_A_RUN = 2**32
 
 
 @dataclass(frozen=True)
-class OwnAnswers:
+class Explorer:
+    """Samples the answers that are learned from, as opposed to the greedy ones that are scored."""
+
     config: Config
     rollouts: Rollouts
     answerer: Answerer
-    prompts: Questions | None  # to train on, in the order of `rows`, which hold one each
-    rows: Rows | None
-    ends: np.ndarray
     held_out_prompts: list[Question]
 
     def sample(self, questions: Sequence[Question], step: int, model: Evaluator, tick: Tick) -> list[Reply]:
         seed, limit = self.config.seed * SEEDS_OF_A_RUN + step, self.config.sampling.max_new_tokens
         return self.rollouts.answer(self.answerer, model.weights, questions, limit, tick, seed)
 
+    def held_out(self, model: Evaluator, tick: Tick) -> Generator[Any, None, None]:
+        """The draws are the same at every evaluation."""
+        replies = self.sample(self.held_out_prompts, 0, model, tick)
+        yield Packed([reply.tokens for reply in replies], model.step, 0).batch()
+
+
+@dataclass(frozen=True)
+class OwnAnswers(Explorer):
+    prompts: Questions  # to train on, in the order of `rows`, which hold one each
+    rows: Rows
+    ends: np.ndarray
+
     def by_step(self, done: int, learner: Evaluator, tick: Tick) -> Generator[tuple[int, list[Reply]], None, None]:
         """The answers to one prompt follow each other."""
-        assert self.prompts and self.rows
         for step in range(done + 1, len(self.ends)):
             asked = (self.prompts[self.rows.members(row)[0]] for row in range(self.ends[step - 1], self.ends[step]))
             yield step, self.sample([each for each in asked for _ in range(self.config.group)], step, learner, tick)
@@ -53,10 +63,6 @@ class OwnAnswers:
     def updates(self, done: int, learner: Evaluator, tick: Tick) -> Generator[Update, None, None]:
         for step, replies in self.by_step(done, learner, tick):
             yield Update(self.packed(replies, step, learner).batch(), _answer_metrics(replies))
-
-    def held_out(self, model: Evaluator, tick: Tick) -> Generator[Any, None, None]:
-        """The draws are the same at every evaluation."""
-        yield self.packed(self.sample(self.held_out_prompts, 0, model, tick), 1, model).batch()
 
 
 def _answer_metrics(replies: Sequence[Reply]) -> dict[str, float]:

@@ -9,7 +9,8 @@ from model.architecture import Architecture
 from model.formats.peft import TABLE_MODULES, modules_for, open_adapter, plain_module, short_name
 from model.lora import PROJECTIONS, TABLES, Adapter
 from model.specs import plain_name
-from train.config.schema import FREEZABLE, Config, layer_ranges
+from train.config.schema import Config
+from train.config.values import FREEZABLE, layer_ranges
 from train.errors import ConfigError
 from train.inputs.teacher import teacher_workload
 from train.workload import Workload

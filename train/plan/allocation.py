@@ -10,7 +10,8 @@ import jax
 
 from model.attention import kernel_problem
 from model.grouped import grouped_problem, grouping
-from train.config.schema import ParallelConfig, RunConfig, seconds
+from train.config.schema import ParallelConfig, RunConfig
+from train.config.values import seconds
 from train.console import working
 from train.errors import ConfigError
 from train.hosts import process, watchdog

@@ -11,7 +11,7 @@ from jax.experimental import topologies
 from pydantic import Field, model_validator
 
 from train.config.load import read_settings, validated
-from train.config.schema import Count, Positive, Section, Text
+from train.config.values import Count, Positive, Section, Text
 from train.errors import ConfigError
 from train.hosts.machine import CUDA_EXTRAS, GPU_MEMORY_SHARE, installed_cuda_extra
 from train.plan.chips import ASSUMED_HOST_GBS, CHIPS, GIB, Chip, Gpu
