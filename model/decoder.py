@@ -155,7 +155,8 @@ class Decoder(nnx.Module):
 
         def run_layer(kind: LayerKind, carry: Any, gathered: Weights, layer: Array, shared: Any) -> tuple[Array, Any]:
             (x_BSD, cache), (positions_BL, rotations, recalled, dropout_keys_B) = carry, shared
-            dropout = None if dropout_keys_B is None else Dropout.of_stretch(dropout_keys_B, positions_BL.shape[1])
+            start = jax.lax.axis_index(RULES["stretch"]) * positions_BL.shape[1]
+            dropout = None if dropout_keys_B is None else Dropout(dropout_keys_B, start)
             cos_sin = rotations.get(kind.mixer) if kind.rotates else None
             context = Context(layer, kind, execution, positions_BL, cos_sin, memory(*recalled), dropout, gathered)
             return skeleton.fill(gathered)["layers"](checkpoint_name(x_BSD, "layer_input"), cache, context)

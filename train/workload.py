@@ -39,6 +39,10 @@ class Workload:
     matmul_dtype: str | None = None  # of the layers' projections in training
 
     @property
+    def precision(self) -> str:
+        return self.dtype + (f", with matmuls in {self.matmul_dtype}" if self.matmul_dtype else "")
+
+    @property
     def models(self) -> "tuple[Workload, ...]":
         return (self, self.teacher) if self.teacher else (self,)
 

@@ -14,6 +14,7 @@ from jax import Array
 
 from model import platforms
 from model.attention import blockwise, dense, flash, splash
+from model.kernel_checks import disagreement
 
 KERNELS = {
     "reference": dense.reference,
@@ -76,14 +77,7 @@ def kernel_problem(
         ]
 
     inputs = (segments_BL.astype(np.int32), d_out, q, k, v, *[2 + random.standard_normal(heads, "f")] * has_sinks)
-    try:
-        found = jax.device_get(results(kernel, *inputs))
-    except (RuntimeError, ValueError, TypeError) as error:  # an older card, or a size that it lacks
-        return f"cannot run here ({str(error).partition(chr(10))[0][:200]})"
     expected = jax.device_get(results("reference", *inputs))
     names = ("output", *(f"{name} gradient" for name in ("query", "key", "value", "sink")))
-    for name, a, b in zip(names, found, expected, strict=False):
-        # bfloat16 rounding gives about 0.005; a wrong mask gives over 0.3.
-        if not (error_share := np.linalg.norm(a - b) / np.linalg.norm(b)) < 0.03:
-            return f"differs from the reference by {error_share:.0%} in its {name}"
-    return None
+    # bfloat16 rounding gives about 0.005; a wrong mask gives over 0.3.
+    return disagreement(lambda: results(kernel, *inputs), expected, names, tolerance=0.03)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from model.grouped import looped, megablox, triton
+from model.kernel_checks import disagreement
 
 KERNELS: dict[str, Any] = {"looped": looped, "megablox": megablox, "triton": triton}
 # The attention kernel decides, since both then need the same of a chip. Beside any other, the matmul is `looped`.
@@ -73,12 +74,5 @@ def grouped_problem(how: Grouping, inputs: int, outputs: int, dtype: Any) -> str
         out, pull = jax.vjp(lambda x, weight: grouped_project(how, x, weight, sizes), x.astype(dtype), weight)
         return [each.astype(jnp.float32) for each in (out, *pull(d.astype(dtype)))]
 
-    try:
-        found = jax.device_get(results(x_MI, weight_EOI, d_MO, sizes_E))
-    except (RuntimeError, ValueError, TypeError) as error:
-        return f"cannot run here ({str(error).partition(chr(10))[0][:200]})"
-    for name, a, b in zip(("output", "input gradient", "weight gradient"), found, expected, strict=True):
-        error_share = np.linalg.norm(a - b) / np.linalg.norm(b)
-        if not error_share < (1e-4 if np.dtype(dtype) == np.float32 else 0.01):
-            return f"differs from the reference by {error_share:.2%} in its {name}"
-    return None
+    names, tolerance = ("output", "input gradient", "weight gradient"), 1e-4 if np.dtype(dtype) == np.float32 else 0.01
+    return disagreement(lambda: results(x_MI, weight_EOI, d_MO, sizes_E), expected, names, tolerance)

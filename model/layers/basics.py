@@ -18,6 +18,7 @@ from model import platforms
 from model.architecture import Architecture
 from model.execution import Execution
 from model.lora import Adapter, first_factor
+from model.ops.dropout import kept
 from model.ops.eight_bit import EightBit, project_in_eight_bits
 from model.ops.matmul import project
 from model.ops.quantize import expand
@@ -49,11 +50,6 @@ class Dropout(NamedTuple):
 
     keys_B: Array  # one for each row
     start: Array  # where in their row the tokens at hand begin
-    row_length: int  # or more, which changes no token's mask
-
-    @classmethod
-    def of_stretch(cls, keys_B: Array, length: int) -> "Dropout":
-        return cls(keys_B, lax.axis_index(RULES["stretch"]) * length, lax.axis_size(RULES["stretch"]) * length)
 
 
 class Context(NamedTuple):
@@ -118,15 +114,15 @@ class Linear(nnx.Module):
         if (dropout := context.dropout) is None or not self.lora_dropout:
             return x_BLI
         axes, kept_share = RULES["heads"] if self.row_parallel else (), 1 - self.lora_dropout
-        owner = self.first_factor.removesuffix("_lora_a")
+        owner, width = self.first_factor.removesuffix("_lora_a"), x_BLI.shape[2] * lax.axis_size(axes)
+        tokens_L, features_I = dropout.start + jnp.arange(x_BLI.shape[1]), own_part(jnp.arange(width), axes)
 
         def mask(key: Array) -> Array:
             key = jax.random.fold_in(key, context.layer * DROPOUT_STRIDE + DROPOUT_STREAMS.get(owner, 0))
             key = key if owner in DROPOUT_STREAMS else jax.random.fold_in(key, zlib.crc32(owner.encode()))
-            return jax.random.bernoulli(key, kept_share, (dropout.row_length, x_BLI.shape[2] * lax.axis_size(axes)))
+            return kept(key, kept_share, tokens_L, features_I, width)
 
-        kept_BLI = lax.dynamic_slice_in_dim(jax.vmap(mask)(dropout.keys_B), dropout.start, x_BLI.shape[1], axis=1)
-        return jnp.where(own_part(kept_BLI, axes, axis=2), x_BLI / kept_share, 0)
+        return jnp.where(jax.vmap(mask)(dropout.keys_B), x_BLI / kept_share, 0)
 
     def add_bias(self, y: Array) -> Array:
         return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)

@@ -42,8 +42,7 @@ class GatedMLP(nnx.Module):
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def one_piece(given: tuple[Array, Array]) -> Array:
             (start, x_BTD), dropout = given, context.dropout
-            dropout = dropout and Dropout(dropout.keys_B, dropout.start + start, dropout.row_length + padding)
-            here = context._replace(dropout=dropout)
+            here = context._replace(dropout=dropout and Dropout(dropout.keys_B, dropout.start + start))
             return self.down.product(self._hidden(x_BTD, here), here)
 
         def all_pieces() -> Array:

@@ -30,10 +30,10 @@ CASES = [
     *slow(
         ("qwen3.5", "sft", MUON | SCORES, {"context": 2, "fsdp": 4}, "all"),
         ("qwen3.5 moe", "grpo", {"moe.balance": 0.1}, {"expert": 4, "tensor": 2}, "optimizer"),
-        ("gemma4 small", "distill", QLORA, {"context": 4, "data": 2}, "activations"),
-        ("gpt-oss", "dpo", QLORA | MUON, {"context": 2, "tensor": 2, "expert": 2}, "none"),
+        ("gemma4 small", "distill", QLORA, {"context": 2, "data": 4}, "activations"),
+        ("gpt-oss", "dpo", QLORA | MUON, {"context": 4, "expert": 2}, "none"),
         ("gemma3", "kto", ADAFACTOR | {"model.freeze": "0"}, {"context": 8}, "optimizer"),
-        ("phi3", "grpo", QLORA | {"grpo.iterations": 2}, {"context": 2, "tensor": 2, "data": 2}, "all"),
+        ("phi3", "grpo", LORA | {"grpo.iterations": 2}, {"context": 2, "tensor": 2, "data": 2}, "all"),
         ("mixtral", "distill", MUON | {"moe.balance": 0.1}, {"expert": 2, "fsdp": 4}, "optimizer"),
     ),
 ]

@@ -19,6 +19,7 @@ from tests.train.test_long_rows import ROWS, SMALL, mesh
 from tests.train.test_plan import estimated
 from train import api
 from train.errors import ConfigError, Interrupted
+from train.plan.targets import named_hardware
 
 
 def rounded_by_torch(dtype, x):
@@ -107,6 +108,13 @@ def test_a_chip_that_lacks_it_is_refused(target, dtype, advice):
 def test_the_estimate_knows_the_rate(target, dtype):
     plain, fast = (estimated(target, **{"model.matmul_dtype": each})[1].chosen.estimate for each in (None, dtype))
     assert 1.1 < plain.seconds / fast.seconds < 1.5  # two of a projection's three matmuls take half the time
+
+
+def test_a_described_card_has_its_generations_rates_unless_it_states_them(tmp_path):
+    card = "name: mine\ntflops: 100\nmemory_gib: 48\nmemory_gbs: 900\ncompute_capability: 8.9\nint8_tops: 350"
+    (file := tmp_path / "card.yaml").write_text(card)
+    chip = named_hardware(str(file)).chip
+    assert (chip.eight_bit_flops("float8"), chip.eight_bit_flops("int8")) == (200e12, 350e12)
 
 
 @pytest.mark.parametrize("objective", ["dpo", "kto", "grpo"])

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import subprocess
@@ -17,6 +18,7 @@ from train import api
 from train.answers.answerer import Answerer
 from train.config.load import SHIPPED, load_config
 from train.config.schema import ParallelConfig
+from train.config.updates import rows_from_data
 from train.inputs.prepare import stated_architecture
 from train.inputs.trained_parts import stated_adapter, workload_for
 from train.plan import flags, planner
@@ -60,6 +62,19 @@ def test_what_the_user_sets_is_kept():
 def test_rows_are_cut_only_when_they_are_long(target, length, is_cut):
     plan = estimated(target, rows_per_chip=1, **{"batch.length": length})[1]
     assert plan.fits and (plan.chosen.layout.mesh.context > 1) == is_cut
+
+
+def test_long_rows_that_train_can_be_evaluated():
+    workload, trained = estimated("v6e-1", "llama3_8b_lora.yaml", 1, **{"batch.length": 49152})
+    frozen, parallel = dataclasses.replace(workload, trains=False), ParallelConfig(remat="none", offload="none")
+    assert trained.fits and make_plan(frozen, parallel, trained.hardware, 1, None).fits
+
+
+@pytest.mark.parametrize(
+    ("length", "devices", "rows"), [(8192, 256, 256), (40000, 8, 8), (131072, 8, 2), (524288, 32, 2), (2**20, 4, 1)]
+)
+def test_an_unstated_update_needs_no_long_row_for_each_device(length, devices, rows):
+    assert rows_from_data(100, length, devices) == rows
 
 
 def test_spare_memory_is_spent_on_speed():

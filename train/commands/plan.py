@@ -77,7 +77,7 @@ def plan_for(config: Config, target: str | None) -> Forecast:
     stored, architecture = _model(config)
     workload = workload_for(config, architecture, stated_adapter(config, architecture), hardware.chip.fastest_dtype)
     workload = dataclasses.replace(workload, stored_dtype=stored.dtype) if stored else workload
-    warn_of_limits(workload, hardware)
+    warn_of_limits(workload, config.parallel, hardware)
     updates = known_updates(config, hardware.chips)
     unstated = max(1, ASSUMED_TOKENS_PER_CHIP // workload.length) * hardware.chips
     size = stated_rows(config.batch, hardware.chips) or (unstated if isinstance(updates, str) else updates.usual_rows)
@@ -169,8 +169,7 @@ def _explanation(config: Config, forecast: Forecast) -> list[str]:
     lines = [
         f"{'Fits' if forecast.fits else 'Does not fit'} on {plan.hardware.name}: {facts['memory_gib']:.1f} of "
         f"{facts['limit_gib']:.1f} GiB a chip, {method}. {MARGIN:.0%} is kept free.",
-        f"Model: {facts['parameters']:,} parameters{active} in {workload.dtype}"
-        + f", with matmuls in {workload.matmul_dtype}" * bool(workload.matmul_dtype),
+        f"Model: {facts['parameters']:,} parameters{active} in {workload.precision}",
         f"Update: {rows:,} rows of {workload.length:,} tokens{assumed}",
         f"Layout: {layout}; {facts['micro_tokens_per_chip']:,} tokens a chip at once",
         "Memory, estimated:",

@@ -42,8 +42,9 @@ def frozen_model(
         architecture, dtype = dataclasses.replace(stored.architecture, vocab_size=vocab_size), stored_dtype(stored)
         grown = FreshTokens(stored.read, stored.architecture, (), config.seed)
         read, seeds = Adapted(grown.read, architecture, adapter, config.seed, earlier).read, dict(stored.dither_seeds)
-    unfrozen = config.replace({"model.freeze": []})  # a reference may have fewer layers than those named
-    workload = workload_for(unfrozen, architecture, adapter, allocation.hardware.chip.fastest_dtype)
+    # These bear only on training, and a reference may have fewer layers than those named.
+    plain = config.replace({"model.freeze": [], "model.matmul_dtype": None})
+    workload = workload_for(plain, architecture, adapter, allocation.hardware.chip.fastest_dtype)
     workload = dataclasses.replace(workload, evaluates=True, trains=False, holds_reference=False, stored_dtype=dtype)
     plan = allocation.plan(workload, config.parallel.model_copy(update={"remat": "none", "offload": "none"}), rows)
     assert plan.step

@@ -11,6 +11,7 @@ from train.errors import ConfigError
 
 AIMED_UPDATES_PER_EPOCH = 200
 FEWEST_TOKENS, MOST_TOKENS = 2048, 2**20  # in an update whose size is not set
+LONG_ROW_TOKENS = 32768  # enough work for one device
 FEW_UPDATES, MOST_UPDATES = 20, 10**7
 MOST_ROWS = 2**31 - 1  # a row's number is an int32 on the devices
 WSD_DECAY_SHARE = 0.2
@@ -31,10 +32,12 @@ def stated_rows(batch: BatchConfig, devices: int) -> int | dict[int, int] | None
 
 
 def rows_from_data(rows_per_epoch: int, tokens_per_row: float, devices: int) -> int:
+    """Every device gets an equal share: a whole number of rows, or of stretches where rows are long."""
+    at_once = max(1, devices // 2 ** max(0, int(math.log2(tokens_per_row / LONG_ROW_TOKENS))))
     rows = np.clip(
         rows_per_epoch / AIMED_UPDATES_PER_EPOCH, FEWEST_TOKENS / tokens_per_row, MOST_TOKENS / tokens_per_row
     )
-    return max(1, round(rows / devices)) * devices
+    return max(1, round(rows / at_once)) * at_once
 
 
 class Updates:

@@ -93,8 +93,7 @@ def summary(
     if inputs.architecture.tied_head and len({"embedding", "head"} & set(config.model.freeze)) == 1:
         warnings.append("This model's head is its embedding, so model.freeze freezes both.")
     return [
-        f"Model: {model}, computing in {config.model.compute_dtype}"
-        + f", with matmuls in {workload.matmul_dtype}" * bool(workload.matmul_dtype),
+        f"Model: {model}, computing in {workload.precision}",
         f"Devices: {hardware.name}" + (f" on {hosts} hosts" if hosts > 1 else ""),
         *(f"Data: {line}" for line in inputs.corpus.summary()),
         f"Run: {counted(updates.steps, 'step')} of {size}; epochs: {epochs:.3g}",

@@ -72,7 +72,7 @@ class Allocation:
         """The compiled programs of the fastest layout that fits."""
         if self.hardware.chip.platform == "cpu" and parallel.offload not in ("auto", "none"):
             log.warning("parallel.offload saves nothing on a CPU, whose memory is the host's.")
-        warn_of_limits(workload, self.hardware)
+        warn_of_limits(workload, parallel, self.hardware)
         plan = make_plan(workload, self.with_checked_attention(workload, parallel), self.hardware, rows, jax.devices())
         if not plan.fits:
             raise ConfigError(refusal(workload, parallel, plan))
@@ -89,7 +89,7 @@ def start_allocation(stall_timeout: str = RunConfig().stall_timeout) -> Allocati
     return Allocation(dataclasses.replace(hardware, chip=chip), Cluster(), seconds(stall_timeout))
 
 
-def warn_of_limits(workload: Workload, hardware: Hardware) -> None:
+def warn_of_limits(workload: Workload, parallel: ParallelConfig, hardware: Hardware) -> None:
     if workload.dtype == "bfloat16" and hardware.chip.gpu and not hardware.chip.has_tensor_cores:
         log.warning(
             "%s has no bfloat16 arithmetic, so it is emulated, and no faster than float32. "
@@ -100,5 +100,5 @@ def warn_of_limits(workload: Workload, hardware: Hardware) -> None:
         log.warning("A CPU emulates model.matmul_dtype: it shows the effect on learning, and is slower.")
     if workload.matmul_dtype and workload.architecture.mixture:
         log.warning("model.matmul_dtype leaves the routed experts in %s.", workload.dtype)
-    if problem := why_rows_are_split_no_further(workload, hardware):
+    if problem := why_rows_are_split_no_further(workload, parallel, hardware):
         log.warning("Some sizes of parallel.mesh.context are left out of the plan, since %s.", problem)

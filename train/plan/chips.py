@@ -70,10 +70,11 @@ def cpu_dtype() -> str:
 
 
 def with_eight_bit_rates(chip: Chip) -> Chip:
-    """A GPU's follow from its generation. GeForce cards halve their speed for float32 sums, which int8 lacks."""
+    """Unstated, they follow a GPU's generation. GeForce cards halve their speed for float32 sums, which int8 lacks."""
     has_float8 = chip.gpu is not None and chip.gpu.capability >= (8, 9)
     int8_tops = (4 if chip.name.startswith("rtx") else 2) * chip.tflops * chip.has_tensor_cores
-    return replace(chip, float8_tflops=2 * chip.tflops * has_float8, int8_tops=int8_tops)
+    float8_tflops = chip.float8_tflops or 2 * chip.tflops * has_float8
+    return replace(chip, float8_tflops=float8_tflops, int8_tops=chip.int8_tops or int8_tops)
 
 
 def _gpu(name: str, tflops: float, card_gib: float, *others: float, gpu: Gpu, **more: int) -> Chip:

@@ -83,7 +83,7 @@ def _check_matmul_dtype(workload: Workload, chip: Chip) -> None:
         others = [f"{name} or " for name in FORMATS if chip.eight_bit_flops(name)]
         raise ConfigError(
             f"model.matmul_dtype is {workload.matmul_dtype}, in which {chip.name} has no faster matmul. "
-            f"Set it to {''.join(others)}null."
+            f"Set it to {''.join(others)}null. A run that has started keeps it, so give a new output."
         )
 
 

@@ -69,14 +69,18 @@ def _useful_contexts(workload: Workload, hardware: Hardware) -> list[int]:
     return [size for size in _divisors(hardware.chips) if size == 1 or workload.length >= size * SHORTEST_STRETCH]
 
 
-def why_rows_are_split_no_further(workload: Workload, hardware: Hardware) -> str | None:
+def why_rows_are_split_no_further(workload: Workload, parallel: ParallelConfig, hardware: Hardware) -> str | None:
+    if parallel.mesh != "auto" and parallel.mesh.context != "auto":
+        return None
     shapes = (MeshShape(context=size) for size in _useful_contexts(workload, hardware))
     return next(filter(None, (_mesh_problem(workload, shape) for shape in shapes)), None)
 
 
 def _mesh_problem(workload: Workload, shape: MeshShape) -> str | None:
-    problems = (mesh_problem(each.architecture, each.specs, shape, each.length) for each in workload.models)
-    return next(filter(None, problems), None)
+    for each in workload.models:
+        if problem := mesh_problem(each.architecture, each.specs, shape, each.length):
+            return problem if each is workload else f"in the teacher, {problem}"
+    return None
 
 
 def _meshes(workload: Workload, wanted: MeshConfig, hardware: Hardware) -> list[MeshShape]:
@@ -102,9 +106,9 @@ def _micro_rows(shard_rows: int, most: int) -> list[int]:
 
 
 def _mlp_pieces(workload: Workload, mesh: MeshShape, remat: str) -> int:
-    """Pieces cost next to nothing where the MLP is computed again anyway."""
+    """Pieces cost next to nothing where the MLP is computed again anyway, or has no backward pass."""
     # 8-bit scales would put collectives in the loop over the pieces, which `model.sharding` forbids there.
-    if "gate" in REMAT_POLICIES[remat] or (workload.matmul_dtype and mesh.tensor > 1):
+    if (workload.trains and "gate" in REMAT_POLICIES[remat]) or (workload.matmul_dtype and mesh.tensor > 1):
         return 1
     return max(1, workload.length // mesh.token_shards // MLP_PIECE)
 

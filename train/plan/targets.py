@@ -14,7 +14,7 @@ from train.config.load import read_settings, validated
 from train.config.values import Count, Positive, Section, Text
 from train.errors import ConfigError
 from train.hosts.machine import CUDA_EXTRAS, GPU_MEMORY_SHARE, installed_cuda_extra
-from train.plan.chips import ASSUMED_HOST_GBS, CHIPS, GIB, Chip, Gpu
+from train.plan.chips import ASSUMED_HOST_GBS, CHIPS, GIB, Chip, Gpu, with_eight_bit_rates
 from train.plan.hardware import MEGACORE, Hardware, sizes
 
 # Compute capability -> KiB of shared memory and threads on a multiprocessor, and a card that has it. From 0.11 on, JAX
@@ -69,7 +69,7 @@ def _described_hardware(file: str) -> Hardware:
         gpu = Gpu(divmod(round(10 * given.compute_capability), 10), given.multiprocessors, clock_ghz=1.7, l2_mib=32)
         chip = dataclasses.replace(chip, gpu=gpu, memory_gib=chip.memory_gib * GPU_MEMORY_SHARE)
     group = min(given.chips, given.chips_per_host)
-    return Hardware(chip, group, given.chips // group)
+    return Hardware(with_eight_bit_rates(chip), group, given.chips // group)
 
 
 def named_hardware(target: str) -> Hardware:
