@@ -69,6 +69,8 @@ def is_passing(error: BaseException) -> bool:
     return any(
         (gcsfs and gcsfs.retry.is_retriable(each))
         or (isinstance(each, ValueError) and re.match(_PASSING_STATUS, str(each)))
+        # orbax asks epath's `is_dir` about a folder that it has just made, and that answers False when a bucket fails.
+        or (isinstance(each, NotADirectoryError) and "gs://" in str(each))
         for each in causes(error)
     )
 

@@ -166,14 +166,27 @@ def test_a_failing_bucket_costs_nothing(resumption):
 
 
 @pytest.mark.slow
-def test_each_request_to_a_bucket_may_fail_in_turn(resumption):
-    """Neither library retries a 403, and three in a row get past gcsfs's other ways to ask."""
-    stride, _, start = os.environ.get("PODTUNE_FAULT_STRIDE", "1").partition("+")
+def test_requests_to_a_bucket_may_fail_in_turn(resumption):
+    """Neither library retries a 403, and three in a row get past gcsfs's other ways to ask.
+
+    There are about 950 requests, at 15 s each. PODTUNE_FAULT_STRIDE=1 fails every one, and 50+3 each 50th from the 3rd.
+    """
+    stride, _, start = os.environ.get("PODTUNE_FAULT_STRIDE", "100").partition("+")
     endings = [
         resumption.check(403, first, 3) for first in range(len(resumption.requests))[int(start or 0) :: int(stride)]
     ]
     print({ending: endings.count(ending) for ending in set(endings)}, "of", len(resumption.requests))
     assert 75 in endings
+
+
+@pytest.mark.slow
+def test_a_bucket_that_hides_a_checkpoints_folder_from_orbax_is_tried_again(
+    config, bucket, tmp_path, monkeypatch, command
+):
+    is_dir = type(epath.Path(bucket)).is_dir
+    monkeypatch.setattr(type(epath.Path(bucket)), "is_dir", lambda path: path.name != "1" and is_dir(path))
+    file = write_config(tmp_path / "config.yaml", config | {"output": bucket})
+    assert "Path is not a directory" in command("--config", file, "run.steps=1", status=75).err
 
 
 def failing(number):
