@@ -69,7 +69,8 @@ def test_long_rows_fit_with_nothing_else_set(target, length):
 
 
 def test_two_of_each_projections_three_matmuls_are_cublas_float8_ones(tmp_path):
-    layout = ["parallel.mesh={fsdp: 8}", "parallel.micro_rows=16"]  # XLA would merge the matmuls of a single row
+    # With a single row, XLA would merge some of the matmuls.
+    layout = ["parallel.mesh={fsdp: 8}", "parallel.micro_rows=16", "parallel.remat=none"]
     _, text = dumped(tmp_path, "h100-8", TWO_LAYERS[0], *layout, "model.matmul_dtype=float8")
     assert len(calls(text, "__cublas$lt$matmul$f8")) == 2 * 7 * 2
 
