@@ -9,7 +9,7 @@ import json
 import sys
 import threading
 
-from gcp_storage_emulator import server
+from gcp_storage_emulator import server, storage
 
 end_headers = server.RequestHandler.end_headers
 handle, seen, order = server.Router.handle, [], {"status": 0, "failing": range(0)}
@@ -44,6 +44,8 @@ def handle_or_fail(router, method):
 
 if __name__ == "__main__":
     server.Router.handle = handle_or_fail
+    # It would write out the metadata of every object that it ever held at each change, to be read at a restart.
+    storage.Storage._write_config_to_file = lambda _: None
     server.server.HTTPServer.request_queue_size = 128  # or parallel requests would wait a second to be sent again
     with server.create_server("127.0.0.1", int(sys.argv[1]), in_memory=True, default_bucket="podtune"):
         threading.Event().wait()
