@@ -57,9 +57,8 @@ def shared():
     return Path(folder).resolve()
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def storage_emulator(tmp_path_factory):
-    """Each test has its own, since it grows slower with every object that it has held."""
     server = subprocess.Popen(
         [sys.executable, Path(__file__).with_name("emulator.py"), str(EMULATOR_PORT)],
         cwd=tmp_path_factory.mktemp("emulator"),
