@@ -101,12 +101,11 @@ def _head_padding(workload: Workload, layout: Layout) -> float:
     return max(1, head_share(architecture, mesh).heads * mesh.token_shards / architecture.heads)
 
 
-def _eight_bit_saving(workload: Workload, layout: Layout, chip: Chip) -> float:
+def _eight_bit_saving(workload: Workload, recomputed: float, chip: Chip) -> float:
     """The FLOPs of a token that 8 bits take off the time. Experts and weights' gradients stay as they are."""
     if not (workload.matmul_dtype and (rate := chip.eight_bit_flops(workload.matmul_dtype))):
         return 0
-    whole, kept = layer_costs(workload.architecture)[1], REMAT_POLICIES[layout.remat]
-    recomputed = sum(whole.parameters[name] for name in PROJECTIONS if whole.widths[name] and name not in kept)
+    whole = layer_costs(workload.architecture)[1]
     passes = 1 + _backward_layers(workload) * (1 + recomputed / whole.parameters.total())
     return 2 * whole.dense_weights * passes * (1 - chip.flops(workload.dtype) / rate)
 
@@ -236,7 +235,7 @@ def _seconds(workload: Workload, layout: Layout, sizes: _Sizes, hardware: Hardwa
     recomputed = sum(parameters[name] for name in PROJECTIONS if widths[name] and name not in kept)
     matmuls = _matmul_flops(workload, 2 if workload.objective is next_token_loss else 3) + 2 * recomputed * backward
     matmuls += 2 * workload.teacher.architecture.active_parameters if workload.teacher else 0
-    matmuls -= _eight_bit_saving(workload, layout, chip)
+    matmuls -= _eight_bit_saving(workload, recomputed, chip)
     attention_passes = 1 + (ATTENTION_PASSES - 1 + ("context" not in kept)) * backward
     attention = mixing_flops(architecture, workload.length) * attention_passes * _head_padding(workload, layout)
     arithmetic = (
