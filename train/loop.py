@@ -88,7 +88,7 @@ class Loop:
             )
             opened.callback(bar.close)
             opened.enter_context(self.allocation.cluster.deferring_signals())
-            watchdog = opened.enter_context(watching(self.allocation.stall_seconds, "training or saving"))
+            watchdog = opened.enter_context(watching(self.allocation.stall_seconds, "training"))
             batches = opened.enter_context(
                 contextlib.closing(self.feed.updates(progress.step, self.learner, watchdog.progress))
             )
@@ -97,7 +97,7 @@ class Loop:
                 raise Interrupted(f"Interrupted. {RESUME}")
             if not self.progress.best.has_waited(run.config.eval.patience):
                 self._take_updates(batches, progress.step, bar, watchdog, opened.enter_context(contextlib.ExitStack()))
-            self.checkpoints.wait()
+            self._wait_for_save()
         self.allocation.cluster.stop_if_signalled()
         if self.metrics and run.config.objective != "grpo":  # whose loss says nothing of the model
             warn_if_worse(parse_metrics(bytes(self.metrics.content)))
@@ -167,9 +167,8 @@ class Loop:
             if (save and not non_finite) or signalled or is_last or self.progress.best.step == step:
                 self._save(step, owes_evaluation)
                 saving.restart()
-                watchdog.progress()
             if signalled:
-                self.checkpoints.wait()
+                self._wait_for_save()
                 raise Interrupted(f"Interrupted: update {step} is saved. {RESUME}")
             if is_last:
                 break
@@ -180,7 +179,7 @@ class Loop:
         if non_finite == 1 and not has_learned:
             refuse_non_finite(self.learner.weights)
         if non_finite == MOST_NON_FINITE_IN_A_ROW or (step == self.run.updates.steps and not has_learned):
-            self.checkpoints.wait()
+            self._wait_for_save()
             kept = f"Checkpoint {self.saved_step} is intact" if self.saved_step else "Nothing was saved"
             raise TrainingError(
                 f"Stopped at update {step}: {non_finite} in a row were not finite. {kept}. "
@@ -235,10 +234,16 @@ class Loop:
         progress.version = VERSION
         lines = bytes(self.metrics.content) if self.metrics else b""
         progress.metrics_bytes, progress.metrics_checksum = len(lines), zlib.crc32(lines)
-        self.checkpoints.save(self.learner.masters, progress, self.model_files, lines)
-        self.saved_step = step
-        if self.metrics:
-            self.metrics.upload()
+        with self.allocation.stage("saving", is_shown=False):
+            self.checkpoints.save(self.learner.masters, progress, self.model_files, lines)
+            self.saved_step = step
+            if self.metrics:
+                self.metrics.upload()
+
+    def _wait_for_save(self) -> None:
+        """A save may take far longer than an update, so it is judged by the bytes that it moves."""
+        with self.allocation.stage("saving", is_shown=False):
+            self.checkpoints.wait()
 
 
 def _added(iterations: list[dict[str, Any]]) -> dict[str, Any]:

@@ -106,7 +106,8 @@ def test_slurm_tasks_share_the_gpus_and_the_memory_of_their_node(seen, taken, tm
         for task in tasks:
             task.kill()
     half = min(memory_limits().values()) / 2**31
-    assert found == [[gpus, pytest.approx(half), str(max(1, int(half)))] for gpus in taken]
+    pinned = max(1, int(0.9 * half / len(taken[0].split(","))))  # XLA applies the limit to each GPU
+    assert found == [[gpus, pytest.approx(half), str(pinned)] for gpus in taken]
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ from train.inputs.starting_model import StartingModel, stored_dtype
 from train.learner import Evaluator, Learner, frozen_weights, starting_masters, teacher_weights
 from train.loop import Loop
 from train.output.best import Best
-from train.output.checkpoint import SAVE_TIMEOUT_SECONDS, Checkpoints, Progress, checksums
+from train.output.checkpoint import Checkpoints, Progress, checksums
 from train.output.held_out import write_held_out
 from train.output.lock import STALE_SECONDS, locked_on_all_hosts
 from train.output.metrics import read_metrics
@@ -56,6 +56,8 @@ from train.step import Arrays, Step
 from train.workload import Workload
 
 log = logging.getLogger(__name__)
+
+MOVE_SECONDS = 3600  # that a bucket may take to move checkpoints
 
 
 def train(given: Config, custom: Custom) -> None:
@@ -300,7 +302,7 @@ def _begin(run: Run, progress: Progress, allocation: Allocation) -> Run:
     changes = {"rolled_back_to": None if resume == "auto" else resume, "exported": None, "curves_id": curves_id}
     record = run.record.model_copy(update=changes)
     # A bucket moves a checkpoint by copying it, which takes time but no work on any host.
-    with allocation.stage("setting later checkpoints aside", grace_seconds=SAVE_TIMEOUT_SECONDS):
+    with allocation.stage("setting later checkpoints aside", grace_seconds=MOVE_SECONDS):
         with cluster.together():
             if cluster.is_first:
                 clear_after(run.output / "checkpoints", progress.step, "rolled_back" if run.rolls_back else "damaged")

@@ -65,9 +65,12 @@ def exchange(value: Any) -> list[Any]:
     """Every process's value, by rank, however long the slowest takes. It works before the devices have started."""
     if not has_peers():
         return [value]
-    name = f"podtune/{next(_exchanges)}"
+    number = next(_exchanges)
+    name = f"podtune/{number}"
     store().key_value_set(f"{name}/{rank()}", json.dumps(value))
     store().wait_at_barrier(name, _DAY_MS)
+    if number:  # every process has come this far, so all have read the exchange before
+        store().key_value_delete(f"podtune/{number - 1}/{rank()}")
     found = {int(key.rpartition("/")[2]): text for key, text in store().key_value_dir_get(name)}
     return [json.loads(found[process]) for process in sorted(found)]
 

@@ -13,6 +13,7 @@ import psutil
 
 TPU_PCI_IDS = ("0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 GPU_MEMORY_SHARE = 0.92  # what JAX's allocator is given; the rest is for CUDA, cuDNN and NCCL
+PINNED_SHARE = 0.9  # of the host's memory, is the most that all GPUs together may pin
 CUDA_EXTRAS = {"cuda": (13, 580), "cuda12": (12, 525)}  # each extra's CUDA version, and the oldest driver for it
 # On a CPU each program allocates its working space and frees it, and faulting that in again, a page at a time,
 # takes a sixth of the time. So large blocks get huge pages, and blocks under 32 MiB are kept for their next use.

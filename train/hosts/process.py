@@ -9,6 +9,7 @@ from train.errors import ConfigError
 from train.hosts.cluster import exchange
 from train.hosts.machine import (
     GPU_MEMORY_SHARE,
+    PINNED_SHARE,
     cuda_remedy,
     extra_for_accelerator,
     installed_cuda_extra,
@@ -18,7 +19,7 @@ from train.hosts.machine import (
     visible_gpus,
 )
 
-# In GiB, for each process. Offloading can need more than XLA's default of 64.
+# In GiB, for each GPU, since XLA keeps a pool for each. Offloading can need more than its default of 64.
 PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 
@@ -26,19 +27,26 @@ def configure_process() -> None:
     """Settings for the whole process, which must precede its first use of a device."""
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
-    os.environ.setdefault(PINNED_LIMIT, _whole_gib(min(memory_limits().values())))
+    os.environ.setdefault(PINNED_LIMIT, _pinned_gib(min(memory_limits().values()), len(visible_gpus())))
 
 
-def _whole_gib(size: int) -> str:
-    return str(max(1, size >> 30))
+def _pinned_gib(host_bytes: int, gpus: int) -> str:
+    return str(max(1, int(PINNED_SHARE * host_bytes / max(1, gpus)) >> 30))
+
+
+def _own_gpus() -> int:
+    """How many this process will drive. The limit on pinned memory must be set before JAX can be asked."""
+    chosen = jax.config.read("jax_cuda_visible_devices")
+    return len(visible_gpus() if chosen == "all" else chosen.split(","))
 
 
 def _host_bytes() -> int:
     """This process's share of the host's memory, which also bounds what XLA may pin."""
     limits = memory_limits()
     share = memory_share(limits, exchange(limits))
-    if os.environ.get(PINNED_LIMIT) == _whole_gib(min(limits.values())):  # any other value is the user's
-        os.environ[PINNED_LIMIT] = _whole_gib(share)
+    default = _pinned_gib(min(limits.values()), len(visible_gpus()))
+    if os.environ.get(PINNED_LIMIT) == default:  # any other value is the user's
+        os.environ[PINNED_LIMIT] = _pinned_gib(share, _own_gpus())
     return share
 
 

@@ -22,7 +22,14 @@ LEAST_BYTES_A_SECOND, LEAST_CPU_SHARE = 50_000, 0.05
 _LATEST_WORK = "podtune/latest-work"
 _COMPILER_EVENTS = "/jax/core/compile/"
 _is_waived = threading.Event()
-_watching: list["Watchdog"] = []
+_watching: list["Watchdog"] = []  # the last is that of the innermost activity, and the others wait for it
+_bytes_sent = 0
+
+
+def note_bytes_sent(count: int) -> None:
+    """For uploads, which the operating system does not count among a process's writes."""
+    global _bytes_sent
+    _bytes_sent += count
 
 
 @contextlib.contextmanager
@@ -49,7 +56,7 @@ class Watchdog:
 
     def watch(self) -> None:
         while not self.done.wait(max(0, self._deadline - time.monotonic())):
-            if _is_waived.is_set():
+            if _is_waived.is_set() or self not in _watching[-1:]:
                 self.progress()
             elif time.monotonic() >= self._deadline:
                 console.say(
@@ -64,13 +71,15 @@ class Watchdog:
 @contextlib.contextmanager
 def watching(timeout: float, activity: str) -> Iterator[Watchdog]:
     watchdog = Watchdog(timeout, activity)
+    _watching.append(watchdog)
     if has_peers():  # alone, there is no host to wait for, and work may take as long as it takes
         threading.Thread(target=watchdog.watch, daemon=True).start()
-    _watching.append(watchdog)
     try:
         yield watchdog
     finally:
         watchdog.done.set()
+        for each in _watching:
+            each.progress()
         _watching.remove(watchdog)
 
 
@@ -102,7 +111,7 @@ class WorkMeter:
     def _counters(self) -> list[float]:
         # Mapped files and downloads into memory are not reads. They show as page faults, or as resident huge pages.
         usage = resource.getrusage(resource.RUSAGE_SELF)
-        moved = (usage.ru_minflt + usage.ru_majflt) * resource.getpagesize()
+        moved = (usage.ru_minflt + usage.ru_majflt) * resource.getpagesize() + _bytes_sent
         with contextlib.suppress(
             AttributeError, OSError, ValueError, RuntimeError, psutil.Error
         ):  # not on every system

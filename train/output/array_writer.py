@@ -11,6 +11,7 @@ import tensorstore as ts
 from jax import Array
 
 from model.formats import chunks
+from train.hosts.watchdog import note_bytes_sent
 
 WRITES_IN_FLIGHT = 8  # for each of a checkpoint's two trees. Each holds a copy of one object.
 
@@ -39,6 +40,7 @@ async def _write(arrays: list[tuple[Any, dict[str, Any], list[tuple[Any, np.ndar
     async def write_object(target: ts.TensorStore, values: np.ndarray) -> None:
         async with room:
             await target.write(values, can_reference_source_data_indefinitely=True)
+        note_bytes_sent(values.nbytes)
 
     objects = []
     for info, layout, parts in arrays:

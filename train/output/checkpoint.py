@@ -36,7 +36,8 @@ from train.step import Master
 
 VERSION = 2
 METRICS = "metrics.jsonl"
-SAVE_TIMEOUT_SECONDS = 3600
+# orbax ends a save after this long, however well it is going. The watchdog ends one that has stalled.
+SAVE_TIMEOUT_SECONDS = 24 * 3600
 log = logging.getLogger(__name__)
 
 
