@@ -37,7 +37,17 @@ from model.ops.matmul import project
 from model.ops.rope import rotation
 from model.ops.rounding import dither_key
 from model.packed_rows import BranchedRows, PackedRows, Routing, example_ends, starting_cache
-from model.sharding import RULES, TOKEN_AXES, VOCAB_AXES, MeshShape, gather, gather_layer, own_part, weight_partition
+from model.sharding import (
+    RULES,
+    TOKEN_AXES,
+    VOCAB_AXES,
+    MeshShape,
+    fsdp_axes,
+    gather,
+    gather_layer,
+    own_part,
+    weight_partition,
+)
 from model.specs import WeightSpec
 from model.switches import LayerKind
 from model.variables import Frozen, Variables, Weights, flatten
@@ -150,7 +160,8 @@ class Decoder(nnx.Module):
         both = norm(projected.reshape(shape) * architecture.hidden_size**-0.5) + (own * size**0.5).reshape(shape)
         return jnp.moveaxis(both * 0.5**0.5, 2, 0), sums
 
-    def _layer_scan(self, memory: Callable[..., Memory], weights: Weights, sums: Sums, may_unroll: bool) -> LayerScan:
+    def layer_scan(self, memory: Callable[..., Memory], weights: Weights, sums: Sums) -> LayerScan:
+        """A cache passes from layer to layer through `memory(*recalled)`."""
         skeleton, specs, execution = flatten({"layers": self.layers})[0], self.specs, self.execution
 
         def run_layer(kind: LayerKind, carry: Any, gathered: Weights, layer: Array, shared: Any) -> tuple[Array, Any]:
@@ -164,6 +175,12 @@ class Decoder(nnx.Module):
         def dither(name: str, shard: Array, place: Array) -> Array:
             return dithered_shard(shard, execution.dither_seed, name, specs[name], place) if name in specs else shard
 
+        def is_read_in_place(name: str) -> bool:
+            """The experts' kernels are given a layer's number, unless its matrices must be rounded or gathered."""
+            spec = specs[name]
+            is_ready = weights[name].dtype == execution.dtype and lax.axis_size(fsdp_axes(spec)) == 1
+            return bool(spec.experts) and spec.is_matrix and is_ready
+
         held = {name: specs[name].layers if name in specs else range(self.architecture.layers) for name in weights}
         frozen = {name: self.frozen_layers if name in specs else () for name in held}
         return LayerScan(
@@ -172,23 +189,15 @@ class Decoder(nnx.Module):
             functools.partial(gather_layer, specs, execution.fused_groups()),
             execution.dtype,
             execution.remat_policy(),
-            platforms.choices().unrolled_layers and may_unroll,
+            platforms.choices().unrolled_layers,
             self.architecture.kinds,
             held,
             {name: [layer for layer in held[name] if layer not in frozen[name]] for name in held if name in sums},
+            {name for name in weights if name in specs and name not in sums and is_read_in_place(name)},
         )
 
-    def run_layers(
-        self,
-        tokens: Tokens,
-        memory: Callable[..., Memory],
-        recalled: tuple[Array, ...],
-        cache: Any,
-        sums: Sums,
-        dropout_keys_B: Array | None = None,
-        may_unroll: bool = True,
-    ) -> tuple[Array, Any, Sums]:
-        """From tokens to the last layer's output. `cache` passes from layer to layer through `memory(*recalled)`."""
+    def before_layers(self, tokens: Tokens, sums: Sums) -> tuple[Array, Weights, dict[Any, Any], Sums]:
+        """The first layer's input, the layers' stacked arrays, and each kind of attention's rotation."""
         architecture, weights = self.architecture, flatten({"layers": self.layers})[1]
         x_BSD, sums = self._look_up("embedding", tokens.ids_BL, sums)
         if (scale := architecture.embedding_scale) != 1:
@@ -199,10 +208,7 @@ class Decoder(nnx.Module):
             if any("embedding" in name for name in sums):  # as their own sum, they pass their gradient on
                 sums = sums | {LAYER_INPUTS: inputs[None]}
         rotations = {mixer: rotation(architecture, mixer, *tokens[1:]) for mixer in architecture.attention_mixers}
-        loop = self._layer_scan(memory, weights, sums, may_unroll)
-        shared = (tokens.positions_BL, rotations, recalled, dropout_keys_B)
-        (x_BSD, cache), sums = scan_layers(loop, (x_BSD, cache), shared, weights, sums)
-        return x_BSD, cache, {name: total for name, total in sums.items() if name != LAYER_INPUTS}
+        return x_BSD, weights, rotations, sums
 
     def to_head(self, x: Array, sums: Sums) -> tuple[Array, vocabulary.TableShard, Sums]:
         """The last layer's output normalised, and the table that turns it into logits."""
@@ -223,8 +229,12 @@ class Decoder(nnx.Module):
         memory = functools.partial(BranchedRows if self.execution.branches else PackedRows, architecture)
         rows, stretch = tokens.ids_BL.shape
         cache = starting_cache(architecture, rows, stretch, self.execution.dtype)
-        x_BSD, cache, sums = self.run_layers(tokens, memory, (segments_BL, positions_BL), cache, sums, dropout_keys_B)
-        return x_BSD, cache.get("routing"), sums
+        x_BSD, weights, rotations, sums = self.before_layers(tokens, sums)
+        shared = (tokens.positions_BL, rotations, (segments_BL, positions_BL), dropout_keys_B)
+        (x_BSD, cache), sums = scan_layers(
+            self.layer_scan(memory, weights, sums), (x_BSD, cache), shared, weights, sums
+        )
+        return x_BSD, cache.get("routing"), {name: total for name, total in sums.items() if name != LAYER_INPUTS}
 
     def log_probs(
         self,

@@ -8,6 +8,7 @@ import jax
 
 from model import platforms
 from model.attention.dense import CUDNN_FORWARD
+from model.kernels import Kernels
 from model.switches import GATE_UP, QUERY_KEY_VALUE
 
 # The outputs that each policy saves for the backward pass, beside a layer's input and routing.
@@ -26,7 +27,7 @@ REMAT_POLICIES = {
 @dataclass(frozen=True)
 class Execution:
     dtype: str = "float32"
-    attention: str = "blockwise"
+    kernels: Kernels = Kernels()  # noqa: RUF009
     remat: str = "none"
     offload_activations: bool = False
     head_chunk: int = 128  # tokens of each device whose logits exist at once

@@ -1,10 +1,16 @@
-"""What the start-up comparisons of attention and of the grouped matmul have in common."""
+"""What the start-up comparisons of all kernels have in common."""
 
 from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 from jax import Array
+
+from model.errors import is_crash
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
 def disagreement(
@@ -13,8 +19,10 @@ def disagreement(
     """Why a kernel is not to be used, if its results are not the expected ones."""
     try:
         found = jax.device_get(run())
-    except (RuntimeError, ValueError, TypeError) as error:  # an older card, or a size that it lacks
-        return f"cannot run here ({str(error).partition(chr(10))[0][:200]})"
+    except Exception as error:  # Pallas' MosaicError and LoweringError have no narrower base
+        if is_crash(error):
+            raise
+        return f"cannot run here ({first_line(error)})"
     for name, a, b in zip(names, found, expected, strict=False):
         if not (error_share := np.linalg.norm(a - b) / np.linalg.norm(b)) < tolerance:
             return f"differs from the reference by {error_share:.2%} in its {name}"

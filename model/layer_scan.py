@@ -1,4 +1,4 @@
-"""The one loop over stacked layers, for training and sampling. Its backward pass is written out.
+"""The loop over stacked layers. Its backward pass is written out.
 
 Layers of one kind in a row are a scan, and so are the repeats of a pattern of kinds, so that a program's size does not
 follow the depth. Where the loop is unrolled instead, each layer gathers the next one's weights while it computes with
@@ -6,7 +6,7 @@ its own, and scatters the gradient that the one before it left. Those transfers 
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from model.gradient_sums import Sums, add_to_layer
 from model.sharding import RULES
-from model.variables import Weights
+from model.variables import InStack, Unstacked, Weights
 
 LayerNumbers = Mapping[str, Sequence[int]]  # for each stacked array, the layers that it holds
 
@@ -41,6 +41,7 @@ class LayerScan(NamedTuple):
     traits: Sequence[Hashable]  # of each layer
     held: LayerNumbers  # by the weights
     trained: LayerNumbers  # held by their gradient sums
+    left_in_stacks: Container[str]  # the weights that a layer is given as `InStack`
 
     @property
     def is_pipelined(self) -> bool:
@@ -111,12 +112,24 @@ def _fenced(body: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(fenced, static_argnums=0, inline=True)
 
 
-def _fetch(loop: LayerScan, weights: Weights, kind: Kind, layer: Array) -> Weights:
-    def shard(name: str) -> Array:
-        place = place_in(loop.held[name], layer)
-        return loop.dither(name, lax.dynamic_index_in_dim(weights[name], place, keepdims=False), place)
+def unstacked_weights(loop: LayerScan, weights: Weights, layer: int) -> Weights:
+    """The layer's own arrays. A body that is traced once for many layers cannot look these up, and is given them."""
+    names = [name for name, held in loop.held.items() if isinstance(weights[name], Unstacked) and layer in held]
+    return {name: weights[name].layers[loop.held[name].index(layer)] for name in names}
 
-    return loop.gather({name: shard(name) for name in kind.weights}, loop.dtype)
+
+def fetch(loop: LayerScan, weights: Weights, kind: Kind, layer: Array, unstacked: Weights) -> Weights:
+    """A layer's weights, ready to compute with."""
+    shards, in_stacks = {}, {}
+    for name in kind.weights:
+        place = place_in(loop.held[name], layer)
+        if name in unstacked:
+            shards[name] = loop.dither(name, unstacked[name][0], place)
+        elif name in loop.left_in_stacks:
+            in_stacks[name] = InStack(weights[name], place)
+        else:
+            shards[name] = loop.dither(name, lax.dynamic_index_in_dim(weights[name], place, keepdims=False), place)
+    return {**loop.gather(shards, loop.dtype), **in_stacks}
 
 
 def _forward_pass(
@@ -127,19 +140,22 @@ def _forward_pass(
     if not loop.unrolled:
 
         def body(kind: Kind, carry: Any, layer: Array, _: None) -> tuple[Any, Any]:
-            return run(kind, carry, _fetch(loop, weights, kind, layer), layer)
+            return run(kind, carry, fetch(loop, weights, kind, layer, {}), layer)
 
         return *_looped(body, kinds, False, carry, (jnp.int32(layers[0]), None)), None
 
     @_fenced
-    def one_layer(these: tuple[Kind, Kind | None], carry: Any, ahead: Any, layer: Array) -> Any:
+    def one_layer(these: tuple[Kind, Kind | None], carry: Any, ahead: Any, layer: Array, own: Weights) -> Any:
         kind, following = these
-        carry, saved = run(kind, carry, ahead or _fetch(loop, weights, kind, layer), layer)
-        return carry, _fetch(loop, weights, following, layer + 1) if ahead and following else ahead, saved
+        carry, saved = run(kind, carry, ahead or fetch(loop, weights, kind, layer, own), layer)
+        return carry, fetch(loop, weights, following, layer + 1, own) if ahead and following else ahead, saved
 
-    ahead, saved = _fetch(loop, weights, kinds[0], jnp.int32(layers[0])) if loop.is_pipelined else None, {}
+    own_of, ahead, saved = functools.partial(unstacked_weights, loop, weights), None, {}
+    if loop.is_pipelined:
+        ahead = fetch(loop, weights, kinds[0], jnp.int32(layers[0]), own_of(layers[0]))
     for layer, *these in zip(layers, kinds, [*kinds[1:], None], strict=True):
-        carry, ahead, saved[layer] = one_layer(tuple(these), carry, ahead, np.int32(layer))
+        fetched = layer + 1 if loop.is_pipelined else layer
+        carry, ahead, saved[layer] = one_layer(tuple(these), carry, ahead, np.int32(layer), own_of(fetched))
     return carry, saved, ahead
 
 
@@ -207,26 +223,28 @@ def _backward(loop: LayerScan, layers: range, kept: Any, cotangents: tuple[Any, 
             name: add_to_layer(place_in(loop.trained[name], layer), sums[name], shards[name]) for name in shards
         }
 
-    def body(kind: Kind, state: tuple[Any, Sums], layer: Array, saved: Any) -> tuple[tuple[Any, Sums], None]:
-        d_carry, gradient = pull(kind, state[0], _fetch(loop, weights, kind, layer), layer, saved)
+    def body(kind: Kind, state: tuple[Any, Sums], layer: Array, saved: Any, own: Weights) -> tuple[Any, None]:
+        d_carry, gradient = pull(kind, state[0], fetch(loop, weights, kind, layer, own), layer, saved)
         return (d_carry, add(kind, state[1], gradient, layer)), None
 
     if not loop.unrolled:
-        (d_carry, sums), _ = _looped(body, kinds, True, (d_carry, sums), (jnp.int32(layers[0]), saved))
+        in_stacks = functools.partial(body, own={})
+        (d_carry, sums), _ = _looped(in_stacks, kinds, True, (d_carry, sums), (jnp.int32(layers[0]), saved))
         return d_carry, sums, None, None
 
     @_fenced
-    def one_layer(these: tuple[Any, ...], state: tuple[Any, ...], layer: Array, saved: Any) -> Any:
+    def one_layer(these: tuple[Any, ...], state: tuple[Any, ...], layer: Array, saved: Any, own: Weights) -> Any:
         (below, kind, above), (d_carry, sums, ahead, unscattered) = these, state
         if not loop.is_pipelined:
-            return *body(kind, (d_carry, sums), layer, saved)[0], None, None
+            return *body(kind, (d_carry, sums), layer, saved, own)[0], None, None
         d_carry, gradient = pull(kind, d_carry, ahead, layer, saved)
         sums = add(above, sums, unscattered, layer + 1) if above else sums
-        return d_carry, sums, below and _fetch(loop, weights, below, layer - 1), gradient
+        return d_carry, sums, below and fetch(loop, weights, below, layer - 1, own), gradient
 
     state: Any = (d_carry, sums, ahead, None)
     for layer, *these in reversed([*zip(layers, [None, *kinds[:-1]], kinds, [*kinds[1:], None], strict=True)]):
-        state = one_layer(tuple(these), state, np.int32(layer), saved[layer])
+        own = unstacked_weights(loop, weights, layer - 1 if loop.is_pipelined else layer)
+        state = one_layer(tuple(these), state, np.int32(layer), saved[layer], own)
     d_carry, sums, _, unscattered = state
     return d_carry, add(kinds[0], sums, unscattered, jnp.int32(layers[0])) if loop.is_pipelined else sums, None, None
 

@@ -55,7 +55,7 @@ class PackedRows(NamedTuple):
 
     def _attend_whole_rows(self, context: Context, q: Array, k: Array, v: Array, sinks_H: Any) -> Array:
         window, softcap = self.architecture.window(context.kind.mixer), self.architecture.attention_softcap
-        return attend(context.execution.attention, window, self.segments_BL, q, k, v, sinks_H, softcap)
+        return attend(context.execution.kernels.attention, window, self.segments_BL, q, k, v, sinks_H, softcap)
 
     def attend(self, context: Context, q: Array, k: Any, v: Any, sinks_H: Any, cache: Any) -> tuple[Array, Any]:
         kind = context.kind

@@ -13,6 +13,7 @@ from model.formats.files import some_of
 from model.formats.source import open_model
 from model.formats.stored import Index, StoredModel
 from model.formats.tensor_files import StoredTensor
+from model.kernels import Kernels
 from model.sharding import MESH_AXES, MeshShape, make_mesh, mesh_problem
 from model.variables import flatten
 from model.weights import load_weights
@@ -32,17 +33,21 @@ def mesh_for(given: Mapping[str, int] | Mesh | None) -> Mesh:
     return make_mesh(shape, jax.devices()[:count])
 
 
-def load_decoder(stored: StoredModel, dtype: str, mesh: Mesh) -> Decoder:
-    """It computes in `dtype` and holds its matrices so. Norms and biases are float32."""
+def load_decoder(
+    stored: StoredModel, dtype: str, mesh: Mesh, kernels: Kernels | None = None, only_samples: bool = False
+) -> Decoder:
+    """It computes in `dtype` and holds its matrices so. Norms and biases are float32.
+
+    If it `only_samples`, each layer gets matrices of its own, which `model.sampling.layers` reads in place.
+    """
     architecture, shape = stored.architecture, MeshShape(**mesh.shape)
-    if dtype not in ("bfloat16", "float32"):
-        raise ModelError(f"dtype must be bfloat16 or float32, not {dtype}.")
     if problem := mesh_problem(architecture, architecture.weights, shape, length=shape.token_shards):
         raise ModelError(f"The mesh cannot split this model: {problem}.")
     stored.fetch()
     dtypes = {name: dtype if spec.is_matrix else "float32" for name, spec in architecture.weights.items()}
-    weights = load_weights(stored.read, architecture.weights, dtypes, mesh, dither_seeds=stored.dither_seeds)
-    return Decoder(architecture, weights, mesh, Execution(dtype), source=stored.pinned)
+    unstacked = architecture.projections if only_samples else ()
+    weights = load_weights(stored.read, architecture.weights, dtypes, mesh, 0, stored.dither_seeds, unstacked)
+    return Decoder(architecture, weights, mesh, Execution(dtype, kernels or Kernels()), source=stored.pinned)
 
 
 class LiveModel(StoredModel):

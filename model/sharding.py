@@ -21,6 +21,7 @@ from jax.sharding import PartitionSpec as P
 
 from model.architecture import Architecture
 from model.specs import ROLES, WeightSpec
+from model.variables import Unstacked
 
 # Logical axis -> mesh axes. An axis that is not listed is whole on every device.
 RULES: dict[str, tuple[str, ...]] = {
@@ -158,6 +159,10 @@ def abstract_weight(spec: WeightSpec, mesh: Mesh, dtype: Any) -> jax.ShapeDtypeS
     return jax.ShapeDtypeStruct(spec.padded_shape, dtype, sharding=NamedSharding(mesh, weight_partition(spec)))
 
 
+def abstract_unstacked(spec: WeightSpec, mesh: Mesh, dtype: Any) -> Unstacked:
+    return Unstacked(tuple(abstract_weight(spec.of_layers([layer]), mesh, dtype) for layer in spec.layers))
+
+
 def abstract_sum(spec: WeightSpec, mesh: Mesh) -> jax.ShapeDtypeStruct:
     """A gradient sum has a leading axis over the weight's copies, which are added once, at the update."""
     used = {axis for axes in weight_axes(spec) for axis in axes}
@@ -192,6 +197,17 @@ def scatter(x: Array, mesh_axes: tuple[str, ...], axis: int = 0) -> Array:
     if lax.axis_size(mesh_axes) == 1:
         return x
     return lax.psum_scatter(x, mesh_axes, scatter_dimension=axis, tiled=True)
+
+
+def any_in_lockstep(goes_on: Array) -> Array:
+    """The condition of a loop that holds collectives: whether any device wants another turn.
+
+    Copies of the model exchange nothing in such a loop, but they agree too. A TPU may synchronise all its chips at a
+    collective, and would then wait for ever for one that had left the loop.
+    """
+    if lax.axis_size(VOCAB_AXES) == 1:
+        return goes_on
+    return lax.pmax(goes_on.astype(jnp.int32), MESH_AXES) > 0
 
 
 def own_part(x: Array, mesh_axes: tuple[str, ...], axis: int = 0) -> Array:

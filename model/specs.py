@@ -66,8 +66,13 @@ class WeightSpec(NamedTuple):
 
     @property
     def is_matrix(self) -> bool:
-        """Whether it is one of the large weights, which are read in the compute dtype."""
+        """Whether it is a whole matrix or table, which is read in the compute dtype."""
         return self.role in ("matrix", "table")
+
+    @property
+    def is_large(self) -> bool:
+        """Whether copying it costs as much as using it does."""
+        return self.is_matrix or self.role == "quantised"
 
     @property
     def size(self) -> int:

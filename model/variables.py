@@ -1,5 +1,6 @@
 """A module's variables as a flat table of named arrays, which is what is sharded, optimised and stored."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,12 +11,38 @@ from jax import Array
 from model.errors import ModelError
 from model.specs import PREFIXES
 
-Weights = Mapping[str, Array]
+Weights = Mapping[str, Any]  # arrays, of which a stacked one may be `Unstacked`
 Variables = Mapping[str, nnx.Variable]
 
 
 class Frozen(nnx.Variable):
     """A weight that gets no gradient. Trained ones are `nnx.Param`, and an adapter's `nnx.LoRAParam`."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Unstacked:
+    """A stacked weight as one array for each layer, so that no layer's part is ever copied out to be read.
+
+    Each is a stack of one layer, and so is split over the devices as the whole stack would be.
+    """
+
+    layers: tuple[Any, ...]
+
+    @staticmethod
+    def of(stack: Array) -> "Unstacked":
+        return Unstacked(tuple(stack[place : place + 1] for place in range(len(stack))))
+
+    @property
+    def dtype(self) -> Any:
+        return self.layers[0].dtype
+
+
+class InStack(NamedTuple):
+    """One layer's weight, for a kernel that finds it in its stack."""
+
+    stack: Array
+    place: Array
 
 
 def value_of(variable: nnx.Variable | None) -> Any:
@@ -41,8 +68,8 @@ class Skeleton(NamedTuple):
         return self.structure.unflatten([weights.get(name) for name in self.names])
 
 
-def flatten(module: Any) -> tuple[Skeleton, dict[str, Array]]:
-    leaves, structure = jax.tree.flatten_with_path(module)
+def flatten(module: Any) -> tuple[Skeleton, dict[str, Any]]:
+    leaves, structure = jax.tree.flatten_with_path(module, is_leaf=lambda x: isinstance(x, Unstacked))
     weights = {_name(path): array for path, array in leaves}
     if len(weights) < len(leaves):
         raise ModelError("Two variables have the same name, under modules of the same name. Rename one of them.")

@@ -18,7 +18,7 @@ from model.architecture import Architecture
 from model.dithering import dithered
 from model.ops.matmul import matmul
 from model.ops.softcap import slope, softcapped
-from model.sharding import VOCAB_AXES, gather, own_part, scatter
+from model.sharding import VOCAB_AXES, any_in_lockstep, gather, own_part, scatter
 
 LOOKED_UP_AT_ONCE = 4096  # every device briefly holds these tokens' vectors, and sorts them for the gradient
 
@@ -159,7 +159,7 @@ def _over_chunks(
                 gradients[1] + matmul(f"{axes},gd->vd", d_logits, hidden_GD),  # XLA drops this for a frozen table
                 gradients[2] + matmul(f"{axes},gd->vd", d_of_rows, hidden_GD),
             )
-        return lax.pmax(wanted - (i + 1) * chunk, VOCAB_AXES) > 0, i + 1, results, gradients
+        return any_in_lockstep(wanted > (i + 1) * chunk), i + 1, results, gradients
 
     zeros = (jnp.zeros_like(hidden), jnp.zeros(head.shape), jnp.zeros(table.rows_TD.shape))
     nothing = (jnp.zeros(shape), jnp.zeros(shape, bool))

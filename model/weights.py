@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
 from typing import Any
@@ -20,6 +20,7 @@ from model.ops.quantize import stored_codes, stored_scales
 from model.ops.rounding import rounded
 from model.sharding import abstract_weight
 from model.specs import ROLES, WeightSpec
+from model.variables import Unstacked
 
 Reader = Callable[[str, tuple[slice, ...]], np.ndarray]
 INITIAL_SCALE = 0.02
@@ -38,15 +39,22 @@ def load_weights(
     mesh: Mesh,
     seed: int = 0,
     dither_seeds: Mapping[str, int] = MappingProxyType({}),
-) -> dict[str, Array]:
+    unstacked: Container[str] = (),
+) -> dict[str, Any]:
     """The weights that `dtypes` names. Without `read`, they are random."""
 
     def as_held(name: str, index: tuple[slice, ...]) -> np.ndarray:
         assert read
         return rounded(read(name, index), dtypes[name], dither_seeds.get(name), name, index)
 
-    wanted = [(name, specs[name], mesh, dtype) for name, dtype in dtypes.items()]
-    return {each[0]: load_weight(as_held, *each) if read else random_weight(*each, seed) for each in wanted}
+    def one_weight(name: str) -> Array | Unstacked:
+        wanted = (name, specs[name], mesh, dtypes[name])
+        if read:
+            return load_weight(as_held, *wanted, is_unstacked=name in unstacked)
+        weight = random_weight(*wanted, seed)
+        return jax.jit(Unstacked.of, out_shardings=weight.sharding)(weight) if name in unstacked else weight
+
+    return {name: one_weight(name) for name in dtypes}
 
 
 def random_weight(name: str, spec: WeightSpec, mesh: Mesh, dtype: Any, seed: int) -> Array:
@@ -65,7 +73,7 @@ def random_weight(name: str, spec: WeightSpec, mesh: Mesh, dtype: Any, seed: int
     )
 
 
-def load_weight(read: Reader, name: str, spec: WeightSpec, mesh: Mesh, dtype: Any) -> Array:
+def load_weight(read: Reader, name: str, spec: WeightSpec, mesh: Mesh, dtype: Any, is_unstacked: bool = False) -> Any:
     """Each host reads only the slices that its devices hold, and has one of them in memory at a time."""
     target = abstract_weight(spec, mesh, dtype)
     holders: dict[tuple[range, ...], list[Any]] = {}
@@ -79,14 +87,18 @@ def load_weight(read: Reader, name: str, spec: WeightSpec, mesh: Mesh, dtype: An
         index = (slice(start, end), *(slice(span.start, span.stop) for span in spans[1:]))
         shard[start - spans[0].start : end - spans[0].start] = read(name, index)
 
-    shards = []
+    parts = [slice(place, place + 1) for place in range(len(spec.layers))] if is_unstacked else [slice(None)]
+    shards: list[list[Array]] = [[] for _ in parts]
     for spans, devices in holders.items():
         shard = np.zeros([len(span) for span in spans], dtype)
         with ThreadPoolExecutor(READERS) as readers:
             starts = range(spans[0].start, min(spans[0].stop, spec.shape[0]), step)
             list(readers.map(functools.partial(fill, shard, spans), starts))
-        shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
-    return jax.make_array_from_single_device_arrays(target.shape, target.sharding, shards)
+        for part, placed in zip(parts, shards, strict=True):
+            placed += jax.block_until_ready([jax.device_put(shard[part], device) for device in devices])
+    shape = (1, *target.shape[1:]) if is_unstacked else target.shape
+    arrays = [jax.make_array_from_single_device_arrays(shape, target.sharding, placed) for placed in shards]
+    return Unstacked(tuple(arrays)) if is_unstacked else arrays[0]
 
 
 @dataclasses.dataclass

@@ -19,22 +19,23 @@ from data.rows.batch import Batch
 from data.sources.asking import prompt_ids
 from data.sources.memory import json_lines
 from model.decoder import Decoder
-from model.errors import ModelError
+from model.errors import ModelError, is_crash
 from model.formats.files import configure_buckets, write_whole
 from model.formats.source import open_model
-from model.pretrained import LiveModel, load_decoder, mesh_for
+from model.pretrained import LiveModel, mesh_for
 from train.answers.tools import Tools
 from train.commands import convert as convert_command
 from train.commands import evaluate as evaluate_command
 from train.commands import train as train_command
 from train.commands.generate import Responder
 from train.commands.init import starter_config
+from train.commands.load import load_model
 from train.commands.plan import plan_facts, plan_for
 from train.commands.preview import preview_config
 from train.config.load import config_text, load_config
 from train.config.schema import Config
 from train.console import printing_warnings
-from train.errors import BAD_INPUT, ConfigError, Interrupted, TrainingError
+from train.errors import BAD_INPUT, CRASH_REMEDY, ConfigError, Interrupted, TrainingError
 from train.hosts.process import configure_process
 from train.inputs.prepare import cache_folder, output_folder
 from train.objectives import Objective, sequence_sums
@@ -74,7 +75,12 @@ def _command() -> Iterator[None]:
     configure_buckets()
     configure_process()
     with printing_warnings():
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            if is_crash(error):
+                raise TrainingError(CRASH_REMEDY) from error
+            raise
 
 
 convert = _command()(convert_command.convert)
@@ -214,6 +220,7 @@ def generate(
     seed: int | None = None,
     samples: int = 1,
     log_probs: bool = False,
+    attention: str = "auto",
 ) -> list[dict[str, Any]]:
     """`ids`, `message` and any `log_probs` for each sample of each prompt: a user's text, or a list of messages."""
     if isinstance(prompts, str):
@@ -228,6 +235,7 @@ def generate(
         system=system,
         samples=samples,
         log_probs=log_probs,
+        attention=attention,
     )
     chats = ([{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts)
     return responder.answer([prompt_ids(responder.tokenizer, chat, tools) for chat in chats])
@@ -235,10 +243,13 @@ def generate(
 
 @_command()
 def load(
-    source: str | os.PathLike[str], dtype: str = "float32", mesh: Mapping[str, int] | Mesh | None = None
+    source: str | os.PathLike[str],
+    dtype: str = "float32",
+    mesh: Mapping[str, int] | Mesh | None = None,
+    attention: str = "auto",
 ) -> Decoder:
     """A Flax NNX module, for which `model(ids)` gives logits. `mesh` has sizes for the axes of `parallel.mesh`."""
-    return load_decoder(open_model(os.fspath(source)), dtype, mesh_for(mesh))
+    return load_model(open_model(os.fspath(source)), dtype, mesh_for(mesh), attention)
 
 
 @_command()

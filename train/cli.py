@@ -7,9 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
 import typer
 
+from model.errors import is_crash
 from model.formats.integrity import reason
 from train import __version__, console
-from train.errors import BAD_INPUT, INPUT_ERRORS, RUN_AGAIN, ConfigError, Interrupted, TrainingError, may_pass
+from train.errors import (
+    BAD_INPUT,
+    CRASH_REMEDY,
+    INPUT_ERRORS,
+    RUN_AGAIN,
+    ConfigError,
+    Interrupted,
+    TrainingError,
+    may_pass,
+)
 from train.hosts import signals
 from train.hosts.machine import restart_with_huge_pages
 
@@ -178,6 +188,7 @@ def generate(
         typer.Option(metavar="FILE", help="Take its fields, system prompt and template. Default: the run's."),
     ] = None,
     dtype: Annotated[str, typer.Option(help="bfloat16 or float32.")] = "auto",
+    attention: Annotated[str, typer.Option(help="Chooses the kernels, as parallel.attention does.")] = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Answer prompts, or chat."""
@@ -196,6 +207,7 @@ def generate(
         samples=samples,
         log_probs=log_probs,
         config=settings,
+        attention=attention,
     )
     show_answers(responder, prompt, file, as_json)
 
@@ -250,6 +262,8 @@ def _outcome(error: BaseException) -> tuple[int, str]:
         )
     if isinstance(error, (*INPUT_ERRORS, TrainingError, OSError)):
         return BAD_INPUT if isinstance(error, INPUT_ERRORS) else 1, f"Error: {error}"
+    if is_crash(error):
+        return 1, f"Error: {str(error)[:300]}\n{CRASH_REMEDY}"
     if isinstance(error, ImportError):
         remedy = "Install podtune into a new environment, where pip chooses versions that do."
         return 1, f"Error: the installed packages do not fit together ({error}). {remedy}"

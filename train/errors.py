@@ -9,6 +9,10 @@ from model.formats.integrity import causes, is_passing, is_refusal, reason
 
 log = logging.getLogger(__name__)
 
+CRASH_REMEDY = (
+    "A GPU kernel crashed, and no other can run after that. Run again with parallel.attention=cudnn, which avoids "
+    "all of podtune's own kernels, or with blockwise, which avoids cuDNN's too. generate and load take it as attention."
+)
 BAD_INPUT, RUN_AGAIN = 2, 75  # exit statuses; 75 is sysexits.h's "temporary failure"
 
 

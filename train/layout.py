@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from model.kernels import Kernels
 from model.sharding import MeshShape
 
 
@@ -12,9 +13,13 @@ class Layout:
     micro_rows: int
     remat: str
     offload: str
-    attention: str
+    kernels: Kernels
     head_chunk: int
     mlp_pieces: int = 1
+
+    @property
+    def attention(self) -> str:
+        return self.kernels.attention
 
     def micro_tokens(self, length: int) -> int:
         """On each chip."""
@@ -31,6 +36,10 @@ class Layout:
 
     def __str__(self) -> str:
         return (
-            f"{self.mesh}, micro_rows {self.micro_rows}, remat {self.remat}, offload {self.offload}, "
-            f"attention {self.attention}"
-        ) + f", the MLP in {self.mlp_pieces} pieces" * (self.mlp_pieces > 1)
+            (
+                f"{self.mesh}, micro_rows {self.micro_rows}, remat {self.remat}, offload {self.offload}, "
+                f"attention {self.attention}"
+            )
+            + ", and cuDNN for rows of one example" * bool(self.kernels.unpacked_attention)
+            + f", the MLP in {self.mlp_pieces} pieces" * (self.mlp_pieces > 1)
+        )

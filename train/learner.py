@@ -27,7 +27,7 @@ def means(sums: dict[str, Any]) -> dict[str, float]:
 def frozen_weights(step: Step, read: Reader | None, names: Iterable[str], dither_seeds: Mapping[str, int]) -> Arrays:
     """As the model reads them, and random without `read`. The seeds are those of the run that made them, if any."""
     dtypes = {name: step.weights[name].dtype for name in names}
-    return load_weights(read, step.workload.specs, dtypes, step.mesh, step.workload.seed, dither_seeds)
+    return load_weights(read, step.workload.specs, dtypes, step.mesh, step.workload.seed, dither_seeds, step.unstacked)
 
 
 def teacher_weights(step: Step, teacher: StoredModel | None) -> Arrays:

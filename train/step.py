@@ -20,12 +20,21 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from data.rows.batch import Batch
+from model import platforms
 from model.decoder import Decoder
 from model.dithering import dithered_whole
 from model.divergence import Lesson
 from model.execution import Execution
 from model.packed_rows import Routing, can_branch
-from model.sharding import RULES, TOKEN_AXES, abstract_sum, abstract_weight, gather, stages_to_whole_matrices
+from model.sharding import (
+    RULES,
+    TOKEN_AXES,
+    abstract_sum,
+    abstract_unstacked,
+    abstract_weight,
+    gather,
+    stages_to_whole_matrices,
+)
 from train.layout import Layout
 from train.objectives import WeightedBatch, balance_loss, next_token_loss, sequence_sums
 from train.optimizer import State
@@ -79,8 +88,11 @@ class Step:
         self.offloaded = layout.offloads("optimizer")
         self.dither_seed = None if workload.dtype == "float32" else workload.dither_seed
         self.masters = {name: self._abstract_master(name) for name in workload.masters}
-        self.weights = {
-            name: abstract_weight(spec, mesh, workload.read_dtype(name, self.offloaded))
+        self.unstacked = workload.unstacked(platforms.choices_on(mesh))
+        self.weights: dict[str, Any] = {
+            name: (abstract_unstacked if name in self.unstacked else abstract_weight)(
+                spec, mesh, workload.read_dtype(name, self.offloaded)
+            )
             for name, spec in workload.specs.items()
         }
         self.teacher = Step(workload.teacher, layout, mesh) if workload.teacher else None
@@ -110,7 +122,7 @@ class Step:
         workload, layout = self.workload, self.layout
         return Execution(
             workload.dtype,
-            layout.attention,
+            layout.kernels,
             layout.remat,
             layout.offloads("activations"),
             layout.head_chunk,
@@ -124,9 +136,12 @@ class Step:
             mlp_pieces=layout.mlp_pieces,
         )
 
-    def model(self, weights: Arrays, matmul_dtype: str | None = None) -> Decoder:
-        """Only training passes a `matmul_dtype`, so that every evaluation is of the model that is exported."""
-        workload, execution = self.workload, dataclasses.replace(self.execution, matmul_dtype=matmul_dtype)
+    def model(self, weights: Arrays, is_training: bool = False) -> Decoder:
+        """Evaluation always has packed rows. It never uses 8 bits, so that it is of the model that is exported."""
+        workload, execution, kernels = self.workload, self.execution, self.layout.kernels
+        if is_training:
+            kernels = kernels._replace(attention=kernels.unpacked_attention or kernels.attention)
+            execution = dataclasses.replace(execution, kernels=kernels, matmul_dtype=workload.matmul_dtype)
         architecture = workload.architecture.at_temperature(workload.temperature)
         return Decoder(architecture, weights, self.mesh, execution, workload.adapter, workload.frozen_layers)
 
@@ -158,7 +173,7 @@ class Step:
         dropout_keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.workload.seed), batch.row)
 
         def loss(sums: Arrays) -> tuple[tuple[Array, Arrays], Arrays]:
-            model = self.model(weights, self.workload.matmul_dtype)
+            model = self.model(weights, is_training=True)
             loss_is_their_sum = self.workload.objective is next_token_loss
             x_BSD, routing, sums = model.hidden_states(
                 batch.tokens, batch.positions, batch.segments, sums, dropout_keys_B

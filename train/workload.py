@@ -6,6 +6,7 @@ from typing import Any
 
 from model.architecture import Architecture
 from model.lora import Adapter, weight_specs
+from model.platforms import Choices
 from model.specs import WeightSpec
 from train.config.schema import OptimizerConfig
 from train.objectives import Objective
@@ -37,6 +38,7 @@ class Workload:
     teacher: "Workload | None" = None
     divergence_beta: float = 1.0  # from the teacher
     matmul_dtype: str | None = None  # of the layers' projections in training
+    is_packed: bool = True  # a row that is trained on may hold several examples
 
     @property
     def precision(self) -> str:
@@ -57,6 +59,11 @@ class Workload:
         held = self.stored_dtype if self.dtype == "float32" else self.dtype
         arrays = self.adapter.frozen(self.architecture, held) if self.adapter else {}
         return {name: dtype for name, (_, dtype) in arrays.items()}
+
+    def unstacked(self, choices: Choices) -> set[str]:
+        """The weights that are held as an array for each layer. An unrolled loop then reads them where they lie."""
+        large = {name for name in self.base_dtypes if self.specs[name].stacked and self.specs[name].is_large}
+        return large if choices.unrolled_layers else set()
 
     def read_dtype(self, name: str, offloaded: bool) -> Any:
         """The model reads the master weights or, when those are on the host, a copy in the dtype that it would use."""

@@ -22,9 +22,16 @@ KERNELS = {
     "splash": splash.attend,
     "flash": flash.attend,
     "cudnn": dense.cudnn,
+    "cudnn_unpacked": dense.cudnn_unpacked,
 }
 # Rows of these lengths span three of the largest blocks that the platform's kernels use, and end inside one.
 CHECKED_LENGTH = {"cpu": 300, "gpu": 1200, "tpu": 3000}
+LONGEST_TILING = {"gpu": flash.LONG_ROW, "tpu": (splash.MOST_FUSED_BLOCKS + 1) * splash.LARGEST_BLOCK}
+
+
+def checked_length(length: int) -> int:
+    """A kernel's tiles depend on the length of its rows. Rows of the result's length get the same ones."""
+    return min(length, LONGEST_TILING[target]) if (target := platforms.target()) != "cpu" else CHECKED_LENGTH["cpu"]
 
 
 @jax.named_scope("attention")
@@ -50,15 +57,18 @@ def kernel_problem(
     dtype: Any,
     softcap: float | None = None,
     has_sinks: bool = False,
+    length: int | None = None,
 ) -> str | None:
     """Compare a kernel's output and gradients with the reference's on this host's first device.
 
     Returns what is wrong, or None. The rows are packed and padded, and cross the kernels' block edges.
     """
-    random, length = np.random.default_rng(0), CHECKED_LENGTH[platforms.target()]
+    random, length = np.random.default_rng(0), length or CHECKED_LENGTH[platforms.target()]
     index = np.arange(length)
     first_row = np.select([index < 5, index < 0.7 * length, index < 0.9 * length], [1, 2, 3])
     segments_BL = np.stack([first_row, 1 + (index > 128)])
+    if kernel == "cudnn_unpacked":
+        segments_BL = np.minimum(segments_BL, 1)
     # Further groups of heads would only make the reference larger.
     heads, kv_heads = heads // kv_heads * min(kv_heads, 2), min(kv_heads, 2)
     real = (segments_BL > 0)[..., None, None]
@@ -69,7 +79,7 @@ def kernel_problem(
 
     @functools.partial(jax.jit, static_argnums=0)
     def results(name: str, segments: Array, d_out: Array, *inputs: Array) -> list[Array]:
-        window, cap = length // 3 if windowed else None, softcap and 1.0  # a cap that these scores reach
+        window, cap = length // 3 + 1 if windowed else None, softcap and 1.0  # a cap that these scores reach
         out, pull = jax.vjp(functools.partial(attend, name, window, segments, softcap=cap), *inputs)
         return [
             jnp.where(real, x, 0).astype(jnp.float32) if x.ndim > 1 else x
@@ -77,7 +87,8 @@ def kernel_problem(
         ]
 
     inputs = (segments_BL.astype(np.int32), d_out, q, k, v, *[2 + random.standard_normal(heads, "f")] * has_sinks)
-    expected = jax.device_get(results("reference", *inputs))
+    # The reference's scores for longer rows might not fit.
+    expected = jax.device_get(results("reference" if length <= CHECKED_LENGTH["tpu"] else "blockwise", *inputs))
     names = ("output", *(f"{name} gradient" for name in ("query", "key", "value", "sink")))
     # bfloat16 rounding gives about 0.005; a wrong mask gives over 0.3.
     return disagreement(lambda: results(kernel, *inputs), expected, names, tolerance=0.03)

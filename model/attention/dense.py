@@ -1,4 +1,4 @@
-"""Attention under a whole length x length mask: the reference, and cuDNN."""
+"""The reference, which has a whole length x length mask, and cuDNN with and without one."""
 
 from unittest import mock
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from model import platforms
 from model.attention.sinks import with_sinks
 from model.attention.visibility import HIDDEN_SCORE
 from model.ops.matmul import matmul
@@ -76,3 +77,32 @@ def cudnn(
     # Up to 0.11.0, JAX would ask for the mask's gradient, whose workspace is rows x heads x length x length.
     with mock.patch("jax._src.cudnn.fused_attention_stablehlo.should_export_dbias", lambda *_: False, create=True):
         return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")[:, :length]
+
+
+def cudnn_unpacked(
+    q_BLHE: Array,
+    k_BLKE: Array,
+    v_BLKE: Array,
+    segments_BL: Array,
+    window: int | None,
+    sinks_H: Array | None,
+    softcap: float | None,
+) -> Array:
+    """For rows that are one example and then padding. They need no mask, and cuDNN is then the fastest kernel."""
+    if softcap or sinks_H is not None:
+        raise ValueError("cuDNN has no attention_softcap or attention_sinks")
+    is_real_BL11 = (segments_BL > 0)[..., None, None]
+    lengths_B = jnp.maximum(is_real_BL11.sum((1, 2, 3)), 1)
+    # cuDNN need not write the padding's outputs or gradients, so both are replaced by 0.
+    q, k, v = (jnp.where(is_real_BL11, x, 0) for x in (q_BLHE, k_BLKE, v_BLKE))
+    out_BLHE = jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        is_causal=True,
+        query_seq_lengths=lengths_B,
+        key_value_seq_lengths=lengths_B,
+        local_window_size=(window - 1, 0) if window else None,
+        implementation="cudnn" if platforms.target() == "gpu" else "xla",
+    )
+    return jnp.where(is_real_BL11, out_BLHE, 0)

@@ -1,8 +1,8 @@
 """The GPU kernel: flash attention in Pallas on Triton, which other platforms can only interpret.
 
-It visits only the tiles in which some query sees some key, so work follows the examples' lengths. It needs no mask
-and no workspace, and the backward pass uses no atomic adds, so it is repeatable. cuDNN's own layout
-for packed rows multiplies its workspace by the most examples that a row may hold.
+It visits only the tiles in which some query sees some key, so work follows the examples' lengths, and it masks only
+those in which some query misses some key. It needs no workspace, and the backward pass uses no atomic adds, so it is
+repeatable. cuDNN's own layout for packed rows multiplies its workspace by the most examples that a row may hold.
 
 Each program holds one tile of T tokens and streams tiles of S tokens past it. G is the query heads of a key head.
 Scores are in base 2, whose exponential is one instruction.
@@ -29,6 +29,20 @@ from model.ops.softcap import slope, softcapped
 LOG2_E = math.log2(math.e)
 # For bfloat16. With two stages, such tiles fit the 99 KiB of shared memory that the smallest supported cards have.
 HELD_TILE_VALUES, LARGEST_TILE, SMALLEST_TILE = 128 * 128, 128, 16
+LONG_ROW = 4096  # tokens, from which larger tiles gain more than they waste on the diagonal
+
+
+class Tiling(NamedTuple):
+    held: int  # T
+    step: int  # S
+    warps: int
+    stages: int
+
+
+# For bfloat16 on Hopper, by head size: the tilings that tokamax's autotuning measured to be the fastest on an H100.
+SHORT_FORWARD = {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 64, 4, 3), 256: Tiling(64, 32, 4, 2)}
+LONG_FORWARD = {64: Tiling(128, 64, 4, 3), 128: Tiling(128, 128, 8, 3), 256: Tiling(128, 64, 8, 2)}
+BACKWARD = {64: Tiling(64, 64, 4, 2), 128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4, 2)}
 
 
 class Scoring(NamedTuple):
@@ -54,10 +68,16 @@ def attend(
     return _attend(scoring, q, k, v, first_key_BL, sinks_H)[:, :length, :, :head_dim]
 
 
-def _held_tokens(q_BLHE: Array) -> int:
-    tokens = min(LARGEST_TILE, HELD_TILE_VALUES // q_BLHE.shape[-1])
+def tiling(q_BLHE: Array, backward: bool) -> Tiling:
+    _, length, _, width = q_BLHE.shape
+    if platforms.has_large_tiles() and q_BLHE.dtype != jnp.float32 and width in BACKWARD:
+        return (BACKWARD if backward else LONG_FORWARD if length >= LONG_ROW else SHORT_FORWARD)[width]
+    held = min(LARGEST_TILE, HELD_TILE_VALUES // width)
     # Float32 takes twice the bytes, and without tensor cores the scores go through shared memory too.
-    return max(SMALLEST_TILE, tokens // 4 if q_BLHE.dtype == jnp.float32 else tokens)
+    held = max(SMALLEST_TILE, held // 4 if q_BLHE.dtype == jnp.float32 else held)
+    step = max(SMALLEST_TILE, held // (4 if backward else 2))  # the backward kernels hold two tiles, so stream less
+    # Hopper has miscompiled 8 warps on 64 rows: openxla/xla, issues 17356 and 19780.
+    return Tiling(held, step, warps=8 if width > 64 and held != 64 else 4, stages=2)
 
 
 def _tile(index: Array, size: int) -> tuple[Any, Array]:
@@ -65,9 +85,25 @@ def _tile(index: Array, size: int) -> tuple[Any, Array]:
     return pl.ds(index * size, size), index * size + jnp.arange(size)
 
 
-def _scores(scoring: Scoring, products: Array, queries: Array, first_keys: Array, keys: Array) -> Array:
-    scores = softcapped(products * (scoring.scale * LOG2_E), scoring.cap)
+def _scores(scoring: Scoring, products: Array) -> Array:
+    return softcapped(products * (scoring.scale * LOG2_E), scoring.cap)
+
+
+def _masked(scores: Array, queries: Array, first_keys: Array, keys: Array) -> Array:
     return jnp.where((keys >= first_keys) & (keys <= queries), scores, HIDDEN_SCORE)
+
+
+def _over_tiles(start: Array, whole: tuple[Array, Array], end: Array, one_tile: Callable[..., Any], total: Any) -> Any:
+    """Fold `one_tile(needs a mask, index, total)`. In the range `whole`, every query sees every key."""
+    whole_start = jnp.clip(whole[0], start, end)
+    whole_end = jnp.clip(whole[1], whole_start, end)
+    for first, stop, needs_mask in [
+        (start, whole_start, True),
+        (whole_start, whole_end, False),
+        (whole_end, end, True),
+    ]:
+        total = lax.fori_loop(first, stop, functools.partial(one_tile, needs_mask), total)
+    return total
 
 
 def _over_keys(
@@ -77,12 +113,15 @@ def _over_keys(
     tile, held = pl.program_id(0), len(q_TE)
     first_keys_T1, queries_T1 = first_key[...][:, None], _tile(tile, held)[1][:, None]
 
-    def one_tile(index: Array, total: Any) -> Any:
+    def one_tile(needs_mask: bool, index: Array, total: Any) -> Any:
         span, keys_S = _tile(index, step)
         k_SE = k[span, :]
-        return add(span, k_SE, _scores(scoring, tile_dot(q_TE, k_SE.T), queries_T1, first_keys_T1, keys_S[None]), total)
+        scores_TS = _scores(scoring, tile_dot(q_TE, k_SE.T))
+        scores_TS = _masked(scores_TS, queries_T1, first_keys_T1, keys_S[None]) if needs_mask else scores_TS
+        return add(span, k_SE, scores_TS, total)
 
-    return lax.fori_loop(lax.div(first_key[0], step), (tile + 1) * (held // step), one_tile, start)
+    whole = lax.div(first_key[held - 1] + step - 1, step), tile * (held // step)
+    return _over_tiles(lax.div(first_key[0], step), whole, (tile + 1) * (held // step), one_tile, start)
 
 
 def _output_kernel(
@@ -119,14 +158,15 @@ def _query_gradient_kernel(scoring: Scoring, step: int, *refs: Any) -> None:
 
 
 def _key_gradient_kernel(scoring: Scoring, step: int, *refs: Any) -> None:
-    q, k, v, first_key, query_end, log_total, mean_d_share, d_out, d_k, d_v = refs
+    q, k, v, first_key, whole_end, query_end, log_total, mean_d_share, d_out, d_k, d_v = refs
     tile, held, k_TE, v_TE = pl.program_id(0), k.shape[0], k[...], v[...]
     keys_T1 = _tile(tile, held)[1][:, None]
 
-    def one_tile(head: Array, index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+    def one_tile(head: Array, needs_mask: bool, index: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         span, queries_S = _tile(index, step)
         q_SE, d_out_SE = q[span, head, :], d_out[span, head, :]
-        scores_TS = _scores(scoring, tile_dot(k_TE, q_SE.T), queries_S[None], first_key[span][None], keys_T1)
+        scores_TS = _scores(scoring, tile_dot(k_TE, q_SE.T))
+        scores_TS = _masked(scores_TS, queries_S[None], first_key[span][None], keys_T1) if needs_mask else scores_TS
         shares_TS = jnp.exp2(scores_TS - log_total[head, span][None])
         d_scores_TS = (
             shares_TS * (tile_dot(v_TE, d_out_SE.T) - mean_d_share[head, span][None]) * slope(scores_TS, scoring.cap)
@@ -136,29 +176,32 @@ def _key_gradient_kernel(scoring: Scoring, step: int, *refs: Any) -> None:
         )
 
     def one_head(head: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        return lax.fori_loop(tile * (held // step), query_end[tile], functools.partial(one_tile, head), sums)
+        whole = (tile + 1) * (held // step), whole_end[tile]
+        return _over_tiles(tile * (held // step), whole, query_end[tile], functools.partial(one_tile, head), sums)
 
     d_k_TE, d_v_TE = lax.fori_loop(0, q.shape[1], one_head, (jnp.zeros(k.shape), jnp.zeros(v.shape)))
     d_k[...], d_v[...] = (d_k_TE * scoring.scale).astype(d_k.dtype), d_v_TE.astype(d_v.dtype)
 
 
-def _call(kernel: Callable[..., None], held_BLHE: Array, inputs: list[Any], outputs: list[Any]) -> list[Array]:
+def _call(
+    kernel: Callable[..., None], tiles: Tiling, held_BLHE: Array, inputs: list[Any], outputs: list[Any]
+) -> list[Array]:
     """One program for each tile, row and head of `held`. Inputs and outputs are (array, the part that it sees)."""
-    rows, length, heads, width = held_BLHE.shape
+    rows, length, heads, _ = held_BLHE.shape
     return pl.pallas_call(
         kernel,
-        grid=(length // _held_tokens(held_BLHE), heads, rows),
+        grid=(length // tiles.held, heads, rows),
         in_specs=[part for _, part in inputs],
         out_specs=[part for _, part in outputs],
         out_shape=[jax.ShapeDtypeStruct(like.shape, like.dtype) for like, _ in outputs],
-        compiler_params=triton.CompilerParams(num_warps=8 if width > 64 else 4, num_stages=2),
+        compiler_params=triton.CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages),
         interpret=platforms.target() != "gpu",
     )(*(array for array, _ in inputs))
 
 
-def _query_parts(q: Array, k: Array, v: Array, first_key: Array) -> tuple[list[Any], Any, Any]:
+def _query_parts(held: int, q: Array, k: Array, v: Array, first_key: Array) -> tuple[list[Any], Any, Any]:
     """For a program that holds queries: its first inputs, its tile of vectors, and its tile of (B, H, L) numbers."""
-    (_, length, heads, width), held = q.shape, _held_tokens(q)
+    _, length, heads, width = q.shape
     vectors = pl.BlockSpec((None, held, None, width), lambda tile, head, row: (row, tile, head, 0))
     group = heads // k.shape[2]
     keys = pl.BlockSpec((None, length, None, width), lambda _, head, row: (row, 0, lax.div(head, group), 0))
@@ -170,11 +213,11 @@ def _query_parts(q: Array, k: Array, v: Array, first_key: Array) -> tuple[list[A
 def _forward(
     scoring: Scoring, q: Array, k: Array, v: Array, first_key_BL: Array, sinks_H: Array | None
 ) -> tuple[Array, tuple[Any, ...]]:
-    rows, length, heads, _ = q.shape
-    inputs, vectors, numbers = _query_parts(q, k, v, first_key_BL)
-    kernel = functools.partial(_output_kernel, scoring, max(SMALLEST_TILE, _held_tokens(q) // 2))
+    (rows, length, heads, _), tiles = q.shape, tiling(q, backward=False)
+    inputs, vectors, numbers = _query_parts(tiles.held, q, k, v, first_key_BL)
+    kernel = functools.partial(_output_kernel, scoring, tiles.step)
     outputs = [(q, vectors), (jax.ShapeDtypeStruct((rows, heads, length), jnp.float32), numbers)]
-    out, log_total_BHL = _call(kernel, q, inputs, outputs)
+    out, log_total_BHL = _call(kernel, tiles, q, inputs, outputs)
     if sinks_H is not None:
         kept_BHL, whole_BHL = with_sinks(log_total_BHL / LOG2_E, sinks_H[:, None])
         out, log_total_BHL = (out * kept_BHL.mT[..., None]).astype(out.dtype), whole_BHL * LOG2_E
@@ -184,21 +227,26 @@ def _forward(
 
 def _backward(scoring: Scoring, saved: tuple[Any, ...], d_out: Array) -> tuple[Array | None, ...]:
     q, k, v, first_key_BL, sinks_H, out, log_total_BHL = saved
-    (_, length, heads, width), held = q.shape, _held_tokens(q)
-    step, group = max(SMALLEST_TILE, held // 4), heads // k.shape[2]  # these kernels hold two tiles, so stream less
-    inputs, vectors, numbers = _query_parts(q, k, v, first_key_BL)
+    (_, length, heads, width), tiles = q.shape, tiling(q, backward=True)
+    held, step, group = tiles.held, tiles.step, heads // k.shape[2]
+    inputs, vectors, numbers = _query_parts(held, q, k, v, first_key_BL)
     inputs += [(out, vectors), (log_total_BHL, numbers), (d_out, vectors)]
     kernel = functools.partial(_query_gradient_kernel, scoring, step)
-    d_q, mean_d_share_BHL = _call(kernel, q, inputs, [(q, vectors), (log_total_BHL, numbers)])
+    d_q, mean_d_share_BHL = _call(kernel, tiles, q, inputs, [(q, vectors), (log_total_BHL, numbers)])
 
-    # For each tile of keys, how many of the row's tiles of queries start to look before its end.
-    query_end_BN = (first_key_BL[:, None, ::step] < jnp.arange(held, length + 1, held)[:, None]).sum(-1)
+    # For each tile of keys, how many of the row's tiles of queries all look as far back as its start, and how many
+    # have a query that looks before its end.
+    starts_N1 = jnp.arange(0, length, held)[:, None]
+    whole_end_BN = (first_key_BL[:, None, step - 1 :: step] <= starts_N1).sum(-1)
+    query_end_BN = (first_key_BL[:, None, ::step] < starts_N1 + held).sum(-1)
     queries = pl.BlockSpec((None, length, group, width), lambda _, head, row: (row, 0, head, 0))
     group_numbers = pl.BlockSpec((None, group, length), lambda _, head, row: (row, head, 0))
     inputs = [(q, queries), (k, vectors), (v, vectors)]
-    inputs += [(x, pl.BlockSpec((None, x.shape[1]), lambda _, __, row: (row, 0))) for x in (first_key_BL, query_end_BN)]
+    of_rows = (first_key_BL, whole_end_BN, query_end_BN)
+    inputs += [(x, pl.BlockSpec((None, x.shape[1]), lambda _, __, row: (row, 0))) for x in of_rows]
     inputs += [(log_total_BHL, group_numbers), (mean_d_share_BHL, group_numbers), (d_out, queries)]
-    d_k, d_v = _call(functools.partial(_key_gradient_kernel, scoring, step), k, inputs, [(k, vectors), (v, vectors)])
+    kernel = functools.partial(_key_gradient_kernel, scoring, step)
+    d_k, d_v = _call(kernel, tiles, k, inputs, [(k, vectors), (v, vectors)])
     if sinks_H is None:
         return d_q, d_k, d_v, None, None
     return d_q, d_k, d_v, None, sink_gradients(log_total_BHL / LOG2_E, sinks_H[:, None], mean_d_share_BHL).sum((0, 2))

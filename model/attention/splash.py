@@ -1,6 +1,8 @@
 """The TPU kernel: Pallas' splash attention, which other platforms can only interpret."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from model import platforms
+from model.attention.visibility import first_keys
 
 LANES = 128
 SMALLEST_FAST_BLOCK = 512
@@ -39,6 +42,44 @@ class _Causal(splash.LocalMask):
         return self._blocks[block]
 
 
+def _skipping(kernel: Any, first_block_N: Array) -> Any:
+    """The kernel, without the blocks of keys that come before the first that a block of queries sees.
+
+    Splash's tables say, for each step of a grid, whether to compute it and which block to fetch.
+    """
+    blocks_N = jnp.arange(len(first_block_N))
+
+    def pruned(table: Any, holds_keys: bool) -> Any:
+        if table is None or table.block_mask is None:
+            return table
+        fetched = table.data_next.astype(jnp.int32)
+        queries, keys = (fetched, blocks_N) if holds_keys else (blocks_N[:, None], fetched)
+        return table._replace(block_mask=jnp.where(keys >= first_block_N[queries], table.block_mask, 0))
+
+    tables = pruned(kernel.fwd_mask_info, False), pruned(kernel.dq_mask_info, False), pruned(kernel.dkv_mask_info, True)
+    return type(kernel)(*tables, **kernel.kwargs)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _in_full_precision(function: Callable[..., Array], *inputs: Any) -> Array:
+    """Splash states no precision, so a TPU would round float32 operands to bfloat16 in both passes."""
+    with jax.default_matmul_precision("highest"):
+        return function(*inputs)
+
+
+def _pull_in_full_precision(_: Any, pull: Callable[..., Any], d_out: Array) -> Any:
+    with jax.default_matmul_precision("highest"):
+        return pull(d_out)
+
+
+def _forward_in_full_precision(function: Callable[..., Array], *inputs: Any) -> Any:
+    with jax.default_matmul_precision("highest"):
+        return jax.vjp(function, *inputs)
+
+
+_in_full_precision.defvjp(_forward_in_full_precision, _pull_in_full_precision)
+
+
 def attend(
     q_BLHE: Array,
     k_BLKE: Array,
@@ -47,6 +88,19 @@ def attend(
     window: int | None,
     sinks_H: Array | None,
     softcap: float | None,
+) -> Array:
+    function, inputs = functools.partial(_attend, window, softcap), (q_BLHE, k_BLKE, v_BLKE, segments_BL, sinks_H)
+    return _in_full_precision(function, *inputs) if q_BLHE.dtype == jnp.float32 else function(*inputs)
+
+
+def _attend(
+    window: int | None,
+    softcap: float | None,
+    q_BLHE: Array,
+    k_BLKE: Array,
+    v_BLKE: Array,
+    segments_BL: Array,
+    sinks_H: Array | None,
 ) -> Array:
     _, given_length, heads, head_dim = q_BLHE.shape
     block = block_size(given_length, head_dim)
@@ -74,5 +128,7 @@ def attend(
         residual_checkpoint_name="context",
         interpret=platforms.target() != "tpu",
     )
+    if length > block:  # the rows share the tables, so a block is skipped only if no row needs it
+        kernel = _skipping(kernel, first_keys(segments, window)[:, ::block].min(0) // block)
     out_BHLE = jax.vmap(functools.partial(kernel, sinks=sinks_H))(q, k, v, splash.SegmentIds(segments, segments))
     return out_BHLE.swapaxes(1, 2)[:, :given_length]

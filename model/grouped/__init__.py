@@ -15,8 +15,6 @@ from model.grouped import looped, megablox, triton
 from model.kernel_checks import disagreement
 
 KERNELS: dict[str, Any] = {"looped": looped, "megablox": megablox, "triton": triton}
-# The attention kernel decides, since both then need the same of a chip. Beside any other, the matmul is `looped`.
-BESIDE_ATTENTION = {"splash": "megablox", "flash": "triton"}
 
 
 class Grouping(NamedTuple):
@@ -28,30 +26,37 @@ class Grouping(NamedTuple):
         return most + -most % self.tile + self.tile * (looped.SPAN if self.kernel == "looped" else 1)
 
 
-def grouping(attention: str, usual_rows: float) -> Grouping:
+def grouping(kernel: str, usual_rows: float) -> Grouping:
     """A group wastes half a tile on average, so a tile is at most a quarter of the `usual_rows` of a group."""
-    kernel = BESIDE_ATTENTION.get(attention, "looped")
     tiles = KERNELS[kernel].TILES
     return Grouping(kernel, max(tile for tile in tiles if tile <= max(usual_rows / 4, min(tiles))))
 
 
-def _product(how: Grouping, x: Array, weight_EOI: Array, sizes_E: Array, backward: bool) -> Array:
-    found = KERNELS[how.kernel].product(x, weight_EOI.astype(x.dtype), sizes_E, how.tile, backward)
+def _product(how: Grouping, x: Array, weight_EOI: Array, sizes_E: Array, first: Array | None, backward: bool) -> Array:
+    kernel, weight_EOI = KERNELS[how.kernel], weight_EOI.astype(x.dtype)
+    found = kernel.product(x, weight_EOI, sizes_E, 0 if first is None else first, how.tile, backward)
     return jnp.where(jnp.arange(len(x))[:, None] < sizes_E.sum(), found, 0)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 @jax.named_scope("experts")
-def grouped_project(how: Grouping, x_MI: Array, weight_EOI: Array, sizes_E: Array) -> Array:
-    """As `project`, for each group."""
-    return _product(how, x_MI, weight_EOI, sizes_E, backward=False)
+def grouped_project(how: Grouping, x_MI: Array, weight_EOI: Array, sizes_E: Array, first: Array | None = None) -> Array:
+    """As `project`, for each group. With `first`, the weight is frozen, and the groups' matrices start there in it."""
+    return _product(how, x_MI, weight_EOI, sizes_E, first, backward=False)
 
 
 @jax.named_scope("experts")
-def _backward(how: Grouping, saved: tuple[Array, ...], d_MO: Array) -> tuple[Array, Array, None]:
-    x_MI, weight_EOI, sizes_E = saved
-    d_weight_EOI = KERNELS[how.kernel].weight_gradient(d_MO, x_MI, sizes_E, how.tile)
-    return _product(how, d_MO, weight_EOI, sizes_E, backward=True), d_weight_EOI.astype(weight_EOI.dtype), None
+def _backward(how: Grouping, saved: tuple[Any, ...], d_MO: Array) -> tuple[Array | None, ...]:
+    x_MI, weight_EOI, sizes_E, first = saved
+    d_x_MI = _product(how, d_MO, weight_EOI, sizes_E, first, backward=True)
+    if first is not None:
+        return d_x_MI, None, None, None
+    return (
+        d_x_MI,
+        KERNELS[how.kernel].weight_gradient(d_MO, x_MI, sizes_E, how.tile).astype(weight_EOI.dtype),
+        None,
+        None,
+    )
 
 
 grouped_project.defvjp(lambda how, *inputs: (grouped_project.fun(how, *inputs), inputs), _backward)
@@ -72,7 +77,11 @@ def grouped_problem(how: Grouping, inputs: int, outputs: int, dtype: Any) -> str
     @jax.jit
     def results(x: Array, weight: Array, d: Array, sizes: Array) -> list[Array]:
         out, pull = jax.vjp(lambda x, weight: grouped_project(how, x, weight, sizes), x.astype(dtype), weight)
-        return [each.astype(jnp.float32) for each in (out, *pull(d.astype(dtype)))]
+        in_stack = grouped_project(
+            how, x.astype(dtype), jnp.concatenate([-weight, weight]), sizes, jnp.int32(len(sizes))
+        )
+        return [each.astype(jnp.float32) for each in (out, *pull(d.astype(dtype)), in_stack)]
 
-    names, tolerance = ("output", "input gradient", "weight gradient"), 1e-4 if np.dtype(dtype) == np.float32 else 0.01
-    return disagreement(lambda: results(x_MI, weight_EOI, d_MO, sizes_E), expected, names, tolerance)
+    names = ("output", "input gradient", "weight gradient", "output from a stack")
+    tolerance = 1e-4 if np.dtype(dtype) == np.float32 else 0.01
+    return disagreement(lambda: results(x_MI, weight_EOI, d_MO, sizes_E), [*expected, expected[0]], names, tolerance)

@@ -22,12 +22,12 @@ def _on_own_tiles(function: Callable[[int], Array], spans: Tiles, index: Array, 
     return lax.switch((spans.end[index] - spans.start[index] - 1) // tile, branches)
 
 
-def product(x: Array, weight_EOI: Array, sizes_E: Array, tile: int, backward: bool) -> Array:
+def product(x: Array, weight_EOI: Array, sizes_E: Array, first: Array | int, tile: int, backward: bool) -> Array:
     spans = tiles_of(sizes_E, len(x), SPAN * tile)
 
     def one_span(index: Array, out: Array) -> Array:
         """What it writes past its group's end, the next span overwrites."""
-        start, weight_OI = spans.start[index], weight_EOI[spans.expert[index]]
+        start, weight_OI = spans.start[index], weight_EOI[first + spans.expert[index]]
 
         def of_rows(count: int) -> Array:
             rows = lax.dynamic_slice_in_dim(x, start, count)

@@ -132,16 +132,19 @@ class Linear(nnx.Module):
             return weight_OI
         return expand(value_of(self.codes), value_of(self.scales), dtype, platforms.choices().table_lookups)
 
+    def base_product(self, x_NI: Array, context: Context) -> Array:
+        if dtype := context.execution.matmul_dtype:
+            how = EightBit(dtype, RULES["heads"], self.row_parallel)
+            return project_in_eight_bits(how, x_NI, self.matrix(x_NI.dtype))
+        return project(x_NI, self.matrix(x_NI.dtype))
+
     def product(self, x_BLI: Array, context: Context) -> Array:
         """Without the bias. If it is `row_parallel`, this device's term of the sum."""
-        x_NI, weight_OI = x_BLI.reshape(-1, x_BLI.shape[-1]), self.matrix(x_BLI.dtype)
-        if dtype := context.execution.matmul_dtype:
-            y_NO = project_in_eight_bits(EightBit(dtype, RULES["heads"], self.row_parallel), x_NI, weight_OI)
-        else:
-            y_NO = project(x_NI, weight_OI)
+        x_NI = x_BLI.reshape(-1, x_BLI.shape[-1])
+        y_NO = self.base_product(x_NI, context)
         if (b_OR := value_of(self.lora_b)) is not None:
             low_NR = project(self._dropped(x_BLI, context).reshape(x_NI.shape), context.arrays[self.first_factor])
-            y_NO += project(low_NR, b_OR * self.lora_scale)
+            y_NO += project(low_NR * self.lora_scale, b_OR)
         return y_NO.reshape(*x_BLI.shape[:-1], -1)
 
     def completed(self, product_BLO: Array) -> Array:
@@ -152,8 +155,21 @@ class Linear(nnx.Module):
         return self.completed(self.product(x_BLI, context))
 
 
+def _with_joined_adapters(linears: Mapping[str, Linear], x_BLI: Array, context: Context) -> list[Array]:
+    """`model.sampling.layers` joins them."""
+    a_RI, b_OR = (context.arrays[f"{'+'.join(linears)}_lora_{factor}"] for factor in "ab")
+    x_NI, members = x_BLI.reshape(-1, x_BLI.shape[-1]), list(linears.values())
+    bases = [linear.base_product(x_NI, context) for linear in members]
+    added_NO = project(project(x_NI, a_RI) * members[0].lora_scale, b_OR)
+    parts = jnp.split(added_NO, np.cumsum([y.shape[1] for y in bases[:-1]]), axis=1)
+    each = zip(members, bases, parts, strict=True)
+    return [linear.completed((y + part).reshape(*x_BLI.shape[:2], -1)) for linear, y, part in each]
+
+
 def project_each(linears: Mapping[str, Linear], widths: Sequence[int], x_BLI: Array, context: Context) -> list[Array]:
     """Several projections of one input, by one matmul if their weights were fused. Only the widths' ratios matter."""
+    if len(linears) > 1 and f"{'+'.join(linears)}_lora_a" in context.arrays:
+        return _with_joined_adapters(linears, x_BLI, context)
     if len(linears) == 1 or (weight_OI := context.arrays.get("+".join(linears))) is None:
         return [linear(x_BLI, context) for linear in linears.values()]
     y_NO = checkpoint_name(project(x_BLI.reshape(-1, x_BLI.shape[-1]), weight_OI), plain_name(next(iter(linears))))

@@ -3,6 +3,7 @@
 Shapes: B rows, L length, S this device's part of the length, D hidden size, H value heads, E key size, F value size.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +11,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from model.delta_rule import Inputs, chained_delta_rule, convolve, delta_rule
+from model.delta_rule.states import Method
 from model.layers.basics import Context, Linear, Parts, project_each, through
-from model.ops.delta_rule import convolve, delta_rule
 from model.sharding import RULES, gather, own_part
 from model.switches import DELTA_QUERY_KEY_VALUE, DeltaNetSizes
 
@@ -42,16 +44,32 @@ class DeltaNet(nnx.Module):
         self.output = Linear("delta_output", parts, row_parallel=True)
 
     def _recur(
-        self, inputs: tuple[Array, ...], positions_BL: Array, state: State | None, split: tuple[str, ...] = ()
+        self,
+        kernel: str,
+        inputs: tuple[Array, ...],
+        positions_BL: Array,
+        state: State | None,
+        split: tuple[str, ...] = (),
+        follows_B: Array | None = None,
     ) -> tuple[Array, State]:
-        """`split` are the mesh axes that split the inputs' heads further than the weights'."""
+        """`split` are the mesh axes that split the inputs' heads further than the weights'.
+
+        A row that `follows` goes on from the row before it, and not from its own `state`.
+        """
         (*projected, strength_BLH, step_BLH), sizes = inputs, self.sizes
         (rows, length, heads), dtype = step_BLH.shape, step_BLH.dtype
         state = state or empty_state(sizes, rows, dtype, lax.axis_size(RULES["heads"] + split))
         weights = (self.query_conv, self.key_conv, self.value_conv, self.log_rate, self.step_offset)
         *convolutions, log_rate_H, step_offset_H = (own_part(weight[...], split) for weight in weights)
-        each = zip(projected, convolutions, state.recent_BCW, strict=True)
-        mixed, recent = zip(*(convolve(x, taps, positions_BL, last.mT) for x, taps, last in each), strict=True)
+
+        def convolved(x_BLC: Array, taps_CW: Array, recent_BCW: Array) -> tuple[Array, Array]:
+            earlier_BWC = recent_BCW.mT
+            if follows_B is not None:
+                above_BWC = jnp.roll(x_BLC[:, length - earlier_BWC.shape[1] :], 1, axis=0)
+                earlier_BWC = jnp.where(follows_B[:, None, None], above_BWC, earlier_BWC)
+            return convolve(x_BLC, taps_CW, positions_BL, earlier_BWC)
+
+        mixed, recent = zip(*map(convolved, projected, convolutions, state.recent_BCW), strict=True)
         queries, keys, values = map(jax.nn.silu, mixed)
 
         def unit_heads(x: Array) -> Array:
@@ -59,16 +77,19 @@ class DeltaNet(nnx.Module):
             x *= lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_LENGTH_EPS)
             return jnp.repeat(x, sizes.value_heads // sizes.key_heads, axis=2)
 
-        out_BLHF, matrix_BHEF = delta_rule(
+        ready = Inputs(
             unit_heads(queries) * sizes.key_dim**-0.5,
             unit_heads(keys),
             values.reshape(rows, length, heads, -1),
             -jnp.exp(log_rate_H) * jax.nn.softplus(step_BLH + step_offset_H),
             jax.nn.sigmoid(strength_BLH.astype(jnp.float32)),
             positions_BL <= 0,
-            state.matrix_BHEF,
-            is_exact=dtype == jnp.float32,
         )
+        how = Method(kernel, is_exact=dtype == jnp.float32)
+        if follows_B is None:
+            out_BLHF, matrix_BHEF = delta_rule(how, ready, state.matrix_BHEF)
+        else:
+            out_BLHF, matrix_BHEF = chained_delta_rule(how, ready, state.matrix_BHEF, follows_B)
         return out_BLHF, State(tuple(last.mT for last in recent), matrix_BHEF)
 
     def __call__(self, x_BSD: Array, cache: Any, context: Context) -> tuple[Array, Any]:
@@ -77,7 +98,8 @@ class DeltaNet(nnx.Module):
         keys, values = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
         projected = project_each(linears, [keys, keys, values], x_BLD, context)
         inputs = (*projected, self.strength(x_BLD, context), self.step(x_BLD, context))
-        out_BLHF, cache = context.memory.recur(context, self._recur, inputs, cache)
+        step = functools.partial(self._recur, context.execution.kernels.delta_rule)
+        out_BLHF, cache = context.memory.recur(context, step, inputs, cache)
         gate = jax.nn.silu(self.gate(x_BLD, context).astype(jnp.float32))
         return self.output(
             (through(self.norm, out_BLHF).reshape(gate.shape) * gate).astype(x_BLD.dtype), context

@@ -21,7 +21,7 @@ from model.layers.mlp import ACTIVATIONS, GatedMLP
 from model.ops.matmul import matmul, project
 from model.sharding import RULES, gather, own_part, scatter
 from model.switches import Mixture
-from model.variables import value_of
+from model.variables import InStack, value_of
 
 CLAMPED_SLOPE = 1.702  # of the sigmoid that approximates GELU
 
@@ -79,13 +79,16 @@ class ExpertLinear(Linear):
     """A projection of every expert. Its weight and its adapter's factors hold one expert's rows after another's."""
 
     def of_groups(self, how: Grouping, x_MI: Array, sizes_E: Array) -> Array:
-        def times(x: Array, weight: Array) -> Array:
+        def times(x: Array, weight: Array | InStack) -> Array:
+            if isinstance(weight, InStack):
+                of_all_layers = weight.stack.reshape(len(weight.stack) * len(sizes_E), -1, x.shape[1])
+                return grouped_project(how, x, of_all_layers, sizes_E, weight.place * len(sizes_E))
             return grouped_project(how, x, weight.reshape(len(sizes_E), -1, x.shape[1]), sizes_E)
 
         y_MO = times(x_MI, self.matrix(x_MI.dtype))
         if (b := value_of(self.lora_b)) is None:
             return y_MO
-        return y_MO + times(times(x_MI, value_of(self.lora_a)), b * self.lora_scale)
+        return y_MO + times(times(x_MI, value_of(self.lora_a)) * self.lora_scale, b)
 
 
 class Experts(nnx.Module):
@@ -106,7 +109,7 @@ class Experts(nnx.Module):
         """A choice of -1 is routed nowhere."""
         x_GD, choices_GK, weights_GK = (gather(x, RULES["experts"]) for x in (x_ND, choices_NK, weights_NK))
         own = self.mixture.experts // lax.axis_size(RULES["experts"])
-        how = grouping(context.execution.attention, choices_GK.size / self.mixture.experts)
+        how = grouping(context.execution.kernels.experts, choices_GK.size / self.mixture.experts)
         local_GK = choices_GK - own * lax.axis_index(RULES["experts"])
         local_GK = jnp.where((local_GK >= 0) & (local_GK < own), local_GK, own)
         spare = how.buffer_rows(local_GK.size) - local_GK.size

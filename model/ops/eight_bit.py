@@ -48,7 +48,9 @@ def _times(dtype: str, subscripts: str, a: Array, b: Array, result: Any) -> Arra
     """Of codes. A CPU has no such matmul, but float32 holds every code and every product of two exactly."""
     if platforms.target() == "cpu":
         return matmul(subscripts, a.astype(jnp.float32), b.astype(jnp.float32)).astype(result)
-    return jnp.einsum(subscripts, a, b, preferred_element_type=FORMATS[dtype].sums).astype(result)
+    # At the default precision, XLA lets cuBLASLt keep float8's running sums in fewer bits than float32 has.
+    precision = "highest" if (dtype, platforms.target()) == ("float8", "gpu") else None
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=FORMATS[dtype].sums).astype(result)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,9 +1,11 @@
-"""Sampling's three programs: read a chunk of prompts, copy slots, and add several tokens to every sequence.
+"""Sampling's three programs: `prefill` reads a chunk of prompts, `copy` copies slots, and `decode` adds several tokens
+to every sequence.
 
 Each changes the cache in place. Their other inputs have a leading axis over the shards of the rows.
 Shapes: B slots, C positions of a slot, R runs of T prompt tokens, U the steps of one call, V vocabulary.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,14 +19,16 @@ from jax.sharding import PartitionSpec as P
 
 from model import vocabulary
 from model.decoder import Decoder, Tokens
-from model.sampling.cache import Cache, Cached, CacheSize, empty_cache
+from model.kernels import Kernels
+from model.sampling.cache import Cache, CacheSize, empty_cache
 from model.sampling.choice import Sampling
-from model.sharding import RULES, VOCAB_AXES, MeshShape, gather, own_part
+from model.sampling.layers import Preparation, Prepared, joined_partitions, through_layers
+from model.sharding import RULES, VOCAB_AXES, MeshShape, any_in_lockstep, gather, own_part
 
 RUN = 16  # prompts are padded to whole runs of this many tokens, and a chunk holds the runs of several
 NARROWING = 4
 MOST_STEPS = 16  # in one call, after which finished sequences give up their slots
-ROWS, CACHE = P(RULES["rows"]), P(None, RULES["rows"], RULES["kv_heads"])  # how they are split
+ROWS, CACHE = P(RULES["rows"]), P(RULES["rows"], RULES["kv_heads"])  # how they are split
 
 
 class Sequences(NamedTuple):
@@ -36,14 +40,8 @@ class Sequences(NamedTuple):
     keys_B2: Any
 
 
-def _through_layers(model: Decoder, cache: Cache, tokens: Tokens, *slots_R: Array) -> tuple[Array, Cache]:
-    in_one_row = Tokens(*(x.reshape(1, -1) for x in tokens))
-    memory = functools.partial(Cached, model.architecture)
-    return model.run_layers(in_one_row, memory, slots_R, cache, {}, may_unroll=False)[:2]
-
-
-def read(model: Decoder, cache: Cache, tokens_RT: Tokens, slots_R: Array) -> Cache:
-    return _through_layers(model, cache, tokens_RT, slots_R)[1]
+def prefill(prepared: Prepared, cache: Cache, tokens_RT: Tokens, slots_R: Array) -> Cache:
+    return through_layers(prepared, cache, tokens_RT, slots_R)[1]
 
 
 def copy(cache: Cache, sources_B: Array) -> Cache:
@@ -53,26 +51,26 @@ def copy(cache: Cache, sources_B: Array) -> Cache:
 
     def one_slot(index: Array, cache: Cache) -> Cache:
         target = targets_B[index]
-        return jax.tree.map(lambda x: lax.dynamic_update_index_in_dim(x, x[:, sources_B[target]], target, 1), cache)
+        return jax.tree.map(lambda x: lax.dynamic_update_index_in_dim(x, x[sources_B[target]], target, 0), cache)
 
     return lax.fori_loop(0, (~is_kept_B).sum(), one_slot, cache)
 
 
 def decode(
-    sampling: Sampling, stop_ids: tuple[int, ...], model: Decoder, cache: Cache, start: Sequences, steps: Array
+    sampling: Sampling, stop_ids: tuple[int, ...], prepared: Prepared, cache: Cache, start: Sequences, steps: Array
 ) -> tuple[Cache, tuple[Array, ...]]:
     """The new tokens of all shards, as (B, U) with -1 after a sequence's end, their log-probabilities and entropies."""
-    architecture, slots_B = model.architecture, jnp.arange(len(start.known_B))
+    model, architecture, slots_B = prepared.model, prepared.model.architecture, jnp.arange(len(start.known_B))
 
     def any_is_live(now: Sequences) -> Array:
-        """Devices that share the weights must take the same steps."""
-        return lax.pmax((now.end_B - now.known_B).max(), VOCAB_AXES) > 0
+        return any_in_lockstep((now.known_B < now.end_B).any())
 
     def one_step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         _, step, cache, now, found = state
         is_live_B = now.known_B < now.end_B
         last_B = now.ids_BC[slots_B, now.known_B - 1].clip(0)
-        x, cache = _through_layers(model, cache, Tokens(last_B, jnp.where(is_live_B, now.known_B - 1, -1), now.known_B))
+        tokens = Tokens(last_B, jnp.where(is_live_B, now.known_B - 1, -1), now.known_B)
+        x, cache = through_layers(prepared, cache, tokens, None)
         hidden, head, _ = model.to_head(x[0], {})
         logits = vocabulary.logits(gather(hidden, RULES["fsdp"] + RULES["length"]), head.merged(x.dtype), architecture)
         logits_BV = own_part(gather(logits, VOCAB_AXES, axis=1), RULES["fsdp"])[:, : architecture.vocab_size]
@@ -97,8 +95,12 @@ def decode(
 
 
 def _jitted(function: Callable[..., Any], outputs: Any) -> Any:
-    def program(model: Decoder, cache: Cache, *inputs: Any) -> Any:
-        return model.on_each_device(function, (CACHE, *[ROWS] * len(inputs)), outputs)(cache, *inputs)
+    def on_a_device(model: Decoder, joined: Any, *rest: Any) -> Any:
+        return function(Prepared(model, joined), *rest)
+
+    def program(prepared: Prepared, cache: Cache, *inputs: Any) -> Any:
+        partitions = (joined_partitions(prepared.model), CACHE, *[ROWS] * len(inputs))
+        return prepared.model.on_each_device(on_a_device, partitions, outputs)(prepared.joined, cache, *inputs)
 
     return jax.jit(program, donate_argnums=1)
 
@@ -113,7 +115,11 @@ class Programs:
         sampling: Sampling,
         stop_ids: Sequence[int],
         compiler_options: Mapping[str, Any] | None = None,
+        kernels: Kernels | None = None,
     ) -> None:
+        """`kernels` replace the model's own."""
+        model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), model)
+        model.execution = dataclasses.replace(model.execution, kernels=kernels or model.execution.kernels)
         self.size, self.stop_ids, self._options = size, tuple(stop_ids), dict(compiler_options or {})
         mesh, self._rows = MeshShape(**model.mesh.shape), NamedSharding(model.mesh, ROWS)
         self.shards = mesh.row_shards
@@ -121,13 +127,14 @@ class Programs:
         narrower = (size.slots // NARROWING**times // mesh.tensor * mesh.tensor for times in (1, 2))
         self.widths = [size.slots, *(width for width in narrower if width >= NARROWING)]
         self._jitted = {
-            "read": _jitted(read, CACHE),
+            "prefill": _jitted(prefill, CACHE),
             "copy": _jitted(lambda _, *inputs: copy(*inputs), CACHE),
             "decode": _jitted(functools.partial(decode, sampling, self.stop_ids), (CACHE, P())),
         }
-        empty = functools.partial(empty_cache, model.architecture, size, self.shards, model.execution.dtype)
+        dtype, kernel = model.execution.dtype, model.execution.kernels.decoding
+        empty = functools.partial(empty_cache, model.architecture, size, self.shards, dtype, kernel)
         self.empty_cache = jax.jit(empty, out_shardings=NamedSharding(model.mesh, CACHE))
-        self._model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), model)
+        self.prepare = Preparation(model)
         self._compiled: dict[tuple[str, int], Any] = {}
 
     def traced(self, name: str, count: int) -> Any:
@@ -137,29 +144,34 @@ class Programs:
             return jax.ShapeDtypeStruct((self.shards * count, *rest), dtype, sharding=self._rows)
 
         inputs = {
-            "read": (Tokens(*[rows(RUN)] * 3), rows()),
+            "prefill": (Tokens(*[rows(RUN)] * 3), rows()),
             "copy": (rows(),),
             "decode": (Sequences(rows(self.size.length), rows(), rows(), rows(2, dtype=np.uint32)), rows(count=1)),
         }
-        return self._jitted[name].trace(self._model, self.empty_cache.eval_shape(), *inputs[name])
+        return self._jitted[name].trace(self.prepare.abstract, self.empty_cache.eval_shape(), *inputs[name])
 
     def compiled(self, name: str, count: int) -> Any:
         if (name, count) not in self._compiled:
             self._compiled[name, count] = self.traced(name, count).lower().compile(self._options)
         return self._compiled[name, count]
 
+    def widest(self) -> dict[str, Any]:
+        """The compiled programs that run the model on the most tokens."""
+        counts = {"prefill": self.size.prompt_chunk // RUN, "decode": self.size.slots}
+        return {name: self.compiled(name, count) for name, count in counts.items()}
+
     def compile(self) -> None:
         """All of them, ahead of their first use."""
-        self.compiled("read", self.size.prompt_chunk // RUN)
+        self.widest()
         self.compiled("copy", self.size.slots)
         for width in self.widths:
             self.compiled("decode", width)
 
-    def call(self, name: str, model: Decoder, cache: Cache, *inputs: Any) -> Any:
+    def call(self, name: str, prepared: Prepared, cache: Cache, *inputs: Any) -> Any:
         """`inputs` are NumPy arrays, whose first axis is the shard."""
 
         def placed(x: np.ndarray) -> Array:
             whole = x.reshape(-1, *x.shape[2:])
             return jax.make_array_from_callback(whole.shape, self._rows, whole.__getitem__)
 
-        return self.compiled(name, jax.tree.leaves(inputs)[0].shape[1])(model, cache, *jax.tree.map(placed, inputs))
+        return self.compiled(name, jax.tree.leaves(inputs)[0].shape[1])(prepared, cache, *jax.tree.map(placed, inputs))

@@ -19,7 +19,8 @@ Reading = tuple[int, tuple[int, ...]]  # a slot, and the tokens of the sequence 
 
 class Schedule:
     def __init__(self, programs: Programs, model: Decoder, answers: Sequence[Answer]) -> None:
-        self._programs, self._model, self._size = programs, model, programs.size
+        self._programs, self._size = programs, programs.size
+        self._architecture, self._prepared = model.architecture, programs.prepare(model)
         self._waiting, self._cache = deque(self._groups(answers)), programs.empty_cache()
         self._slots: list[list[Answer | None]] = [[None] * self._size.slots for _ in range(programs.shards)]
         self._shared = 0  # the first tokens of all sequences, which every slot holds already
@@ -40,7 +41,7 @@ class Schedule:
 
     def _end(self, answer: Answer) -> int:
         """The length at which it gives up its slot."""
-        end, scaling = min(len(answer.prompt) + answer.limit, self._size.length), self._model.architecture.rope_scaling
+        end, scaling = min(len(answer.prompt) + answer.limit, self._size.length), self._architecture.rope_scaling
         # Past this length longrope takes other frequencies for all of a sequence, which must then be read again.
         if scaling and scaling.kind == "longrope" and answer.length <= scaling.original_positions:
             return min(end, scaling.original_positions + 1)
@@ -51,7 +52,7 @@ class Schedule:
         columns = zip(*(group[0].known[:-1] for group in self._waiting), strict=False)
         prefix = [ids[0] for ids in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns)]
         saved = len(prefix) * (len(self._waiting) / len(self._slots) - 1)
-        if self._model.architecture.keeps_prefixes and saved > self._size.prompt_chunk:
+        if self._architecture.keeps_prefixes and saved > self._size.prompt_chunk:
             self._read([[(0, (*prefix, 0))] for _ in self._slots])
             self._copy(self._own_slots() * 0)
             self._shared = len(prefix)
@@ -61,7 +62,7 @@ class Schedule:
 
     def _copy(self, sources: np.ndarray) -> None:
         if (sources != self._own_slots()).any():
-            self._cache = self._programs.call("copy", self._model, self._cache, sources)
+            self._cache = self._programs.call("copy", self._prepared, self._cache, sources)
 
     def _read(self, by_shard: list[list[Reading]]) -> None:
         """A sequence's last token is left to the first step of decoding."""
@@ -81,7 +82,9 @@ class Schedule:
                 columns[2:, shard, start:end] = [[len(ids)], [slot]]
         for start in range(0, count, chunk):
             runs: Any = columns[..., start : start + chunk].reshape(4, len(by_shard), -1, RUN)
-            self._cache = self._programs.call("read", self._model, self._cache, Tokens(*runs[:3]), runs[3, ..., 0])
+            self._cache = self._programs.call(
+                "prefill", self._prepared, self._cache, Tokens(*runs[:3]), runs[3, ..., 0]
+            )
 
     def _admit(self) -> None:
         """One slot of a group reads its tokens, and the others copy that one."""
@@ -121,7 +124,7 @@ class Schedule:
             now.ids_BC[place][: answer.length], now.keys_B2[place] = answer.known, answer.key
             known[place], end[place] = answer.length, self._end(answer)
         inputs = (now, np.full((shape[0], 1), steps, np.int32))
-        self._cache, found = self._programs.call("decode", self._model, self._cache, *inputs)
+        self._cache, found = self._programs.call("decode", self._prepared, self._cache, *inputs)
         tokens, log_probs, entropies = (np.asarray(x).reshape(*shape, -1) for x in found)
         for place, answer in held.items():
             is_new = tokens[place] >= 0

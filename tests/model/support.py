@@ -5,6 +5,7 @@ import numpy as np
 
 from model.decoder import Decoder
 from model.execution import Execution
+from model.kernels import kernels_beside
 from model.sampling import extend
 from model.sampling.answers import empty_answers
 from model.sampling.cache import CacheSize, whole_blocks
@@ -24,9 +25,9 @@ def reader(arrays):
     return lambda name, index: arrays[name][index]
 
 
-def decoder_of(architecture, arrays, **execution):
+def decoder_of(architecture, arrays, attention="blockwise", **execution):
     weights = load_weights(reader(arrays), architecture.weights, dict.fromkeys(architecture.weights, "f"), mesh_of())
-    return Decoder(architecture, weights, mesh_of(), Execution(**execution))
+    return Decoder(architecture, weights, mesh_of(), Execution(kernels=kernels_beside(attention, "cpu"), **execution))
 
 
 def distance(found, expected, start=None):

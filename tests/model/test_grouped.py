@@ -7,9 +7,9 @@ from model.grouped.tiles import tiles_of
 
 
 @pytest.mark.parametrize(("dtype", "inputs", "outputs"), [("float32", 40, 8), ("bfloat16", 640, 192)])
-@pytest.mark.parametrize("attention", ["blockwise", "flash", "splash"])
-def test_each_kernel_gives_numpys_output_and_gradients(attention, dtype, inputs, outputs):
-    assert grouped_problem(grouping(attention, 128), inputs, outputs, dtype) is None
+@pytest.mark.parametrize("kernel", list(grouped.KERNELS))
+def test_each_kernel_gives_numpys_output_and_gradients(kernel, dtype, inputs, outputs):
+    assert grouped_problem(grouping(kernel, 128), inputs, outputs, dtype) is None
 
 
 def test_the_start_up_check_finds_a_kernel_that_takes_a_neighbours_rows(monkeypatch):
@@ -35,7 +35,7 @@ def test_tiles_cover_each_row_once_and_stay_inside_the_buffer(seed):
 @pytest.mark.parametrize(("tokens", "experts", "active"), [(4096, 128, 8), (4096, 32, 4), (16384, 128, 8)])
 @pytest.mark.parametrize("skew", [0.3, 1, 100])
 def test_the_gpus_tiles_do_little_more_than_the_active_experts_arithmetic(tokens, experts, active, skew):
-    random, how = np.random.default_rng(0), grouping("flash", tokens * active / experts)
+    random, how = np.random.default_rng(0), grouping("triton", tokens * active / experts)
     sizes = random.multinomial(tokens * active, random.dirichlet([skew] * experts))
     assert grouped.KERNELS[how.kernel].tiles_of is tiles_of
     assert tiles_of(sizes, how.buffer_rows(tokens * active), how.tile).used * how.tile < 1.25 * tokens * active

@@ -56,7 +56,9 @@ def test_draws_depend_on_neither_the_batch_nor_the_mesh_and_have_the_models_log_
     limits = [3 + 7 * (index % 6) for index in range(len(prompts))]
     found = sampled(ours, prompts, limits, WARM, slots=20, seed=3)
     assert {now.known_B.size for name, now, *_ in calls if name == "decode"} == {20, 5}
-    assert sum((tokens.positions_BL >= 0).sum() for name, tokens, *_ in calls if name == "read") == 30 + 0 + 16 + 4 + 8
+    assert (
+        sum((tokens.positions_BL >= 0).sum() for name, tokens, *_ in calls if name == "prefill") == 30 + 0 + 16 + 4 + 8
+    )
     assert len({tuple(answer.ids[:3]) for answer in found}) == len(found)
     for answer in found:
         log_probs = theirs(torch.tensor([answer.known])).logits[0].log_softmax(-1)[len(answer.prompt) - 1 :]

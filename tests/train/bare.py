@@ -1,8 +1,10 @@
 """The update on bare arrays, without a run around it."""
 
+import jax
 import numpy as np
 
 from data.rows.batch import Batch
+from model.kernels import kernels_beside
 from model.sharding import MeshShape
 from tests.model.support import mesh_of
 from train.config.schema import OptimizerConfig
@@ -49,7 +51,17 @@ def make_step(
     )
     workload = Workload(architecture, dtype, length, optimizer, objective, stored_dtype="float32", **settings)
     return Step(
-        workload, Layout(MeshShape(*mesh), micro_rows, remat, offload, attention, 24, mlp_pieces), mesh_of(*mesh)
+        workload,
+        Layout(
+            MeshShape(*mesh),
+            micro_rows,
+            remat,
+            offload,
+            kernels_beside(attention, jax.default_backend()),
+            24,
+            mlp_pieces,
+        ),
+        mesh_of(*mesh),
     )
 
 

@@ -12,7 +12,7 @@ from train.inputs import duration
 from train.plan import targets
 from train.plan.chips import CHIPS, GIB
 from train.plan.hardware import present_hardware, sizes
-from train.plan.search import kernels_for
+from train.plan.kernels import kernels_for
 from train.plan.targets import named_hardware
 
 CARD = "name: rtx6000\nchips: 4\nchips_per_host: 2\n"

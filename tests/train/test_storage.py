@@ -14,6 +14,7 @@ from etils import epath
 
 from model.formats import chunks, orbax, stored
 from model.formats.files import files_within
+from model.kernels import Kernels
 from model.sharding import MESH_AXES, MeshShape
 from model.weights import random_weight
 from tests.formats.support import assert_identical, read_all, tiny
@@ -42,7 +43,7 @@ def abstract_step(config, architecture, shape):
     mesh = jax.sharding.AbstractMesh(MeshShape(*shape).grid, MESH_AXES)
     return Step(
         workload_for(config, architecture, None, "bfloat16"),
-        Layout(MeshShape(*shape), 1, "full", "none", "splash", 8),
+        Layout(MeshShape(*shape), 1, "full", "none", Kernels("splash"), 8),
         mesh,
     )
 

@@ -19,7 +19,7 @@ from train.config.schema import DpoConfig
 from train.hosts.machine import extra_for_accelerator
 from train.objectives import next_token_loss, preference_loss
 from train.plan.allocation import start_allocation
-from train.plan.search import kernels_for
+from train.plan.kernels import kernels_for
 
 WIDE = tiny(hidden_size=64, heads=16, kv_heads=8, mlp_size=128, qkv_bias=True, output_bias=True, qk_norm=True)
 ARRAYS = random_arrays(WIDE.weights)

@@ -12,10 +12,11 @@ from model.dithering import dithered_whole
 from model.sampling import extend
 from model.sampling.answers import Answer
 from model.sampling.choice import Sampling
-from model.sampling.programs import RUN, Programs
-from model.sharding import MESH_AXES, abstract_weight
+from model.sharding import MESH_AXES, abstract_unstacked, abstract_weight
+from model.variables import Unstacked
 from train.plan.chips import Chip
-from train.plan.flags import sampling_options
+from train.plan.kernels import Trials
+from train.plan.samplers import working_programs
 from train.plan.sampling import SamplingPlan
 from train.step import Arrays, Step, shardings
 
@@ -23,22 +24,36 @@ from train.step import Arrays, Step, shardings
 class Answerer:
     """The weights are gathered and rounded once for all the answers of a call, and dropped with the cache after it."""
 
-    def __init__(self, step: Step, plan: SamplingPlan, chip: Chip, sampling: Sampling, stop_ids: Sequence[int]) -> None:
+    def __init__(
+        self,
+        step: Step,
+        plan: SamplingPlan,
+        chip: Chip,
+        sampling: Sampling,
+        stop_ids: Sequence[int],
+        trials: Trials | None,
+    ) -> None:
         self.plan, self._step = plan, step
         self._mesh = Mesh(step.mesh.devices.reshape(plan.mesh.grid), MESH_AXES)
         specs = step.workload.specs
+        unstacked = {name for name, spec in specs.items() if spec.stacked and spec.is_large}
         copies: dict[str, Any] = {
-            name: abstract_weight(specs[name], self._mesh, dtype) for name, dtype in plan.dtypes.items()
+            name: (abstract_unstacked if name in unstacked else abstract_weight)(specs[name], self._mesh, dtype)
+            for name, dtype in plan.dtypes.items()
         }
 
-        def copied(weights: Arrays) -> Arrays:
-            as_read = {name: dithered_whole(x, step.dither_seed, name, specs[name]) for name, x in weights.items()}
-            return {name: x.astype(copies[name].dtype) for name, x in as_read.items()}
+        def copy_of(name: str, weight: Any) -> Any:
+            if isinstance(weight, Unstacked):  # it is frozen, and held as the model reads it
+                return weight
+            as_read = dithered_whole(weight, step.dither_seed, name, specs[name]).astype(copies[name].dtype)
+            return Unstacked.of(as_read) if name in unstacked else as_read
 
-        self._names, self._copied = list(copies), jax.jit(copied, out_shardings=shardings(copies))
-        options = sampling_options(chip, self._mesh)
-        self.programs = Programs(
-            self._model(dict[str, Any](step.weights) | copies), plan.size, sampling, stop_ids, options
+        self._names = list(copies)
+        self._copied = jax.jit(
+            lambda weights: {name: copy_of(name, x) for name, x in weights.items()}, out_shardings=shardings(copies)
+        )
+        self.programs = working_programs(
+            self._model(step.weights | copies), plan.size, sampling, stop_ids, chip, trials
         )
 
     def _model(self, weights: Arrays) -> Decoder:
@@ -48,9 +63,8 @@ class Answerer:
 
     def working_bytes(self) -> float:
         """The compiler's figure, for the largest of the programs."""
-        size, weights = self.plan.size, {name: self._step.weights[name] for name in self._names}
-        counts = {"read": size.prompt_chunk // RUN, "decode": size.slots}
-        needs = [self.programs.compiled(*each).memory_analysis().temp_size_in_bytes for each in counts.items()]
+        weights = {name: self._step.weights[name] for name in self._names}
+        needs = [program.memory_analysis().temp_size_in_bytes for program in self.programs.widest().values()]
         copying: Any = self._copied.lower(weights).compile().memory_analysis()
         return max(copying.temp_size_in_bytes - self.plan.memory["the cache"], *needs)  # which does not exist yet
 

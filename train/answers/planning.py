@@ -18,12 +18,12 @@ log = logging.getLogger(__name__)
 def _answerer(plan: Plan, inputs: Inputs, demand: Demand, sampling: Sampling) -> Answerer:
     assert plan.step
     workload = plan.step.workload
-    held = held_by(workload, plan.chosen)
+    held = held_by(workload, plan.chosen, plan.hardware.chip.platform)
     if not (
         layout := plan_sampling(workload.architecture, workload.specs, workload.dtype, plan.hardware, demand, held)
     ):
         raise ConfigError(NO_ROOM.format(demand.length))
-    return Answerer(plan.step, layout, plan.hardware.chip, sampling, inputs.generation["eos_token_id"])
+    return Answerer(plan.step, layout, plan.hardware.chip, sampling, inputs.generation["eos_token_id"], plan.trials)
 
 
 def greedy_answerer(plan: Plan, inputs: Inputs, scoring: Scoring | None, samples: list[Answer]) -> Answerer | None:

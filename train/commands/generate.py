@@ -38,7 +38,8 @@ from train.inputs.prepare import data_sources, default_cache, tokenizer_for
 from train.inputs.stop_tokens import stop_ids, tokenizer_of
 from train.plan.allocation import start_allocation
 from train.plan.chips import GIB
-from train.plan.flags import sampling_options
+from train.plan.kernels import Trials, best_kernels
+from train.plan.samplers import working_programs
 from train.plan.sampling import Demand, SamplingPlan, demand_of, plan_sampling
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,7 @@ class Responder:
         samples: int = 1,
         log_probs: bool = False,
         config: Config | None = None,
+        attention: str = "auto",
     ) -> None:
         if dtype not in ("auto", "bfloat16", "float32"):
             raise ConfigError(f"--dtype must be bfloat16 or float32, not {dtype}.")
@@ -102,6 +104,8 @@ class Responder:
         self._hardware = allocation.hardware
         self._seed = allocation.cluster.share(secrets.randbits(63) if seed is None else int(seed))[0]
         self._dtype = self._hardware.chip.fastest_dtype if dtype == "auto" else dtype
+        self._kernels = best_kernels(attention, self._dtype, self._hardware.chip)
+        self._trials = Trials(allocation.cluster.share)
         self._model = functools.lru_cache(1)(self._load)
         self._programs = functools.lru_cache(1)(self._compile)
         self._plan(Demand(1, 1, 1))
@@ -119,13 +123,14 @@ class Responder:
         cache_programs(default_cache() / "programs")
         self.stored.fetch()
         with console.working("loading the weights"):
-            return load_decoder(self.stored, self._dtype, make_mesh(mesh, jax.devices()))
+            return load_decoder(
+                self.stored, self._dtype, make_mesh(mesh, jax.devices()), self._kernels, only_samples=True
+            )
 
     def _compile(self, mesh: MeshShape, size: CacheSize) -> Programs:
         model = self._model(mesh)
-        options = sampling_options(self._hardware.chip, model.mesh)
-        programs = Programs(model, size, self._sampling, self.stop_ids, options)
         with console.working("compiling"):
+            programs = working_programs(model, size, self._sampling, self.stop_ids, self._hardware.chip, self._trials)
             programs.compile()
         return programs
 

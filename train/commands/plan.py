@@ -25,9 +25,10 @@ from train.inputs.trained_parts import stated_adapter, workload_for
 from train.plan.allocation import start_allocation, warn_of_limits
 from train.plan.chips import GIB
 from train.plan.cost import model_flops
+from train.plan.kernels import Trials, kernels_for
 from train.plan.planner import Plan, make_plan, refusal
 from train.plan.sampling import NO_ROOM, Demand, SamplingPlan, held_by, plan_sampling
-from train.plan.search import MARGIN, candidates, kernels_for, usable_bytes
+from train.plan.search import MARGIN, candidates, usable_bytes
 from train.plan.targets import compile_only_devices, named_hardware, why_not_compiled
 from train.workload import Workload
 
@@ -86,17 +87,15 @@ def plan_for(config: Config, target: str | None) -> Forecast:
     size = max(as_schedule(size).values())
     rows = trained_rows(config, size, config.max_length)
     parallel = config.parallel
-    if here:
-        parallel = here.with_checked_attention(workload, parallel)
-    elif parallel.attention not in ("auto", "reference", *kernels_for(workload.dtype, hardware.chip)):
+    if not here and parallel.attention not in ("auto", "reference", *kernels_for(workload.dtype, hardware.chip)):
         raise ConfigError(
             f"parallel.attention: {parallel.attention} does not run on {target} in {workload.dtype}. Set it to auto."
         )
-    elif parallel.attention == "cudnn" and (architecture.attention_softcap or architecture.attention_sinks):
+    if not here and parallel.attention == "cudnn" and (architecture.attention_softcap or architecture.attention_sinks):
         raise ConfigError("parallel.attention: cudnn has no softcap or sinks, which this model needs. Set it to auto.")
     devices = compile_only_devices(hardware) if target else jax.devices()
     with working("compiling"):
-        plan = make_plan(workload, parallel, hardware, rows, devices)
+        plan = make_plan(workload, parallel, hardware, rows, devices, here and Trials(here.cluster.share))
         sampling = _sampling(config, workload, plan, size) if config.eval.scores or config.method.samples else None
     return Forecast(workload, rows, plan, updates, sampling, size)
 
@@ -108,13 +107,14 @@ def _sampling(config: Config, workload: Workload, plan: Plan, prompts: int) -> S
     else:
         count = config.eval.prompts
         demand = Demand(count, config.max_length + config.eval.max_new_tokens, count * config.max_length)
-    held, hardware = held_by(workload, plan.chosen), plan.hardware
+    held, hardware = held_by(workload, plan.chosen, plan.hardware.chip.platform), plan.hardware
     if not (layout := plan_sampling(workload.architecture, workload.specs, workload.dtype, hardware, demand, held)):
         return NO_ROOM.format(demand.length)
     if not (plan.step and plan.fits):
         return layout
     sampling = Sampling(config.sampling.temperature * config.method.samples)
-    answerer = Answerer(plan.step, layout, hardware.chip, sampling, [0])
+    answerer = Answerer(plan.step, layout, hardware.chip, sampling, [0], plan.trials)
+    plan.compiled |= answerer.programs.widest()
     compiled = layout._replace(memory=layout.memory | {"working space": answerer.working_bytes()}, is_compiled=True)
     return (
         compiled
@@ -185,7 +185,7 @@ def _explanation(config: Config, forecast: Forecast) -> list[str]:
         )
     elif sampling:
         lines.append(sampling)
-    options = candidates(workload, config.parallel, plan.hardware, rows)
+    options = candidates(workload, config.parallel, plan.hardware, rows, layout.kernels)
     best = min(options, key=lambda option: option.estimate.seconds)
     why = f"Why: of {len(options):,} layouts it is the fastest that fits"
     if best.estimate.seconds < 0.97 * estimate.seconds:

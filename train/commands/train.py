@@ -84,7 +84,7 @@ def train(given: Config, custom: Custom) -> None:
         start = StartingModel(run.config, run.inputs, run.record.token_rule)
         with allocation.stage("fetching the weights", on_cpu=True, is_shown=False), cluster.together():
             run, workload = _fetch(run, start, allocation)
-        with allocation.stage("checking the attention kernel and compiling"):
+        with allocation.stage("checking the kernels and compiling"):
             run, plan = _plan(run, workload, allocation)
             run, answerer, explorer = _plan_answers(run, plan)
             cluster.stop_if_signalled()
@@ -165,7 +165,9 @@ def _plan(run: Run, workload: Workload, allocation: Allocation) -> tuple[Run, Pl
     memory_gib = hardware.chip.memory_gib  # machines of one name may differ in it
     is_same = earlier and ParallelConfig(**earlier["asked"]) == config.parallel
     holds = earlier and is_same and earlier.get("memory_gib", 0) <= 1.01 * memory_gib
-    parallel = ParallelConfig(**earlier["chosen"]) if earlier and holds else config.parallel
+    parallel = config.parallel
+    if earlier and holds:  # the kernels are tried again, since the setting names only one of them
+        parallel = ParallelConfig(**earlier["chosen"] | {"attention": parallel.attention})
     plan = allocation.plan(workload, parallel, run.usual_rows)
     if remote:  # JAX writes them on one host, which on a pod need not be the first
         with warning_on_failure("Compiled programs could not be kept for the next start"):

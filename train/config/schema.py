@@ -148,6 +148,9 @@ class MeshConfig(Section):
     )
 
 
+AttentionSetting = Literal["auto", "splash", "flash", "cudnn", "blockwise", "reference"]
+
+
 class ParallelConfig(Section):
     mesh: Auto | MeshConfig = key(
         "auto", "`{data, fsdp, tensor, expert, context}`. The planner fills in what is left out."
@@ -157,8 +160,8 @@ class ParallelConfig(Section):
         "auto", "How much the backward pass computes again, from least to most."
     )
     offload: Literal["auto", "none", "optimizer", "activations", "all"] = key("auto", "What lives in host memory.")
-    attention: Literal["auto", "splash", "flash", "cudnn", "blockwise", "reference"] = key(
-        "auto", "Auto is splash on a TPU, flash on a GPU and blockwise on a CPU."
+    attention: AttentionSetting = key(
+        "auto", "Auto is splash on a TPU, flash on a GPU and blockwise on a CPU. The other kernels follow this one."
     )
 
 

@@ -136,6 +136,8 @@ def workload_for(config: Config, architecture: Architecture, adapter: Adapter | 
         temperature=config.sampling.temperature,
         divergence_beta=config.distill.beta,
         matmul_dtype=config.model.matmul_dtype,
+        # Other methods put both sides of a pair in one row, or pack their rows themselves.
+        is_packed=config.batch.packing or config.method.use != "answers",
     )
     if config.distill.teacher:
         workload = dataclasses.replace(workload, teacher=teacher_workload(config, workload))

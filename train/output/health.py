@@ -5,6 +5,7 @@ import math
 import statistics
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -44,7 +45,10 @@ class ExpertLoad:
 
 
 def refuse_non_finite(weights: dict[str, Array]) -> None:
-    if names := [name for name, weight in sorted(weights.items()) if not jnp.isfinite(weight).all()]:
+    def is_finite(name: str) -> bool:
+        return all(jnp.isfinite(array).all() for array in jax.tree.leaves(weights[name]))
+
+    if names := [name for name in sorted(weights) if not is_finite(name)]:
         raise ModelError(
             f"The starting model has NaN or infinite values in {some_of(names)}, so nothing can be learned. "
             "Name an undamaged copy as model.source."

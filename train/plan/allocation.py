@@ -8,8 +8,6 @@ from dataclasses import dataclass
 
 import jax
 
-from model.attention import kernel_problem
-from model.grouped import grouped_problem, grouping
 from train.config.schema import ParallelConfig, RunConfig
 from train.config.values import seconds
 from train.console import working
@@ -17,26 +15,12 @@ from train.errors import ConfigError
 from train.hosts import process, watchdog
 from train.hosts.cluster import Cluster, exchange
 from train.plan.hardware import Hardware, present_hardware
+from train.plan.kernels import Trials
 from train.plan.planner import Plan, make_plan, refusal
-from train.plan.search import kernels_for, why_rows_are_split_no_further
+from train.plan.search import why_rows_are_split_no_further
 from train.workload import Workload
 
 log = logging.getLogger(__name__)
-
-CHECKED_OUTPUTS = 2048  # of an expert. More would only repeat the kernel's blocks.
-
-
-def _problems(kernel: str, workload: Workload) -> Iterator[str | None]:
-    architecture, dtype = workload.architecture, workload.dtype
-    switches = (architecture.attention_softcap, architecture.attention_sinks)
-    for mixer in architecture.attention_mixers:
-        yield kernel_problem(
-            kernel, architecture.heads, *architecture.kv_shape(mixer), mixer == "local", dtype, *switches
-        )
-    if mixture := architecture.mixture:
-        how = grouping(kernel, workload.length * mixture.active / mixture.experts)
-        problem = grouped_problem(how, architecture.hidden_size, min(2 * mixture.expert_size, CHECKED_OUTPUTS), dtype)
-        yield problem and f"goes with the {how.kernel} matmul for experts, which {problem}"
 
 
 @dataclass(frozen=True)
@@ -56,24 +40,12 @@ class Allocation:
         ):
             yield watcher
 
-    def with_checked_attention(self, workload: Workload, parallel: ParallelConfig) -> ParallelConfig:
-        """With the kernel that was asked for if it is right on these chips, or else one that is."""
-        wanted = parallel.attention
-        kernels = [wanted] * (wanted != "auto") + kernels_for(workload.dtype, self.hardware.chip)
-        for kernel in dict.fromkeys(kernels if wanted != "reference" else []):
-            own = (problem for each in workload.models for problem in _problems(kernel, each))
-            problems = self.cluster.share(next(filter(None, own), None))
-            if not (problem := next(filter(None, problems), None)):
-                return parallel.model_copy(update={"attention": kernel})
-            log.warning("The %s attention kernel %s, so another is used.", kernel, problem)
-        return parallel.model_copy(update={"attention": "reference"})
-
     def plan(self, workload: Workload, parallel: ParallelConfig, rows: int) -> Plan:
         """The compiled programs of the fastest layout that fits."""
         if self.hardware.chip.platform == "cpu" and parallel.offload not in ("auto", "none"):
             log.warning("parallel.offload saves nothing on a CPU, whose memory is the host's.")
         warn_of_limits(workload, parallel, self.hardware)
-        plan = make_plan(workload, self.with_checked_attention(workload, parallel), self.hardware, rows, jax.devices())
+        plan = make_plan(workload, parallel, self.hardware, rows, jax.devices(), Trials(self.cluster.share))
         if not plan.fits:
             raise ConfigError(refusal(workload, parallel, plan))
         return plan

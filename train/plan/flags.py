@@ -42,6 +42,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "xla_gpu_experimental_parallel_collective_overlap_limit": 8,
         "xla_gpu_experimental_collective_start_as_early_as_possible": True,
         "xla_gpu_enable_triton_gemm": False,
+        # XLA would join the matmuls of one input, such as an adapter's and its base's, by copying their weights.
+        "xla_gpu_dot_merger_threshold_mb": 0,
         # The planner decides what is computed again. XLA would add to that unseen, from about 76% of the card.
         "xla_disable_hlo_passes": "rematerialization",
         "xla_gpu_all_gather_combine_threshold_bytes": 2**27,

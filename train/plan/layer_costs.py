@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from model.architecture import Architecture
 from model.context_parallel import split_heads
-from model.ops.delta_rule import CHUNK
+from model.delta_rule import CHUNK
 from model.sharding import MeshShape
 from model.specs import plain_name
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 
+from model.kernels import Kernels
 from model.ops.eight_bit import FORMATS
-from model.sharding import make_mesh
+from model.sharding import RULES, make_mesh
 from train.config.schema import ParallelConfig
 from train.console import say
 from train.errors import ConfigError
@@ -16,6 +17,7 @@ from train.plan.chips import GIB, Chip
 from train.plan.cost import GPU_CODE_BYTES, cudnn_workspace_bytes
 from train.plan.flags import compiler_options, scheduler_budget
 from train.plan.hardware import Hardware
+from train.plan.kernels import Trials, compiling, lacks_memory, training_kernels, with_fallback
 from train.plan.search import Candidate, candidates, fastest, host_holds, smallest, usable_bytes, what_would_fit
 from train.step import Step
 from train.workload import Workload
@@ -32,6 +34,7 @@ class Plan:
     step: Step | None = None  # None for an estimate
     compiled: dict[str, Any] = field(default_factory=dict)
     programs: dict[str, dict[str, int]] = field(default_factory=dict)
+    trials: Trials | None = None  # None if the chips are absent
 
     @property
     def fits(self) -> bool:
@@ -53,11 +56,12 @@ def _compile(workload: Workload, chosen: Candidate, hardware: Hardware, devices:
         argument_bytes = _chip_bytes(program.arguments, step)
         budget = scheduler_budget(hardware.chip, argument_bytes, usable_bytes(hardware) - resident)
         options = compiler_options(hardware.chip, workload.dtype, step.mesh, budget)
+        traced = program.jitted.trace(*program.arguments)
         try:
-            plan.compiled[name] = program.jitted.lower(*program.arguments).compile(options)
+            with compiling(chosen.layout.kernels):
+                plan.compiled[name] = traced.lower().compile(options)
         except jax.errors.JaxRuntimeError as error:
-            # A kernel whose tiles exceed the chip's scratch memory is no matter of layout.
-            if "RESOURCE_EXHAUSTED" not in str(error) or "shared memory" in str(error).lower():
+            if not lacks_memory(error):
                 raise
             return Plan(hardware, chosen, max(chosen.estimate.memory_bytes, hardware.chip.memory_gib * GIB))
         memory = plan.compiled[name].memory_analysis()
@@ -88,17 +92,42 @@ def _check_matmul_dtype(workload: Workload, chip: Chip) -> None:
 
 
 def make_plan(
-    workload: Workload, parallel: ParallelConfig, hardware: Hardware, rows: int, devices: Sequence[Any] | None
+    workload: Workload,
+    parallel: ParallelConfig,
+    hardware: Hardware,
+    rows: int,
+    devices: Sequence[Any] | None,
+    trials: Trials | None = None,
 ) -> Plan:
     """The fastest layout that fits, or else the smallest. Without `devices` to compile for, an estimate."""
     _check_matmul_dtype(workload, hardware.chip)
-    options = candidates(workload, parallel, hardware, rows)
+
+    def attempt(kernels: Kernels) -> Plan:
+        options = candidates(workload, parallel, hardware, rows, kernels)
+        return replace(_confirmed(workload, options, hardware, devices, trials), trials=trials)
+
+    kernels = training_kernels(parallel.attention, workload, hardware.chip)
+    return with_fallback(kernels, workload.dtype, hardware.chip, attempt)
+
+
+def _confirmed(
+    workload: Workload,
+    options: list[Candidate],
+    hardware: Hardware,
+    devices: Sequence[Any] | None,
+    trials: Trials | None,
+) -> Plan:
     budget = usable_bytes(hardware)
     for attempt in range(1, MOST_COMPILATIONS + 1):
         chosen = (attempt < MOST_COMPILATIONS and fastest(options, hardware, budget)) or smallest(options)
         estimated = chosen.estimate.memory_bytes
         if devices is None or estimated > usable_bytes(hardware) * ESTIMATE_ERROR:
             return Plan(hardware, chosen, estimated)
+        if trials:
+            layout = chosen.layout
+            tokens = layout.micro_tokens(workload.length) * layout.mesh.size(RULES["experts"])
+            for each in workload.models:
+                trials.of_rows(layout.kernels, each.architecture, each.dtype, each.length, tokens)
         say(f"Compiling for {hardware.name}: {chosen.layout}")
         plan = _compile(workload, chosen, hardware, devices)
         if plan.fits or chosen == smallest(options):

@@ -8,14 +8,16 @@ import jax
 import numpy as np
 
 from model.architecture import Architecture
+from model.platforms import CHOICES
 from model.sampling.answers import Answer
 from model.sampling.cache import CacheSize, empty_cache, whole_blocks
 from model.sampling.programs import RUN
 from model.sharding import RULES, MeshShape, mesh_problem, shard_size
 from model.specs import WeightSpec
-from train.plan.chips import GIB
+from train.plan.chips import GIB, Chip
 from train.plan.cost import FLOAT32, FRAGMENTATION, RESIDENT
 from train.plan.hardware import Hardware
+from train.plan.kernels import best_kernels
 from train.plan.layer_costs import layer_costs
 from train.plan.search import Candidate, mesh_shapes, usable_bytes
 from train.workload import Workload
@@ -51,12 +53,14 @@ class Held(NamedTuple):
     mesh: MeshShape
     dtypes: Mapping[str, Any]  # of the weights
     bytes: float
+    unstacked: set[str]
 
 
-def held_by(workload: Workload, chosen: Candidate) -> Held:
+def held_by(workload: Workload, chosen: Candidate, platform: str) -> Held:
     offloaded = chosen.layout.offloads("optimizer")
     dtypes = {name: np.dtype(workload.read_dtype(name, offloaded)).name for name in workload.specs}
-    return Held(chosen.layout.mesh, dtypes, sum(chosen.estimate.memory[use] for use in RESIDENT))
+    resident = sum(chosen.estimate.memory[use] for use in RESIDENT)
+    return Held(chosen.layout.mesh, dtypes, resident, workload.unstacked(CHOICES[platform]))
 
 
 class SamplingPlan(NamedTuple):
@@ -81,19 +85,18 @@ class SamplingPlan(NamedTuple):
         return f"{self.size.slots * self.mesh.row_shards:,} sequences of {self.size.length:,} tokens at once; {uses}"
 
 
-def _memory(
-    architecture: Architecture, dtype: str, mesh: MeshShape, size: CacheSize, platform: str
-) -> dict[str, float]:
+def _memory(architecture: Architecture, dtype: str, mesh: MeshShape, size: CacheSize, chip: Chip) -> dict[str, float]:
     item, kinds = np.dtype(dtype).itemsize, layer_costs(architecture)[0]
-    cache = jax.eval_shape(lambda: empty_cache(architecture, size, 1, dtype))
+    kernel = best_kernels("auto", dtype, chip).decoding
+    cache = jax.eval_shape(lambda: empty_cache(architecture, size, 1, dtype, kernel))
     cache_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)) / mesh.tensor
     of_a_token = max(item * (2 * kind.widths.total() + kind.expert_buffers) + kind.mixer_floats for kind in kinds)
     weights = item * max(kind.dense_weights + kind.expert_weights / mesh.expert for kind in kinds) / mesh.tensor
     head = item * shard_size(architecture.weights["embedding"], mesh)
     choosing = head + LOGIT_COPIES * FLOAT32 * size.slots * mesh.size(RULES["fsdp"]) * architecture.vocab_size
-    # A compiler may copy one layer's weights and its part of the cache out of their stacks.
+    # One layer's weights may have to be gathered or expanded, and the plain kernels copy what they read of its cache.
     working = weights + cache_bytes / architecture.layers + max(size.prompt_chunk * of_a_token, choosing)
-    return {"the cache": cache_bytes, "working space": FRAGMENTATION[platform] * working}
+    return {"the cache": cache_bytes, "working space": FRAGMENTATION[chip.platform] * working}
 
 
 def plan_sampling(
@@ -118,19 +121,26 @@ def plan_sampling(
         if not mesh_problem(architecture, specs, mesh, mesh.tensor)
     ]
     meshes.sort(key=lambda mesh: (mesh.fsdp * mesh.expert, mesh.fsdp, not held or mesh != held.mesh, -mesh.tensor))
-    options = [
-        (mesh, {name: x for name, x in rounded.items() if not held or mesh != held.mesh or x != given[name]})
-        for mesh in meshes
-    ]
+
+    def is_read_in_place(name: str, mesh: MeshShape) -> bool:
+        if not held or mesh != held.mesh or rounded[name] != given[name]:
+            return False
+        is_stack = specs[name].stacked and specs[name].is_large and name not in held.unstacked
+        return CHOICES[platform].reads_slices or not is_stack
+
+    options = [(mesh, {name: x for name, x in rounded.items() if not is_read_in_place(name, mesh)}) for mesh in meshes]
     for mesh, dtypes in options + ([(held.mesh, {})] if held else []):
         weights = sum(np.dtype(x).itemsize * shard_size(specs[name], mesh) for name, x in dtypes.items())
+        # Each layer gets its own copy of an adapter's factors, and some are copied again as they are joined.
+        factors = (spec for spec in specs.values() if spec.role == "low_rank")
+        weights += 2 * np.dtype(dtype).itemsize * sum(shard_size(spec, mesh) for spec in factors)
         free = usable_bytes(hardware) - weights - (held.bytes if held else 0)
         # `tensor` splits the tokens of a call, so both counts are multiples of it.
         units = math.ceil(min(MOST_SLOTS[platform], demand.sequences / mesh.row_shards) / mesh.tensor)
         chunk = min(PROMPT_CHUNK[platform], 1 << (demand.prompt_tokens // mesh.row_shards).bit_length())
         while units:
             size = CacheSize(units * mesh.tensor, whole_blocks(demand.length), chunk + -chunk % (RUN * mesh.tensor))
-            memory = _memory(architecture, dtype, mesh, size, platform)
+            memory = _memory(architecture, dtype, mesh, size, hardware.chip)
             if sum(memory.values()) <= free:
                 return SamplingPlan(mesh, size, dtypes, {"weights": weights} | memory)
             units = units * 7 // 8

@@ -7,14 +7,16 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from model.execution import REMAT_POLICIES
+from model.kernels import Kernels
 from model.lora import Adapter
 from model.sharding import MeshShape, mesh_problem
 from train.config.schema import MeshConfig, ParallelConfig
 from train.errors import ConfigError
 from train.layout import Layout
-from train.plan.chips import CHIPS, GIB, Chip
+from train.plan.chips import CHIPS, GIB
 from train.plan.cost import Estimate, estimate
 from train.plan.hardware import Hardware, sizes
+from train.plan.kernels import training_kernels
 from train.workload import Workload
 
 MARGIN = 0.04  # of a chip's memory is left free, for the runtime, the next batch and fragmentation
@@ -34,15 +36,6 @@ class Candidate(NamedTuple):
 
 def usable_bytes(hardware: Hardware) -> float:
     return hardware.chip.memory_gib * GIB * (1 - MARGIN)
-
-
-def kernels_for(dtype: str, chip: Chip) -> list[str]:
-    """The attention kernels that run on a chip, best first."""
-    if chip.platform == "tpu":
-        return ["splash", "blockwise"]
-    if not chip.has_tensor_cores:
-        return ["blockwise"]
-    return ["flash", "cudnn", "blockwise"] if dtype == "bfloat16" else ["flash", "blockwise"]
 
 
 def _divisors(number: int) -> list[int]:
@@ -113,7 +106,9 @@ def _mlp_pieces(workload: Workload, mesh: MeshShape, remat: str) -> int:
     return max(1, workload.length // mesh.token_shards // MLP_PIECE)
 
 
-def _layouts(workload: Workload, parallel: ParallelConfig, hardware: Hardware, rows: int) -> Iterator[Layout]:
+def _layouts(
+    workload: Workload, parallel: ParallelConfig, hardware: Hardware, rows: int, kernels: Kernels
+) -> Iterator[Layout]:
     def choices(setting: Any, options: Any) -> Any:
         return options if setting == "auto" else [setting]
 
@@ -121,22 +116,24 @@ def _layouts(workload: Workload, parallel: ParallelConfig, hardware: Hardware, r
     offloads = ["none"] if platform == "cpu" else ["none", "optimizer", "activations", "all"]
     for mesh in _meshes(workload, MeshConfig() if parallel.mesh == "auto" else parallel.mesh, hardware):
         most = max(1, MOST_MICRO_TOKENS * mesh.token_shards // workload.length)
-        for micro_rows, remat, offload, attention in itertools.product(
+        for micro_rows, remat, offload in itertools.product(
             choices(parallel.micro_rows, _micro_rows(math.ceil(rows / mesh.row_shards), most)),
             choices(parallel.remat, REMAT_POLICIES),
             choices(parallel.offload, offloads),
-            choices(parallel.attention, kernels_for(workload.dtype, hardware.chip)[:1]),
         ):
             tokens = micro_rows * workload.length // mesh.token_shards
             fewest_chunks = 4 if remat == "full" else 2  # with little else in memory, the logits would be the peak
             head_chunk = math.ceil(tokens / max(fewest_chunks, math.ceil(tokens / HEAD_CHUNK[platform])))
-            yield Layout(mesh, micro_rows, remat, offload, attention, head_chunk, _mlp_pieces(workload, mesh, remat))
+            yield Layout(mesh, micro_rows, remat, offload, kernels, head_chunk, _mlp_pieces(workload, mesh, remat))
 
 
-def candidates(workload: Workload, parallel: ParallelConfig, hardware: Hardware, rows: int) -> list[Candidate]:
+def candidates(
+    workload: Workload, parallel: ParallelConfig, hardware: Hardware, rows: int, kernels: Kernels | None = None
+) -> list[Candidate]:
+    kernels = kernels or training_kernels(parallel.attention, workload, hardware.chip)
     return [
         Candidate(layout, estimate(workload, layout, hardware, rows))
-        for layout in _layouts(workload, parallel, hardware, rows)
+        for layout in _layouts(workload, parallel, hardware, rows, kernels)
     ]
 
 

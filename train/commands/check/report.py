@@ -20,7 +20,7 @@ from train.errors import ConfigError, TrainingError
 from train.hosts.machine import nvidia_driver
 from train.plan.allocation import start_allocation
 from train.plan.hardware import Hardware
-from train.plan.search import kernels_for
+from train.plan.kernels import kernels_for
 
 PACKAGES = ("podtune", "jax", "jaxlib", "flax", "libtpu", "jax-cuda13-plugin", "jax-cuda12-plugin")
 

@@ -1,0 +1,106 @@
+"""Attention of new tokens to a cache of keys and values: one function, and a kernel for each platform.
+
+A sequence has a slot of the cache to itself. Position p lies at place p % C, so under a window a slot is a ring.
+
+Shapes: B slots, C places of a slot, R runs of T new tokens, H query heads, K key/value heads, G query heads of each,
+M = T x G, E head size.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from model.attention.dense import reference
+from model.attention.sinks import with_sinks
+from model.decoding import mosaic, plain, triton
+from model.decoding.softmax import Reading
+from model.kernel_checks import disagreement
+
+KERNELS = {"looped": plain.looped, "dense": plain.dense, "triton": triton.attend, "mosaic": mosaic.attend}
+CHECKED_LENGTH, CHECKED_WINDOW = 1100, 300  # they cross every kernel's blocks, and go round the ring
+
+
+def slot_shape(kernel: str, positions: int, head_dim: int) -> tuple[int, int]:
+    """C and E, padded as the kernel reads them."""
+    if kernel == "mosaic":
+        return positions + -positions % mosaic.LARGEST_BLOCK, head_dim + -head_dim % mosaic.LANES
+    return positions + -positions % plain.BLOCK, head_dim
+
+
+def write(cache_BKCE: Array, new_RTKE: Array, slots_R: Array | None, positions_RT: Array) -> Array:
+    """Tokens at negative positions are left out. Without `slots`, run r has slot r."""
+    _, heads, ring, width = cache_BKCE.shape
+    slots_R = jnp.arange(len(positions_RT)) if slots_R is None else slots_R
+    places_RT = jnp.where(positions_RT < 0, ring, positions_RT % ring)
+    padded = jnp.pad(new_RTKE, ((0, 0), (0, 0), (0, 0), (0, width - new_RTKE.shape[3])))
+    # With an index for every axis but the last, XLA need not transpose the cache to scatter into it.
+    return cache_BKCE.at[slots_R[:, None, None], jnp.arange(heads), places_RT[..., None]].set(padded, mode="drop")
+
+
+@jax.named_scope("attention")
+def attend(
+    kernel: str,
+    window: int | None,
+    softcap: float | None,
+    q_RTHE: Array,
+    k_BKCE: Array,
+    v_BKCE: Array,
+    slots_R: Array | None,
+    last_R: Array,
+    sinks_H: Array | None = None,
+) -> Array:
+    """`last` is the position of each run's last token. The output at a negative position is finite, and no more."""
+    (runs, tokens, heads, head_dim), kv_heads = q_RTHE.shape, k_BKCE.shape[1]
+    how = Reading(tokens, heads // kv_heads, head_dim**-0.5, window, softcap)
+    q_RKME = q_RTHE.reshape(runs, tokens, kv_heads, -1, head_dim).swapaxes(1, 2).reshape(runs, kv_heads, -1, head_dim)
+    slots_R = None if slots_R is None else jnp.minimum(slots_R, len(k_BKCE) - 1)  # a run of padding has no slot
+    out_RKME, log_total_RKM1 = KERNELS[kernel](how, q_RKME, k_BKCE, v_BKCE, slots_R, last_R)
+    if sinks_H is not None:
+        out_RKME *= with_sinks(log_total_RKM1, jnp.tile(sinks_H.reshape(kv_heads, -1, 1), (1, tokens, 1)))[0]
+    out_RKTGE = out_RKME.astype(q_RTHE.dtype).reshape(runs, kv_heads, tokens, -1, head_dim)
+    return out_RKTGE.swapaxes(1, 2).reshape(q_RTHE.shape)
+
+
+def decoding_problem(
+    kernel: str,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    windowed: bool,
+    dtype: Any,
+    softcap: float | None = None,
+    has_sinks: bool = False,
+    run: int = 16,
+) -> str | None:
+    """Compare a kernel with training's reference on this host's first device, for runs of `run` tokens and of one.
+
+    Returns what is wrong, or None.
+    """
+    random, lasts_B = np.random.default_rng(0), np.array([CHECKED_LENGTH - 1, run + 2], np.int32)
+    heads, kv_heads = heads // kv_heads * min(kv_heads, 2), min(kv_heads, 2)
+    shapes = [(len(lasts_B), CHECKED_LENGTH, count, head_dim) for count in (heads, kv_heads, kv_heads)]
+    q, k, v = (random.standard_normal(shape, "f").astype(dtype) for shape in shapes)
+    sinks_H = 2 + random.standard_normal(heads, "f") if has_sinks else None
+    window, cap = CHECKED_WINDOW if windowed else None, softcap and 1.0  # a cap that these scores reach
+    ring, width = slot_shape(kernel, CHECKED_WINDOW + run if windowed else CHECKED_LENGTH, head_dim)
+    index_L = np.arange(CHECKED_LENGTH, dtype=np.int32)
+    held_BL = np.where((index_L <= lasts_B[:, None]) & (index_L > lasts_B[:, None] - ring), index_L, -1)
+
+    def latest(x_BL: Any) -> Any:
+        return x_BL[np.arange(len(lasts_B))[:, None], lasts_B[:, None] + np.arange(1 - run, 1)]
+
+    @jax.jit
+    def results(q_BTHE: Array, k: Array, v: Array, lasts_B: Array) -> list[Array]:
+        cache = [write(jnp.zeros((len(k), kv_heads, ring, width), dtype), x, None, jnp.array(held_BL)) for x in (k, v)]
+        read = functools.partial(attend, kernel, window, cap, sinks_H=None if sinks_H is None else jnp.array(sinks_H))
+        of_runs = read(q_BTHE[::-1], *cache, jnp.arange(len(k))[::-1], lasts_B[::-1])[::-1]  # type: ignore[call-arg]
+        return [x.astype(jnp.float32) for x in (of_runs, read(q_BTHE[:, -1:], *cache, None, lasts_B))]  # type: ignore[call-arg]
+
+    whole = jax.jit(reference, static_argnums=(4, 6))(q, k, v, np.ones(held_BL.shape, np.int32), window, sinks_H, cap)
+    expected = latest(np.asarray(whole, np.float32))
+    names, tolerance = ("output for a prompt", "output for a token"), 1e-4 if np.dtype(dtype) == np.float32 else 0.03
+    return disagreement(lambda: results(latest(q), k, v, lasts_B), [expected, expected[:, -1:]], names, tolerance)

@@ -1,0 +1,138 @@
+"""Sampling's way through the layers, which reads each one's weights and cache where they lie.
+
+A step of decoding does little but read those. So its loop over layers is unrolled on every platform, and each layer
+has arrays of its own: a loop over stacks would copy them all for every token.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from model.decoder import Decoder, Tokens
+from model.layer_scan import Kind, fetch, unstacked_weights
+from model.lora import first_factor
+from model.sampling.cache import Cache, Cached, keeper_of
+from model.sharding import RULES, weight_partition
+from model.specs import PREFIXES
+from model.switches import GATE_UP, QUERY_KEY_VALUE
+from model.variables import Unstacked, Weights, flatten
+
+Joined = list[dict[str, Array]]  # for each layer, the factors of adapters that share an input, as `gate+up_lora_a`
+
+
+class Prepared(NamedTuple):
+    """A model as sampling's programs read it."""
+
+    model: Decoder
+    joined: Joined
+
+
+def _adapted_groups(model: Decoder, layer: int) -> Iterator[list[str]]:
+    """The layer's projections of one input, where more than one of them has an adapter."""
+
+    def has(name: str, specs: Any) -> bool:
+        return name in specs and layer in specs[name].layers
+
+    specs = model.specs
+    for prefix in ("", *PREFIXES.values()):
+        for group in (QUERY_KEY_VALUE, GATE_UP):
+            names = [prefix + name for name in group if has(prefix + name, model.architecture.weights)]
+            if sum(has(f"{name}_lora_b", specs) for name in names) > 1:
+                yield names
+
+
+def joined_partitions(model: Decoder) -> list[dict[str, P]]:
+    return [
+        {
+            f"{'+'.join(names)}_lora_{factor}": partition
+            for names in _adapted_groups(model, layer)
+            for factor, partition in [("a", P()), ("b", P(RULES["heads"]))]
+        }
+        for layer in range(model.architecture.layers)
+    ]
+
+
+class Preparation:
+    """Gives each layer its own small weights, and joins its adapters. The large weights stay as they are given.
+
+    A GPU takes as long to start an adapter's matmul as to do it. With their A's one above the other and their B's along
+    a diagonal, the adapters of three projections take two matmuls and not six.
+    """
+
+    def __init__(self, model: Decoder) -> None:
+        """`model` may be abstract."""
+        self._model, self._specs, (self._skeleton, weights) = model, model.specs, flatten(model)
+        small = [name for name, spec in self._specs.items() if spec.stacked and not spec.is_large]
+        self._names = [name for name in small if not isinstance(weights[name], Unstacked)]
+        stacks = {name: weight_partition(self._specs[name]) for name in self._names}
+        results = (stacks, joined_partitions(model))
+        sharded = jax.shard_map(self._by_layer, mesh=model.mesh, in_specs=(stacks,), out_specs=results, check_vma=False)
+        self._jitted = jax.jit(sharded, out_shardings=jax.tree.map(lambda x: NamedSharding(model.mesh, x), results))
+        self.abstract = self._prepared(model, self._jitted.eval_shape)
+
+    def __call__(self, model: Decoder) -> Prepared:
+        """Only the weights are taken from this model."""
+        return self._prepared(model, self._jitted)
+
+    def _prepared(self, model: Decoder, run: Any) -> Prepared:
+        weights = flatten(model)[1]
+        unstacked, joined = run({name: weights[name] for name in self._names})
+        return Prepared(self._skeleton.fill(weights | unstacked), joined)
+
+    def _by_layer(self, stacks: Weights) -> tuple[dict[str, Unstacked], Joined]:
+        dtype, layers = self._model.execution.dtype, range(self._model.architecture.layers)
+        stacks = {name: x.astype(dtype) if self._specs[name].role == "low_rank" else x for name, x in stacks.items()}
+        return {name: Unstacked.of(x) for name, x in stacks.items()}, [self._joined(stacks, layer) for layer in layers]
+
+    def _joined(self, stacks: Weights, layer: int) -> dict[str, Array]:
+        architecture, joined = self._model.architecture, {}
+        own = {name: x[held.index(layer)] for name, x in stacks.items() if layer in (held := self._specs[name].layers)}
+        for names in _adapted_groups(self._model, layer):
+            firsts = list(dict.fromkeys(first_factor(architecture, name) for name in names if f"{name}_lora_b" in own))
+            a_RI = jnp.concatenate([own[name] for name in firsts])
+            rank, rows = len(a_RI) // len(firsts), []
+            for name in names:
+                outputs = architecture.weights[name].shape[1] // lax.axis_size(RULES["heads"])
+                b_OR = jnp.zeros((outputs, len(a_RI)), a_RI.dtype)
+                if f"{name}_lora_b" in own:
+                    start = rank * firsts.index(first_factor(architecture, name))
+                    b_OR = b_OR.at[:, start : start + rank].set(own[f"{name}_lora_b"])
+                rows.append(b_OR)
+            joined |= {f"{'+'.join(names)}_lora_a": a_RI, f"{'+'.join(names)}_lora_b": jnp.concatenate(rows)}
+        return joined
+
+
+def _reads_weights_as_they_are(model: Decoder) -> bool:
+    """Whether no layer has to slice, expand or gather a large weight."""
+    weights, specs = flatten(model)[1], model.specs
+    large = [name for name, spec in specs.items() if spec.stacked and spec.is_large]
+    are_whole = all(isinstance(weights[name], Unstacked) and specs[name].is_matrix for name in large)
+    return are_whole and lax.axis_size(RULES["fsdp"]) == 1
+
+
+def through_layers(prepared: Prepared, cache: Cache, tokens: Tokens, slots_R: Array | None) -> tuple[Array, Cache]:
+    """From tokens to the last layer's output, as one row."""
+    (model, joined), cache = prepared, dict(cache)
+    in_one_row = Tokens(*(x.reshape(1, -1) for x in tokens))
+    x_BSD, weights, rotations, _ = model.before_layers(in_one_row, {})
+    loop = model.layer_scan(functools.partial(Cached, model.architecture), weights, {})
+    shared, needs_fence = (in_one_row.positions_BL, rotations, (slots_R,), None), not _reads_weights_as_they_are(model)
+
+    @functools.partial(jax.jit, static_argnums=0, inline=True)  # so that it is traced once for each kind of layer
+    def one_layer(kind: Kind, x_BSD: Array, held: Any, own: Weights, joined: Weights, layer: Array) -> Any:
+        if needs_fence:  # or XLA would make every layer's weights ready at once
+            x_BSD, own, layer = lax.optimization_barrier((x_BSD, own, layer))
+        arrays = {**fetch(loop, weights, kind, layer, own), **joined}
+        return loop.layer(kind.traits, (x_BSD, held), arrays, layer, shared)
+
+    for layer, kind in enumerate(loop.kinds(range(model.architecture.layers))):
+        keeper, own = keeper_of(model.architecture, layer), unstacked_weights(loop, weights, layer)
+        x_BSD, cache[keeper] = one_layer(kind, x_BSD, cache[keeper], own, joined[layer], np.int32(layer))
+    return x_BSD, cache
