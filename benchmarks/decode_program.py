@@ -1,44 +1,81 @@
-"""What the GPU compiler makes of sampling: Llama 3 8B, with 256 sequences of 1,024 tokens on one H100. Nothing is run.
+"""What the GPU compiler makes of a step of decoding, for sequences of 1,024 tokens. Nothing is run.
 
-python -m benchmarks.decode_program [FILE for the program's text]
+    python -m benchmarks.decode_program MODEL... [--lora] [--sequences 64] [--target h100-1]
+
+MODEL is a recipe, or a Hugging Face config.json. `benchmarks.gpu_schedule` explains the counts.
 """
 
+import argparse
 import json
 import re
-import sys
 from pathlib import Path
 
 import jax
 
-from benchmarks.workloads import SHAPES
+from benchmarks.gpu_schedule import schedule
 from model.decoder import Decoder
 from model.execution import Execution
+from model.formats.files import Settings
+from model.formats.hf.config import read_config
+from model.lora import Adapter, weight_specs
 from model.sampling.choice import Sampling
 from model.sampling.programs import RUN, Programs
-from model.sharding import abstract_weight, make_mesh
+from model.sharding import abstract_unstacked, abstract_weight, make_mesh
+from train.config.load import load_config
+from train.inputs.prepare import stated_architecture
 from train.plan.chips import GIB
 from train.plan.flags import sampling_options
+from train.plan.kernels import best_kernels
 from train.plan.sampling import Demand, plan_sampling
 from train.plan.targets import compile_only_devices, named_hardware
 
-jax.config.update("jax_platforms", "cpu")
-architecture, hardware = SHAPES["8b"], named_hardware("h100-1")
-plan = plan_sampling(architecture, architecture.weights, "bfloat16", hardware, Demand(256, 1024, 256 * 512))
-mesh = make_mesh(plan.mesh, compile_only_devices(hardware))
-weights = {name: abstract_weight(spec, mesh, plan.dtypes[name]) for name, spec in architecture.weights.items()}
-model, sampling = Decoder(architecture, weights, mesh, Execution("bfloat16")), Sampling(0.7, top_p=0.9)
-programs = Programs(model, plan.size, sampling, [128009], sampling_options(hardware.chip, mesh))
-facts = plan.facts()
-for name, count in {"read": plan.size.prompt_chunk // RUN, "copy": 256, "decode": 256}.items():
-    compiled = programs.compiled(name, count)
-    memory, text = compiled.memory_analysis(), compiled.as_text()
-    facts[name] = {
+
+def memory_of(compiled):
+    memory = compiled.memory_analysis()
+    return {
         "total_gib": (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / GIB,
         "temporaries_gib": memory.temp_size_in_bytes / GIB,
         "in_place_gib": memory.alias_size_in_bytes / GIB,
         "other_output_bytes": memory.output_size_in_bytes - memory.alias_size_in_bytes,
-        "host_transfers": len(re.findall(r" (?:outfeed|send)\(|S\(5\)|python_\w*callback", text)),
+        "host_transfers": len(re.findall(r" (?:outfeed|send)\(|S\(5\)|python_\w*callback", compiled.as_text())),
     }
-for file in sys.argv[1:]:
-    Path(file).write_text(text)
-print(json.dumps(facts))
+
+
+def inspect(name, args):
+    if name.endswith(".json"):
+        architecture = read_config(Settings(json.loads(Path(name).read_text()), name))
+    else:
+        architecture = stated_architecture(load_config(name, {}))
+    adapter = Adapter(16, 32, architecture.projections) if args.lora else None
+    specs, hardware = weight_specs(architecture, adapter), named_hardware(args.target)
+    demand = Demand(args.sequences, 1024, args.sequences * 512)
+    plan = plan_sampling(architecture, specs, "bfloat16", hardware, demand)
+    mesh, weights = make_mesh(plan.mesh, compile_only_devices(hardware)), {}
+    for key, spec in specs.items():
+        abstract = abstract_unstacked if spec.stacked and spec.is_large else abstract_weight
+        weights[key] = abstract(spec, mesh, plan.dtypes[key])
+    execution = Execution("bfloat16", best_kernels(args.attention, "bfloat16", hardware.chip))
+    model, options = Decoder(architecture, weights, mesh, execution, adapter), sampling_options(hardware.chip, mesh)
+    programs, facts = Programs(model, plan.size, Sampling(1.0), [0], options), {"model": name} | plan.facts()
+    counts = {"prefill": plan.size.prompt_chunk // RUN, "copy": plan.size.slots, "decode": plan.size.slots}
+    for program in args.programs:
+        compiled = programs.compiled(program, counts[program])
+        facts[program] = schedule(compiled.as_text()) | memory_of(compiled)
+        if args.dump:
+            (args.dump / f"{program}.txt").write_text(compiled.as_text())
+    return facts
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--sequences", type=int, default=64)
+    parser.add_argument("--target", default="h100-1")
+    parser.add_argument("--attention", default="auto")
+    parser.add_argument("--programs", nargs="+", choices=["prefill", "copy", "decode"], default=["decode"])
+    parser.add_argument("--dump", type=Path, help="a folder for the programs' text")
+    arguments = parser.parse_args()
+    for each in arguments.models:
+        print(json.dumps(inspect(each, arguments)), flush=True)

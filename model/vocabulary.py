@@ -88,11 +88,15 @@ def label_log_probs(scores: Array, labels_C: Array, _: None) -> Judgement:
     rows = jnp.arange(scores.shape[axis])
     label = _local_ids(_of_all_devices(labels_C), rows)
     peak = lax.pmax(scores.max(axis, keepdims=True), VOCAB_AXES)
-    odds, picked = jnp.exp(scores - peak), jnp.take_along_axis(scores, label, axis, mode="fill", fill_value=0)
+    odds, is_label = jnp.exp(scores - peak), label == jnp.expand_dims(rows, 1 - axis)
+    if platforms.target() == "cpu":
+        picked = jnp.take_along_axis(scores, label, axis, mode="fill", fill_value=0)
+    else:  # in the same pass over the logits as the total, which spares an accelerator a gather
+        picked = jnp.where(is_label, scores, 0).sum(axis, keepdims=True)
     total, picked = lax.psum((odds.sum(axis, keepdims=True), picked), VOCAB_AXES)
 
     def pull(d: Array) -> Array:
-        return jnp.where(label == jnp.expand_dims(rows, 1 - axis), d, 0) - odds * (d / total)
+        return jnp.where(is_label, d, 0) - odds * (d / total)
 
     return Judgement(picked - peak - jnp.log(total), picked == peak, pull)
 

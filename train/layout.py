@@ -35,11 +35,10 @@ class Layout:
         }
 
     def __str__(self) -> str:
-        return (
-            (
-                f"{self.mesh}, micro_rows {self.micro_rows}, remat {self.remat}, offload {self.offload}, "
-                f"attention {self.attention}"
-            )
-            + ", and cuDNN for rows of one example" * bool(self.kernels.unpacked_attention)
-            + f", the MLP in {self.mlp_pieces} pieces" * (self.mlp_pieces > 1)
-        )
+        parts = [f"{self.mesh}, micro_rows {self.micro_rows}, remat {self.remat}, offload {self.offload}"]
+        parts.append(f"attention {self.attention}")
+        if self.kernels.unpacked_attention:
+            parts.append("cuDNN for rows of one example")
+        if self.mlp_pieces > 1:
+            parts.append(f"the MLP in {self.mlp_pieces} pieces")
+        return ", ".join(parts)

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from model.layers.attention import Attention
 from model.layers.basics import Context, Linear, Parts, through
@@ -57,6 +58,8 @@ class Layer(nnx.Module):
         mixer: Any = {"global": self.global_attention, "delta": self.delta_net}.get(kind.mixer) or self.attention
         mixed_BSD, cache = mixer(through(self.attention_norm, x_BSD), cache, context)
         after_BSD = self._added(x_BSD, through(self.attention_post_norm, mixed_BSD))
+        if self.attention_post_norm is None:  # the backward pass then needs only the sum, which is saved instead
+            after_BSD = checkpoint_name(after_BSD, "output")
 
         mlp: Any = self.wide_mlp if self.wide_mlp and kind.borrows_kv else self.mlp
         mlp_norm = self.attention_norm if architecture.shared_norm else self.mlp_norm

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from model.layers.basics import Context, Linear, Parts, RMSNorm, normalised, project_each, through
 from model.ops.rope import rotate
@@ -67,6 +68,9 @@ class Attention(nnx.Module):
             keys, values = (x.reshape(rows, length, -1, head_dim) for x in (others[0], others[-1]))
             k_BLKE = self._prepared(keys, self.key_norm, context)
             v_BLKE = normalised(values, architecture.norm_eps).astype(keys.dtype) if architecture.value_norm else values
+        if others and not (architecture.qk_norm or architecture.value_norm or architecture.attention_gate):
+            # The backward pass needs nothing of how these were made, so they are saved in the projections' place.
+            q_BLHE, k_BLKE, v_BLKE = map(checkpoint_name, (q_BLHE, k_BLKE, v_BLKE), QUERY_KEY_VALUE)
         attended, cache = context.memory.attend(context, q_BLHE, k_BLKE, v_BLKE, value_of(self.sinks), cache)
         if architecture.attention_gate:
             attended = (attended * jax.nn.sigmoid(gate_BLHE.astype(jnp.float32))).astype(attended.dtype)

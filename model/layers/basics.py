@@ -20,7 +20,7 @@ from model.execution import Execution
 from model.lora import Adapter, first_factor
 from model.ops.dropout import kept
 from model.ops.eight_bit import EightBit, project_in_eight_bits
-from model.ops.matmul import project
+from model.ops.matmul import project, project_several
 from model.ops.quantize import expand
 from model.sharding import RULES, own_part, scatter
 from model.specs import plain_name
@@ -110,9 +110,20 @@ class Linear(nnx.Module):
         self.lora_a, self.lora_b = variables.get(f"{name}_lora_a"), variables.get(f"{name}_lora_b")
         self.lora_scale, self.lora_dropout = adapter.scale, adapter.dropout
 
+    @property
+    def is_adapted(self) -> bool:
+        return value_of(self.lora_b) is not None
+
+    def drops(self, context: Context) -> bool:
+        return context.dropout is not None and self.lora_dropout > 0
+
+    def from_low_rank(self, low_NR: Array) -> Array:
+        """Every remat policy keeps `low`. It is small, and computing it again would read all of the input."""
+        return project(checkpoint_name(low_NR, "low_rank"), value_of(self.lora_b) * self.lora_scale)
+
     def _dropped(self, x_BLI: Array, context: Context) -> Array:
-        if (dropout := context.dropout) is None or not self.lora_dropout:
-            return x_BLI
+        dropout = context.dropout
+        assert dropout
         axes, kept_share = RULES["heads"] if self.row_parallel else (), 1 - self.lora_dropout
         owner, width = self.first_factor.removesuffix("_lora_a"), x_BLI.shape[2] * lax.axis_size(axes)
         tokens_L, features_I = dropout.start + jnp.arange(x_BLI.shape[1]), own_part(jnp.arange(width), axes)
@@ -132,7 +143,7 @@ class Linear(nnx.Module):
             return weight_OI
         return expand(value_of(self.codes), value_of(self.scales), dtype, platforms.choices().table_lookups)
 
-    def base_product(self, x_NI: Array, context: Context) -> Array:
+    def _base_product(self, x_NI: Array, context: Context) -> Array:
         if dtype := context.execution.matmul_dtype:
             how = EightBit(dtype, RULES["heads"], self.row_parallel)
             return project_in_eight_bits(how, x_NI, self.matrix(x_NI.dtype))
@@ -141,10 +152,10 @@ class Linear(nnx.Module):
     def product(self, x_BLI: Array, context: Context) -> Array:
         """Without the bias. If it is `row_parallel`, this device's term of the sum."""
         x_NI = x_BLI.reshape(-1, x_BLI.shape[-1])
-        y_NO = self.base_product(x_NI, context)
-        if (b_OR := value_of(self.lora_b)) is not None:
-            low_NR = project(self._dropped(x_BLI, context).reshape(x_NI.shape), context.arrays[self.first_factor])
-            y_NO += project(low_NR * self.lora_scale, b_OR)
+        y_NO = self._base_product(x_NI, context)
+        if self.is_adapted:
+            dropped_NI = self._dropped(x_BLI, context).reshape(x_NI.shape) if self.drops(context) else x_NI
+            y_NO += self.from_low_rank(project(dropped_NI, context.arrays[self.first_factor]))
         return y_NO.reshape(*x_BLI.shape[:-1], -1)
 
     def completed(self, product_BLO: Array) -> Array:
@@ -155,21 +166,40 @@ class Linear(nnx.Module):
         return self.completed(self.product(x_BLI, context))
 
 
-def _with_joined_adapters(linears: Mapping[str, Linear], x_BLI: Array, context: Context) -> list[Array]:
-    """`model.sampling.layers` joins them."""
-    a_RI, b_OR = (context.arrays[f"{'+'.join(linears)}_lora_{factor}"] for factor in "ab")
-    x_NI, members = x_BLI.reshape(-1, x_BLI.shape[-1]), list(linears.values())
-    bases = [linear.base_product(x_NI, context) for linear in members]
-    added_NO = project(project(x_NI, a_RI) * members[0].lora_scale, b_OR)
-    parts = jnp.split(added_NO, np.cumsum([y.shape[1] for y in bases[:-1]]), axis=1)
-    each = zip(members, bases, parts, strict=True)
-    return [linear.completed((y + part).reshape(*x_BLI.shape[:2], -1)) for linear, y, part in each]
+def _with_one_first_factor(linears: list[Linear], x_NI: Array, context: Context) -> list[Array]:
+    """With their adapters' A's one above the other, x is read once for all, and its gradient written once."""
+    firsts = list(dict.fromkeys(linear.first_factor for linear in linears if linear.is_adapted))
+    a_RI = jnp.concatenate([context.arrays[name] for name in firsts])
+    low_NR, *bases = project_several(x_NI, (a_RI, *(linear.matrix(x_NI.dtype) for linear in linears)))
+    lows = dict(zip(firsts, jnp.split(low_NR, len(firsts), axis=1), strict=True))
+    each = zip(linears, bases, strict=True)
+    return [y + linear.from_low_rank(lows[linear.first_factor]) if linear.is_adapted else y for linear, y in each]
+
+
+def _with_joined_factors(linears: list[Linear], a_RI: Array, b_OR: Array, x_NI: Array) -> list[Array]:
+    """`model.sampling.layers` has joined the B's too, along a diagonal."""
+    bases = [project(x_NI, linear.matrix(x_NI.dtype)) for linear in linears]
+    parts = jnp.split(project(project(x_NI, a_RI), b_OR), np.cumsum([y.shape[1] for y in bases[:-1]]), axis=1)
+    # A GPU would make a sum in bfloat16 part of the matmul, and would have to copy each part out first.
+    return [(y.astype(jnp.float32) + part).astype(y.dtype) for y, part in zip(bases, parts, strict=True)]
+
+
+def _project_adapted(linears: Mapping[str, Linear], x_BLI: Array, context: Context) -> list[Array]:
+    members, x_NI = list(linears.values()), x_BLI.reshape(-1, x_BLI.shape[-1])
+    a_RI, b_OR = (context.arrays.get(f"{'+'.join(linears)}_lora_{factor}") for factor in "ab")
+    if a_RI is None or b_OR is None:
+        products = _with_one_first_factor(members, x_NI, context)
+    else:
+        products = _with_joined_factors(members, a_RI, b_OR, x_NI)
+    return [linear.completed(y.reshape(*x_BLI.shape[:2], -1)) for linear, y in zip(members, products, strict=True)]
 
 
 def project_each(linears: Mapping[str, Linear], widths: Sequence[int], x_BLI: Array, context: Context) -> list[Array]:
     """Several projections of one input, by one matmul if their weights were fused. Only the widths' ratios matter."""
-    if len(linears) > 1 and f"{'+'.join(linears)}_lora_a" in context.arrays:
-        return _with_joined_adapters(linears, x_BLI, context)
+    # Under dropout, or in 8 bits, the matmuls have different inputs. A user's own module is called as it is.
+    adapted = sum(type(each) is Linear and each.is_adapted and not each.drops(context) for each in linears.values())
+    if adapted > 1 and not context.execution.matmul_dtype:
+        return _project_adapted(linears, x_BLI, context)
     if len(linears) == 1 or (weight_OI := context.arrays.get("+".join(linears))) is None:
         return [linear(x_BLI, context) for linear in linears.values()]
     y_NO = checkpoint_name(project(x_BLI.reshape(-1, x_BLI.shape[-1]), weight_OI), plain_name(next(iter(linears))))

@@ -88,7 +88,7 @@ class ExpertLinear(Linear):
         y_MO = times(x_MI, self.matrix(x_MI.dtype))
         if (b := value_of(self.lora_b)) is None:
             return y_MO
-        return y_MO + times(times(x_MI, value_of(self.lora_a)) * self.lora_scale, b)
+        return y_MO + times(times(x_MI, value_of(self.lora_a)), b * self.lora_scale)
 
 
 class Experts(nnx.Module):

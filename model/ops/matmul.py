@@ -53,3 +53,19 @@ def _project_backward(saved: tuple[Array, Array], d_NO: Array) -> tuple[Array, A
 
 
 project.defvjp(lambda x, weight: (project.fun(x, weight), (x, weight)), _project_backward)
+
+
+@jax.custom_vjp
+def project_several(x_NI: Array, weights_OI: tuple[Array, ...]) -> tuple[Array, ...]:
+    """`project` by each weight. x's gradient is added up in their order, so the smallest should come first."""
+    return tuple(project(x_NI, weight_OI) for weight_OI in weights_OI)
+
+
+def _several_backward(saved: tuple[Array, tuple[Array, ...]], d_NO: tuple[Array, ...]) -> tuple[Array, Any]:
+    x_NI, weights_OI = saved
+    parts, d_weights_OI = zip(*map(_project_backward, [(x_NI, each) for each in weights_OI], d_NO), strict=True)
+    # With the new term on the left, a GPU adds the sum so far while it does that term's matmul, at no cost.
+    return functools.reduce(lambda total, part: part + total, parts), d_weights_OI
+
+
+project_several.defvjp(lambda x, weights: (project_several.fun(x, weights), (x, weights)), _several_backward)

@@ -4,6 +4,7 @@ A step of decoding does little but read those. So its loop over layers is unroll
 has arrays of its own: a loop over stacks would copy them all for every token.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -69,6 +70,9 @@ class Preparation:
     def __init__(self, model: Decoder) -> None:
         """`model` may be abstract."""
         self._model, self._specs, (self._skeleton, weights) = model, model.specs, flatten(model)
+        if adapter := model.adapter:  # its scale is put on its B's here, and not at every step
+            unscaled = dataclasses.replace(adapter, alpha=adapter.rank)
+            self._skeleton = flatten(Decoder(model.architecture, weights, model.mesh, model.execution, unscaled))[0]
         small = [name for name, spec in self._specs.items() if spec.stacked and not spec.is_large]
         self._names = [name for name in small if not isinstance(weights[name], Unstacked)]
         stacks = {name: weight_partition(self._specs[name]) for name in self._names}
@@ -87,8 +91,11 @@ class Preparation:
         return Prepared(self._skeleton.fill(weights | unstacked), joined)
 
     def _by_layer(self, stacks: Weights) -> tuple[dict[str, Unstacked], Joined]:
-        dtype, layers = self._model.execution.dtype, range(self._model.architecture.layers)
-        stacks = {name: x.astype(dtype) if self._specs[name].role == "low_rank" else x for name, x in stacks.items()}
+        model, stacks, layers = self._model, dict(stacks), range(self._model.architecture.layers)
+        for name in stacks:
+            if model.adapter and self._specs[name].role == "low_rank":
+                scale = model.adapter.scale if name.endswith("_lora_b") else 1
+                stacks[name] = (stacks[name] * scale).astype(model.execution.dtype)
         return {name: Unstacked.of(x) for name, x in stacks.items()}, [self._joined(stacks, layer) for layer in layers]
 
     def _joined(self, stacks: Weights, layer: int) -> dict[str, Array]:
