@@ -123,7 +123,9 @@ def _one_token(inputs: Inputs, state_BHEF: Array) -> tuple[Array, Array]:
     """The rule as it is defined. It reads the state twice and writes it once, with no matmul."""
     q_BHE, k_BHE, v_BHF, log_decay_BH, strength_BH, starts_B = (x[:, 0] for x in inputs)
     decay_BH1 = jnp.where(starts_B[:, None], 0, jnp.exp(log_decay_BH))[..., None]
-    recalled_BHF, read_BHF = ((x[..., None] * state_BHEF).sum(2) * decay_BH1 for x in (k_BHE, q_BHE))
+    # In one pass, on which the update depends. XLA would copy a state that something else might still read.
+    both_2BHF = (jnp.stack([k_BHE, q_BHE])[..., None] * state_BHEF).sum(3)
+    recalled_BHF, read_BHF = both_2BHF * decay_BH1
     correction_BHF = strength_BH[..., None] * (v_BHF - recalled_BHF)
     out_BHF = read_BHF + (q_BHE * k_BHE).sum(-1, keepdims=True) * correction_BHF
     return out_BHF[:, None], state_BHEF * decay_BH1[..., None] + k_BHE[..., None] * correction_BHF[:, :, None]

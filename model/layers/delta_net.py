@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 
@@ -23,14 +24,14 @@ UNIT_LENGTH_EPS = 1e-6
 class State(NamedTuple):
     """What later tokens need of earlier ones. Tensor parallelism splits the axis after the rows."""
 
-    recent_BCW: tuple[Array, ...]  # the last inputs of the queries', keys' and values' convolutions
-    matrix_BHEF: Array
+    recent_BCW: Array  # the last inputs of the queries', keys' and values' convolutions, side by side
+    matrix_BHFE: Array  # decoding sums over the keys. With that axis anywhere else, a GPU would copy it to put it last.
 
 
 def empty_state(sizes: DeltaNetSizes, rows: int, dtype: Any, parts: int = 1) -> State:
     keys, values = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
-    recent = tuple(jnp.zeros((rows, width // parts, sizes.conv_width - 1), dtype) for width in (keys, keys, values))
-    return State(recent, jnp.zeros((rows, sizes.value_heads // parts, sizes.key_dim, sizes.value_dim)))
+    recent = jnp.zeros((rows, (2 * keys + values) // parts, sizes.conv_width - 1), dtype)
+    return State(recent, jnp.zeros((rows, sizes.value_heads // parts, sizes.value_dim, sizes.key_dim)))
 
 
 class DeltaNet(nnx.Module):
@@ -69,7 +70,8 @@ class DeltaNet(nnx.Module):
                 earlier_BWC = jnp.where(follows_B[:, None, None], above_BWC, earlier_BWC)
             return convolve(x_BLC, taps_CW, positions_BL, earlier_BWC)
 
-        mixed, recent = zip(*map(convolved, projected, convolutions, state.recent_BCW), strict=True)
+        earlier = jnp.split(state.recent_BCW, np.cumsum([x.shape[2] for x in projected[:-1]]), axis=1)
+        mixed, recent = zip(*map(convolved, projected, convolutions, earlier), strict=True)
         queries, keys, values = map(jax.nn.silu, mixed)
 
         def unit_heads(x: Array) -> Array:
@@ -87,10 +89,10 @@ class DeltaNet(nnx.Module):
         )
         how = Method(kernel, is_exact=dtype == jnp.float32)
         if follows_B is None:
-            out_BLHF, matrix_BHEF = delta_rule(how, ready, state.matrix_BHEF)
+            out_BLHF, matrix_BHEF = delta_rule(how, ready, state.matrix_BHFE.mT)
         else:
-            out_BLHF, matrix_BHEF = chained_delta_rule(how, ready, state.matrix_BHEF, follows_B)
-        return out_BLHF, State(tuple(last.mT for last in recent), matrix_BHEF)
+            out_BLHF, matrix_BHEF = chained_delta_rule(how, ready, state.matrix_BHFE.mT, follows_B)
+        return out_BLHF, State(jnp.concatenate(recent, axis=2).mT, matrix_BHEF.mT)
 
     def __call__(self, x_BSD: Array, cache: Any, context: Context) -> tuple[Array, Any]:
         x_BLD, sizes = gather(x_BSD, RULES["length"], axis=1), self.sizes

@@ -85,7 +85,7 @@ class Cached(NamedTuple):
             follows_R = (self.slots_R == jnp.roll(self.slots_R, 1)).at[0].set(False)
             states = jax.tree.map(lambda held: held[self.slots_R], cache)
             out, new = step(inputs, positions_RT, states, follows_B=follows_R)
-            slots_R = jnp.where(jnp.roll(follows_R, -1), len(cache.matrix_BHEF), self.slots_R)  # only the last runs'
+            slots_R = jnp.where(jnp.roll(follows_R, -1), len(cache.matrix_BHFE), self.slots_R)  # only the last runs'
             cache = jax.tree.map(lambda held, x: held.at[slots_R].set(x, mode="drop"), cache, new)
         return out.reshape(1, -1, *out.shape[-2:]), cache
 
