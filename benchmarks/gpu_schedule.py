@@ -17,7 +17,16 @@ from typing import NamedTuple
 
 MATMUL_FLOPS, MEMORY_BYTES = 700e12, 2.8e12  # in a second
 LAUNCH_SECONDS, WAIT_SECONDS = 3e-6, 30e-6  # assumptions
-NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "partition-id", "after-all"}
+NO_KERNEL = {
+    "parameter",
+    "constant",
+    "tuple",
+    "get-tuple-element",
+    "bitcast",
+    "opt-barrier",
+    "partition-id",
+    "after-all",
+}
 COPYING = NO_KERNEL | {"copy", "reshape", "transpose", "pad", "slice", "dynamic-slice", "concatenate"}
 READS_A_PART = {"slice", "dynamic-slice", "gather"}
 WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": -1}  # the operand that is written

@@ -40,7 +40,9 @@ class Execution:
 
     def remat_policy(self) -> Callable[..., Any]:
         kept = ("layer_input", "routing", "low_rank", *REMAT_POLICIES[self.remat])
-        offloaded = [name for name in kept if name not in ("context", "routing", "low_rank") and self.offload_activations]
+        offloaded = [
+            name for name in kept if name not in ("context", "routing", "low_rank") and self.offload_activations
+        ]
         by_name = jax.checkpoint_policies.save_and_offload_only_these_names(
             names_which_can_be_saved=[name for name in kept if name not in offloaded],
             names_which_can_be_offloaded=offloaded,

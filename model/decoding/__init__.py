@@ -6,8 +6,7 @@ Shapes: B slots, C places of a slot, R runs of T new tokens, H query heads, K ke
 M = T x G, E head size.
 """
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,29 +15,44 @@ from jax import Array
 
 from model.attention.dense import reference
 from model.attention.sinks import with_sinks
-from model.decoding import mosaic, plain, triton
+from model.decoding import dense, looped, mosaic, triton
 from model.decoding.softmax import Reading
 from model.kernel_checks import disagreement
 
-KERNELS = {"looped": plain.looped, "dense": plain.dense, "triton": triton.attend, "mosaic": mosaic.attend}
+KERNELS = {"looped": looped.attend, "dense": dense.attend, "triton": triton.attend, "mosaic": mosaic.attend}
 CHECKED_LENGTH, CHECKED_WINDOW = 1100, 300  # they cross every kernel's blocks, and go round the ring
 
 
-def slot_shape(kernel: str, positions: int, head_dim: int) -> tuple[int, int]:
-    """C and E, padded as the kernel reads them."""
-    if kernel == "mosaic":
-        return positions + -positions % mosaic.LARGEST_BLOCK, head_dim + -head_dim % mosaic.LANES
-    return positions + -positions % plain.BLOCK, head_dim
+class KeysAndValues(NamedTuple):
+    """One layer's cache."""
+
+    keys: Array  # as the values, but `looped` has an order of its own
+    values_BKCE: Array
 
 
-def write(cache_BKCE: Array, new_RTKE: Array, slots_R: Array | None, positions_RT: Array) -> Array:
+def empty(kernel: str, slots: int, kv_heads: int, positions: int, head_dim: int, dtype: Any) -> KeysAndValues:
+    """With room for at least `positions`, and padded as the kernel reads it."""
+    block, lanes = (mosaic.LARGEST_BLOCK, mosaic.LANES) if kernel == "mosaic" else (looped.BLOCK, 1)
+    shape = (slots, kv_heads, positions + -positions % block, head_dim + -head_dim % lanes)
+    of_keys = (slots, kv_heads, shape[2] // block, head_dim, block) if kernel == "looped" else shape
+    return KeysAndValues(jnp.zeros(of_keys, dtype), jnp.zeros(shape, dtype))
+
+
+def write(
+    kernel: str, cache: KeysAndValues, k_RTKE: Array, v_RTKE: Array, slots_R: Array | None, positions_RT: Array
+) -> KeysAndValues:
     """Tokens at negative positions are left out. Without `slots`, run r has slot r."""
-    _, heads, ring, width = cache_BKCE.shape
-    slots_R = jnp.arange(len(positions_RT)) if slots_R is None else slots_R
-    places_RT = jnp.where(positions_RT < 0, ring, positions_RT % ring)
-    padded = jnp.pad(new_RTKE, ((0, 0), (0, 0), (0, 0), (0, width - new_RTKE.shape[3])))
+    _, heads, ring, width = cache.values_BKCE.shape
+    slots_R11 = (jnp.arange(len(positions_RT)) if slots_R is None else slots_R)[:, None, None]
+    places_RT1 = jnp.where(positions_RT < 0, ring, positions_RT % ring)[..., None]
+    k_RTKE, v_RTKE = (jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, width - x.shape[3]))) for x in (k_RTKE, v_RTKE))
     # With an index for every axis but the last, XLA need not transpose the cache to scatter into it.
-    return cache_BKCE.at[slots_R[:, None, None], jnp.arange(heads), places_RT[..., None]].set(padded, mode="drop")
+    index: tuple[Array, ...] = (slots_R11, jnp.arange(heads), places_RT1)
+    values = cache.values_BKCE.at[index].set(v_RTKE, mode="drop")
+    if kernel == "looped":
+        slots, kv_heads, places = (x[..., None] for x in index)
+        index = (slots, kv_heads, places // looped.BLOCK, jnp.arange(width), places % looped.BLOCK)
+    return KeysAndValues(cache.keys.at[index].set(k_RTKE, mode="drop"), values)
 
 
 @jax.named_scope("attention")
@@ -47,18 +61,17 @@ def attend(
     window: int | None,
     softcap: float | None,
     q_RTHE: Array,
-    k_BKCE: Array,
-    v_BKCE: Array,
+    cache: KeysAndValues,
     slots_R: Array | None,
     last_R: Array,
     sinks_H: Array | None = None,
 ) -> Array:
     """`last` is the position of each run's last token. The output at a negative position is finite, and no more."""
-    (runs, tokens, heads, head_dim), kv_heads = q_RTHE.shape, k_BKCE.shape[1]
+    (runs, tokens, heads, head_dim), kv_heads = q_RTHE.shape, cache.keys.shape[1]
     how = Reading(tokens, heads // kv_heads, head_dim**-0.5, window, softcap)
     q_RKME = q_RTHE.reshape(runs, tokens, kv_heads, -1, head_dim).swapaxes(1, 2).reshape(runs, kv_heads, -1, head_dim)
-    slots_R = None if slots_R is None else jnp.minimum(slots_R, len(k_BKCE) - 1)  # a run of padding has no slot
-    out_RKME, log_total_RKM1 = KERNELS[kernel](how, q_RKME, k_BKCE, v_BKCE, slots_R, last_R)
+    slots_R = None if slots_R is None else jnp.minimum(slots_R, len(cache.keys) - 1)  # a run of padding has no slot
+    out_RKME, log_total_RKM1 = KERNELS[kernel](how, q_RKME, *cache, slots_R, last_R)
     if sinks_H is not None:
         out_RKME *= with_sinks(log_total_RKM1, jnp.tile(sinks_H.reshape(kv_heads, -1, 1), (1, tokens, 1)))[0]
     out_RKTGE = out_RKME.astype(q_RTHE.dtype).reshape(runs, kv_heads, tokens, -1, head_dim)
@@ -84,21 +97,24 @@ def decoding_problem(
     heads, kv_heads = heads // kv_heads * min(kv_heads, 2), min(kv_heads, 2)
     shapes = [(len(lasts_B), CHECKED_LENGTH, count, head_dim) for count in (heads, kv_heads, kv_heads)]
     q, k, v = (random.standard_normal(shape, "f").astype(dtype) for shape in shapes)
-    sinks_H = 2 + random.standard_normal(heads, "f") if has_sinks else None
+    sinks_H = jnp.array(2 + random.standard_normal(heads, "f")) if has_sinks else None
     window, cap = CHECKED_WINDOW if windowed else None, softcap and 1.0  # a cap that these scores reach
-    ring, width = slot_shape(kernel, CHECKED_WINDOW + run if windowed else CHECKED_LENGTH, head_dim)
+    positions = CHECKED_WINDOW + run if windowed else CHECKED_LENGTH
     index_L = np.arange(CHECKED_LENGTH, dtype=np.int32)
-    held_BL = np.where((index_L <= lasts_B[:, None]) & (index_L > lasts_B[:, None] - ring), index_L, -1)
+    held_BL = np.where((index_L <= lasts_B[:, None]) & (index_L > lasts_B[:, None] - positions), index_L, -1)
 
     def latest(x_BL: Any) -> Any:
         return x_BL[np.arange(len(lasts_B))[:, None], lasts_B[:, None] + np.arange(1 - run, 1)]
 
     @jax.jit
     def results(q_BTHE: Array, k: Array, v: Array, lasts_B: Array) -> list[Array]:
-        cache = [write(jnp.zeros((len(k), kv_heads, ring, width), dtype), x, None, jnp.array(held_BL)) for x in (k, v)]
-        read = functools.partial(attend, kernel, window, cap, sinks_H=None if sinks_H is None else jnp.array(sinks_H))
-        of_runs = read(q_BTHE[::-1], *cache, jnp.arange(len(k))[::-1], lasts_B[::-1])[::-1]  # type: ignore[call-arg]
-        return [x.astype(jnp.float32) for x in (of_runs, read(q_BTHE[:, -1:], *cache, None, lasts_B))]  # type: ignore[call-arg]
+        cache = write(
+            kernel, empty(kernel, len(k), kv_heads, positions, head_dim, dtype), k, v, None, jnp.array(held_BL)
+        )
+        slots_B = jnp.arange(len(k))[::-1]
+        of_runs = attend(kernel, window, cap, q_BTHE[slots_B], cache, slots_B, lasts_B[slots_B], sinks_H)[slots_B]
+        of_tokens = attend(kernel, window, cap, q_BTHE[:, -1:], cache, None, lasts_B, sinks_H)
+        return [x.astype(jnp.float32) for x in (of_runs, of_tokens)]
 
     whole = jax.jit(reference, static_argnums=(4, 6))(q, k, v, np.ones(held_BL.shape, np.int32), window, sinks_H, cap)
     expected = latest(np.asarray(whole, np.float32))

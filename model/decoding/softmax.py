@@ -35,6 +35,11 @@ class Reading(NamedTuple):
         return jnp.where(is_visible, softcapped(products * self.scale, self.softcap), HIDDEN_SCORE)
 
 
+def positions_in_ring(last: Array, places: Array, ring: int) -> Array:
+    """Each place holds the latest position that was written to it. If there was none, the result is negative."""
+    return last - (last - places) % ring
+
+
 class Softmax(NamedTuple):
     """Over the keys so far. `total` and `out` are relative to the largest score, which is `peak`."""
 

@@ -12,11 +12,11 @@ from jax import Array
 
 from model import decoding
 from model.architecture import Architecture
-from model.decoding.plain import BLOCK
+from model.decoding.looped import BLOCK
 from model.layers.basics import Context
 from model.layers.delta_net import empty_state
 
-Cache = dict[int, Any]  # by layer: keys and values as `model.decoding` reads them, or a delta net's state
+Cache = dict[int, Any]  # by layer: its `KeysAndValues`, or a delta net's state
 
 
 class CacheSize(NamedTuple):
@@ -47,8 +47,7 @@ def empty_cache(architecture: Architecture, size: CacheSize, shards: int, dtype:
         # Under a window a slot is a ring. A whole chunk is written to it before the chunk's first token reads it.
         positions = min(size.length, (architecture.window(mixer) or size.length) + size.prompt_chunk)
         heads, head_dim = architecture.kv_shape(mixer)
-        shape = (shards * size.slots, heads, *decoding.slot_shape(kernel, positions, head_dim))
-        cache[layer] = (jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+        cache[layer] = decoding.empty(kernel, shards * size.slots, heads, positions, head_dim, dtype)
     return cache
 
 
@@ -66,14 +65,14 @@ class Cached(NamedTuple):
         return x.reshape(x.shape[1] if self.slots_R is None else len(self.slots_R), -1, *x.shape[2:])
 
     def attend(self, context: Context, q: Array, k: Any, v: Any, sinks_H: Any, cache: Any) -> tuple[Array, Any]:
-        (keys, values), positions_RT = cache, self._by_run(context.positions_BL)
+        kernel, positions_RT = context.execution.kernels.decoding, self._by_run(context.positions_BL)
         if not context.kind.borrows_kv:
-            keys = decoding.write(keys, self._by_run(k), self.slots_R, positions_RT)
-            values = decoding.write(values, self._by_run(v), self.slots_R, positions_RT)
+            cache = decoding.write(kernel, cache, self._by_run(k), self._by_run(v), self.slots_R, positions_RT)
         window, softcap = self.architecture.window(context.kind.mixer), self.architecture.attention_softcap
-        kernel, q_RTHE, last_R = context.execution.kernels.decoding, self._by_run(q), positions_RT[:, -1]
-        out_RTHE = decoding.attend(kernel, window, softcap, q_RTHE, keys, values, self.slots_R, last_R, sinks_H)
-        return out_RTHE.reshape(q.shape), (keys, values)
+        out = decoding.attend(
+            kernel, window, softcap, self._by_run(q), cache, self.slots_R, positions_RT[:, -1], sinks_H
+        )
+        return out.reshape(q.shape), cache
 
     def recur(self, context: Context, step: Callable[..., Any], inputs: Any, cache: Any) -> tuple[Array, Any]:
         inputs, positions_RT = jax.tree.map(self._by_run, (inputs, context.positions_BL))

@@ -25,6 +25,7 @@ from train.workload import Workload
 # For each shard of the rows. Beyond these a matmul is no faster for each token.
 MOST_SLOTS = {"cpu": 64, "gpu": 256, "tpu": 256}
 PROMPT_CHUNK = {"cpu": 256, "gpu": 2048, "tpu": 2048}
+ROW_MULTIPLE = {"cpu": 1, "gpu": 8, "tpu": 8}  # a matmul pads its rows to this, which on a GPU copies them
 LOGIT_COPIES = 4  # in float32, while a token is chosen
 NO_ROOM = (
     "Beside the model, the chips have no room for even one prompt and answer of {:,} tokens. "
@@ -138,10 +139,12 @@ def plan_sampling(
         # `tensor` splits the tokens of a call, so both counts are multiples of it.
         units = math.ceil(min(MOST_SLOTS[platform], demand.sequences / mesh.row_shards) / mesh.tensor)
         chunk = min(PROMPT_CHUNK[platform], 1 << (demand.prompt_tokens // mesh.row_shards).bit_length())
+        units += -units % ROW_MULTIPLE[platform] if units > ROW_MULTIPLE[platform] else 0
         while units:
             size = CacheSize(units * mesh.tensor, whole_blocks(demand.length), chunk + -chunk % (RUN * mesh.tensor))
             memory = _memory(architecture, dtype, mesh, size, hardware.chip)
             if sum(memory.values()) <= free:
                 return SamplingPlan(mesh, size, dtypes, {"weights": weights} | memory)
             units = units * 7 // 8
+            units -= units % ROW_MULTIPLE[platform] if units > ROW_MULTIPLE[platform] else 0
     return None
