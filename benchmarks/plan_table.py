@@ -14,9 +14,11 @@ import time
 import jax
 
 from benchmarks.collectives import bytes_received, shapes
+from benchmarks.gpu_schedule import schedule
 from model.sharding import VOCAB_AXES
 from train.commands.plan import plan_facts, plan_for
 from train.config.load import load_config, parse_overrides
+from train.console import printing_warnings
 from train.plan.targets import named_hardware
 
 LEAST = "parallel.micro_rows=1 parallel.remat=full parallel.offload=none"
@@ -94,7 +96,7 @@ def faults(text: str, step) -> list[str]:
 def inspect(name: str, target: str, overrides: str = "") -> dict:
     jax.config.update("jax_platforms", "cpu")
     started = time.perf_counter()
-    with contextlib.redirect_stderr(io.StringIO()) as said:
+    with contextlib.redirect_stderr(io.StringIO()) as said, printing_warnings():
         forecast = plan_for(load_config(name, parse_overrides(overrides.split())), target)
     plan = forecast.plan
     facts = plan_facts(forecast) | {"seconds": time.perf_counter() - started}
@@ -107,6 +109,12 @@ def inspect(name: str, target: str, overrides: str = "") -> dict:
         text, tokens = plan.compiled["accumulate"].as_text(), facts["micro_tokens_per_chip"]
         facts["bytes_per_token"] = bytes_received(text, math.ceil(tokens / plan.step.layout.head_chunk)) / tokens
         facts["accumulate"] = text
+        counts = {"accumulate": math.ceil(tokens / plan.step.layout.head_chunk), "decode": 1}
+        facts["schedule"] = {
+            name: schedule(plan.compiled[name].as_text(), turns)
+            for name, turns in counts.items()
+            if name in plan.compiled and plan.hardware.chip.platform == "gpu"
+        }
         facts["faults"] = [
             fault for program in plan.compiled.values() for fault in faults(program.as_text(), plan.step)
         ]

@@ -148,12 +148,15 @@ def plan(
 
 
 @app.command()
-def check(as_json: AsJson = False) -> None:
+def check(
+    folder: Annotated[str | None, typer.Option(help="Where to try a checkpoint. Default: a temporary folder.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """Test and time this machine's accelerators. It downloads nothing."""
     from train.commands.check.report import check_machine
 
     _join()
-    check_machine(as_json)
+    check_machine(as_json, folder)
 
 
 @app.command("eval")

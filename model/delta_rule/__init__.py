@@ -167,19 +167,18 @@ def delta_problem(how: Method, key_dim: int, value_dim: int) -> str | None:
     for x in given:
         x[1] = x[1, 0]
     starts_BL = np.arange(CHECKED_LENGTH) % np.array([[CHUNK + 7], [CHECKED_LENGTH]]) == 0
-    state_BHEF = np.zeros((shape[0], shape[2], key_dim, value_dim), "f")
+    state_BHEF = jnp.zeros((shape[0], shape[2], key_dim, value_dim))
 
     def token_by_token(inputs: Inputs) -> Array:
         tokens = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], inputs)
-        return lax.scan(lambda state, token: _one_token(token, state)[::-1], state_BHEF, tokens)[1][:, :, 0].swapaxes(
-            0, 1
-        )
+        _, out_LB1HF = lax.scan(lambda state, token: _one_token(token, state)[::-1], state_BHEF, tokens)
+        return out_LB1HF[:, :, 0].swapaxes(0, 1)
 
     @functools.partial(jax.jit, static_argnums=0)
     def results(in_chunks: bool, starts_BL: Array, d_out: Array, *given: Array) -> list[Array]:
         def run(*given: Array) -> Array:
             inputs = Inputs._make([*given, starts_BL])
-            return delta_rule(how, inputs, jnp.array(state_BHEF))[0] if in_chunks else token_by_token(inputs)
+            return delta_rule(how, inputs, state_BHEF)[0] if in_chunks else token_by_token(inputs)
 
         out, pull = jax.vjp(run, *given)
         return [out, *pull(d_out)]

@@ -99,7 +99,7 @@ class Preparation:
         return {name: Unstacked.of(x) for name, x in stacks.items()}, [self._joined(stacks, layer) for layer in layers]
 
     def _joined(self, stacks: Weights, layer: int) -> dict[str, Array]:
-        architecture, joined = self._model.architecture, {}
+        architecture, joined = self._model.architecture, dict[str, Array]()
         own = {name: x[held.index(layer)] for name, x in stacks.items() if layer in (held := self._specs[name].layers)}
         for names in _adapted_groups(self._model, layer):
             firsts = list(dict.fromkeys(first_factor(architecture, name) for name in names if f"{name}_lora_b" in own))

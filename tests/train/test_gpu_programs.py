@@ -8,9 +8,14 @@ import sys
 import pytest
 
 from benchmarks.collectives import shapes
+from benchmarks.gpu_schedule import schedule
 from benchmarks.plan_table import GRPO, LEAST
+from tests.families.support import slow
 from tests.train.support import environment, podtune
+from tests.train.test_plan import estimated
 from train.hosts.machine import installed_cuda_extra
+from train.plan.sampling import Demand, plan_sampling
+from train.plan.sampling_time import step_seconds
 
 pytestmark = [pytest.mark.ci, pytest.mark.skipif(not installed_cuda_extra(), reason="the cuda extra is not installed")]
 TWO_LAYERS = ["model.architecture.layers=2", "parallel.micro_rows=1", "parallel.offload=none"]
@@ -20,19 +25,36 @@ print(json.dumps(table.inspect(*sys.argv[1:])))
 """
 
 
+def microseconds(facts):
+    """For a token on one chip, by the compiled schedule."""
+    return 1e3 * facts["schedule"]["accumulate"]["ms"] / facts["micro_tokens_per_chip"]
+
+
+def estimated_microseconds(facts):
+    return 1e6 * facts["chips"] / facts["estimated_tokens_per_second"]
+
+
+def decoded(*arguments):
+    command = [sys.executable, "-m", "benchmarks.decode_program", *map(str, arguments)]
+    return json.loads(subprocess.check_output(command, env=environment(optimised=True)))
+
+
 def inspected(recipe, target, overrides=""):
     """In a process of its own, without the flags that make tiny models compile quickly."""
     command = [sys.executable, "-c", INSPECT, recipe, target, overrides]
     facts = json.loads(subprocess.check_output(command, env=environment(optimised=True)))
     assert (facts["fits"], facts["compilations"], facts["faults"], facts["offload"]) == (True, 1, [], "none")
+    assert "kernel for" not in facts["said"]
     assert facts["estimated_memory_gib"] == pytest.approx(facts["memory_gib"], rel=0.15)
+    if target.startswith("h100-"):
+        assert estimated_microseconds(facts) >= microseconds(facts)
     return facts
 
 
-def dumped(folder, target, *overrides):
-    arguments = ["plan", "--config", "llama3_8b.yaml", "--target", target, "--dump", folder, "--json", *overrides]
+def dumped(folder, target, *overrides, recipe="llama3_8b.yaml"):
+    arguments = ["plan", "--config", recipe, "--target", target, "--dump", folder, "--json", *overrides]
     done = podtune(*arguments)
-    assert "by the compiler" in done.stderr and "Traceback" not in done.stderr
+    assert "by the compiler" in done.stderr and "Traceback" not in done.stderr and "kernel for" not in done.stderr
     return json.loads(done.stdout), (folder / "accumulate.txt").read_text()
 
 
@@ -48,6 +70,8 @@ def test_the_8b_recipe_fits_eight_h100s_and_hides_its_transfers():
     assert len(re.findall(r" while\((?!.*known_trip_count)", text)) == 1  # the head's, which runs once
     assert not [shape for _, shape in shapes(text) if shape[:3] == (32, 16, 896)]  # no stack of saved activations
 
+    counts = facts["schedule"]["accumulate"]
+    assert microseconds(facts) <= 75 and counts["launches"] <= 3200 and counts["waits"] <= 8 and counts["copy_ms"] <= 9
     assert facts["bytes_per_token"] * 14336 == pytest.approx((2 + 2 + 4) * 6.98e9 * 7 / 8, rel=0.15)
 
     # The matmuls between each transfer's start and its end: a whole layer's, but at the two ends of the model.
@@ -72,7 +96,32 @@ def test_two_of_each_projections_three_matmuls_are_cublas_float8_ones(tmp_path):
     # With a single row, XLA would merge some of the matmuls.
     layout = ["parallel.mesh={fsdp: 8}", "parallel.micro_rows=16", "parallel.remat=none"]
     _, text = dumped(tmp_path, "h100-8", TWO_LAYERS[0], *layout, "model.matmul_dtype=float8")
-    assert len(calls(text, "__cublas$lt$matmul$f8")) == 2 * 7 * 2
+    assert len(matmuls := calls(text, "__cublas$lt$matmul$f8")) == 2 * 7 * 2
+    assert all('"HIGHEST","HIGHEST"' in line for line in matmuls)  # at the default, cuBLASLt's sums are less exact
+
+
+def test_lora_reads_its_frozen_weights_in_place():
+    facts = inspected("llama3_8b_lora.yaml", "h100-1")
+    counts = schedule(facts["accumulate"], turns=7)  # as many of the head's chunks as the 8B recipe has
+    assert 1e3 * counts["ms"] / facts["micro_tokens_per_chip"] <= 58
+    assert counts["launches"] <= 4000 and counts["copy_ms"] <= 2  # to copy the weights once would take 10
+
+
+def test_frozen_experts_are_not_copied(tmp_path):
+    _, text = dumped(tmp_path, "h100-1", *TWO_LAYERS, recipe="gpt_oss_20b_lora.yaml")
+    made = re.findall(r"= bf16\[(?:1,)?(?:184320|92160|32,5760|32,2880),2880\]\S* ([a-z-]+)\(", text)
+    assert made and set(made) <= {"parameter", "bitcast", "get-tuple-element"}
+
+
+def test_a_delta_nets_state_passes_in_one_kernel():
+    facts = inspected("qwen3_5_9b.yaml", "h100-1", "model.architecture.layers=4 parallel.micro_rows=1 lora.rank=8")
+    assert facts["schedule"]["accumulate"]["launches"] <= 4 * 400
+
+
+def test_rows_of_one_example_are_trained_by_cudnn_with_no_mask(tmp_path):
+    _, text = dumped(tmp_path, "h100-1", *TWO_LAYERS, "batch.packing=false", "parallel.remat=none")
+    assert len(calls(text, "__cudnn$fmhaSoftmax")) == len(calls(text, "__cudnn$fmhaSoftmaxBackward")) == 2
+    assert "896,896]" not in text.replace('"dimensions"', "") and not re.search(r'target="[^"]*triton', text)
 
 
 def test_qlora_needs_no_more_than_torchtunes():
@@ -103,12 +152,6 @@ def test_the_mixtures_fit(recipe, target, overrides):
     assert inspected(recipe, target, overrides)["attention"] == "flash"
 
 
-@pytest.mark.slow
-def test_the_estimate_knows_what_a_delta_net_holds():
-    sizes = "model.architecture.layers=4 parallel.micro_rows=1"
-    assert inspected("qwen3_5_9b.yaml", "h100-1", f"{sizes} lora.rank=8")["attention"] == "flash"
-
-
 def test_what_is_offloaded_leaves_the_card(tmp_path):
     sizes = ["model.architecture.layers=6", "model.architecture.vocab_size=1024", "parallel.micro_rows=16"]
     facts, _ = dumped(tmp_path, "h100-1", *sizes, "parallel.remat=none", "parallel.offload=all")
@@ -132,6 +175,7 @@ def test_cudnn_runs_forward_as_remat_says_and_gives_its_mask_no_gradient(remat, 
         ("rtx5090-1", "bfloat16", 256, "flash"),
         ("t4-1", "auto", 128, "blockwise"),
         ("l4-1", "bfloat16", 512, "flash"),
+        pytest.param("h100-1", "bfloat16", 256, "flash", marks=pytest.mark.slow),
         pytest.param("b200-2", "bfloat16", 128, "flash", marks=pytest.mark.slow),
         *(pytest.param("a10-1", "float32", size, "flash", marks=pytest.mark.slow) for size in (64, 128, 256)),
         pytest.param("rtx3090-1", "bfloat16", 80, "flash", marks=pytest.mark.slow),
@@ -147,13 +191,36 @@ def test_each_generation_compiles_its_kernel(target, dtype, head_dim, kernel, tm
 
 
 def test_8b_decodes_256_sequences_in_place_and_returns_only_tokens():
-    command = [sys.executable, "-m", "benchmarks.decode_program"]
-    facts = json.loads(subprocess.check_output(command, env=environment(optimised=True)))
+    facts = decoded("llama3_8b.yaml", "--sequences", 256, "--programs", "prefill", "copy", "decode")
     assert (facts["sequences"], facts["length"], facts["cache_gib"]) == (256, 1024, 32)
     assert facts["memory_gib"] == pytest.approx(facts["decode"]["total_gib"], rel=0.15)
-    for program in (facts["read"], facts["copy"], facts["decode"]):
+    for program in (facts["prefill"], facts["copy"], facts["decode"]):
         assert program["in_place_gib"] == 32 and program["temporaries_gib"] < 0.6  # a layer's cache is 1 GiB
         assert program["other_output_bytes"] < 2**16 and not program["host_transfers"]
+
+
+def test_a_step_of_decoding_8b_with_lora_launches_little_and_copies_nothing():
+    counts = decoded("llama3_8b_lora.yaml", "--lora")["decode"]
+    assert counts["launches"] <= 800 and counts["waits"] <= 4 and counts["copy_ms"] <= 0.5
+    workload, plan = estimated("h100-1", "llama3_8b_lora.yaml")
+    sampling = plan_sampling(workload.architecture, workload.specs, "bfloat16", plan.hardware, Demand(64, 1024, 64))
+    assert 1e3 * step_seconds(workload, sampling, plan.hardware, sequences=64, position=1) >= counts["ms"]
+
+
+@pytest.mark.parametrize(
+    "recipe", ["qwen3_5_9b.yaml", "gpt_oss_20b_lora.yaml", *slow("gemma3_4b.yaml", "qwen3_30b_a3b.yaml")]
+)
+def test_no_family_waits_or_copies_as_it_decodes(recipe):
+    counts = decoded(recipe)["decode"]
+    assert counts["waits"] <= 4 and counts["copy_ms"] <= 0.5
+
+
+def test_a_plan_that_samples_writes_those_programs_too_and_a_small_card_compiles_them(tmp_path):
+    facts, _ = dumped(tmp_path, "l4-1", *TWO_LAYERS, *GRPO.split(), "model.architecture.vocab_size=1024")
+    assert facts["attention"] == "flash" and facts["sampling"]["compiled"]
+    assert all(
+        '"decoding' in (tmp_path / f"{name}.txt").read_text().replace("\\", "") for name in ("prefill", "decode")
+    )
 
 
 @pytest.mark.slow

@@ -11,7 +11,9 @@ from benchmarks.collectives import bytes_received
 from benchmarks.plan_table import faults
 from model import platforms
 from model.sampling.choice import Sampling
+from model.sampling.programs import Programs
 from model.sharding import MeshShape
+from tests.families.support import in_ci, slow
 from tests.model.support import mesh_of
 from tests.train.support import environment
 from train import api
@@ -25,6 +27,8 @@ from train.plan import flags, planner
 from train.plan.chips import CHIPS, GIB
 from train.plan.planner import make_plan, refusal
 from train.plan.sampling import Demand, held_by, plan_sampling
+from train.plan.sampling_time import Answers, sampling_seconds
+from train.plan.search import host_bytes_needed
 from train.plan.targets import named_hardware
 from train.step import Step
 
@@ -103,6 +107,51 @@ def test_offloaded_activations_are_not_taken_to_move_for_free():
         for what in ("none", "activations")
     )
     assert moved.seconds - kept.seconds == pytest.approx(4 * 2 * moved.host_bytes / 16e9)  # 4 micro-batches, both ways
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "settings", "published"),
+    [
+        ("v6e-8", "llama3_8b.yaml", {"batch.length": 8192}, 7139),  # MaxText
+        ("h100-1", "llama3_8b_lora.yaml", {"batch.length": 4096}, 12473),  # NeMo Automodel
+        ("h100-8", "llama3_8b.yaml", {"batch.length": 8192, "model.matmul_dtype": "float8"}, 14451),  # Megatron-Bridge
+        ("b200-8", "llama3_8b.yaml", {"batch.length": 8192, "model.matmul_dtype": "float8"}, 30624),  # the same
+    ],
+)
+def test_no_estimate_promises_more_than_others_have_measured(target, name, settings, published):
+    """In tokens a second on each chip."""
+    workload, plan = estimated(target, name, **settings)
+    assert 0.55 * published < 32 * workload.length / plan.chosen.estimate.seconds <= 1.05 * published
+
+
+def test_generation_is_estimated_below_tensorrt_llms():
+    """It measured 15,220 tokens a second in float8, with 1,000 tokens in and out."""
+    workload, plan = estimated("h100-1")
+    specs, demand = workload.architecture.weights, Demand(3000, 2000, 3000 * 1000)
+    sampling = plan_sampling(workload.architecture, specs, "bfloat16", plan.hardware, demand)
+    seconds = sampling_seconds(workload, sampling, plan.hardware, Answers(3000, 1, 1000, 1000, 1000))
+    assert 0.3 * 15220 < 3000 * 1000 / seconds <= 15220
+
+
+def test_the_host_must_hold_a_saves_copy_and_a_pool_that_has_doubled():
+    workload, plan = estimated("h100-8")
+    assert host_bytes_needed(plan.chosen, plan.hardware) == pytest.approx(12 * 8.03e9 / 8, rel=0.01)
+    small = dataclasses.replace(plan.hardware, chip=dataclasses.replace(plan.hardware.chip, host_gib=10))
+    too_small = make_plan(workload, ParallelConfig(), small, 256, None)
+    assert not too_small.fits and "to offload and save" in refusal(workload, ParallelConfig(), too_small)
+    offloaded = estimated("h100-8", **{"parallel.offload": "optimizer", "parallel.mesh.fsdp": 8})[1]
+    assert host_bytes_needed(offloaded.chosen, plan.hardware) == 16 * GIB  # for 11.2
+
+
+def test_a_plans_speed_and_duration_include_sampling_and_say_how_far_to_trust_them(monkeypatch, command):
+    monkeypatch.setattr("train.commands.plan.compile_only_devices", lambda _: None)
+    arguments = ["plan", "--config", "llama3_8b_lora.yaml", "--target", "a100-1", "--json", "objective=grpo"]
+    printed = command(*arguments, "grpo.max_new_tokens=1024", "data.max_length=2048", "run.steps=10")
+    facts = json.loads(printed.out)
+    update, sampling = facts["estimated_seconds"] / 10, facts["sampling"]["estimated_seconds"]
+    assert 1024 * 15e9 / 2039e9 < sampling < update  # each step reads the weights
+    assert facts["estimated_tokens_per_second"] == pytest.approx(facts["global_rows"] * 2048 / update, rel=0.01)
+    assert "and their sampling" in printed.err and "another chip (h100)" in facts["trust"] in printed.err
 
 
 def test_xla_schedules_for_the_memory_that_the_plan_leaves():
@@ -204,20 +253,23 @@ def test_the_recipes_lower_for_a_tpu_with_its_kernel(name, target, overrides, mo
     assert not codes or any(re.search(rf"dot_general.*x{codes}>, .*x{codes}>", text) for text in texts)
 
 
-@pytest.mark.ci
-def test_grpo_and_its_sampler_lower_for_a_tpu(monkeypatch):
+@pytest.mark.parametrize(
+    "name", [*in_ci("llama3_8b_lora.yaml", "gpt_oss_20b_lora.yaml"), *slow("qwen3_5_9b.yaml", "gemma3_4b.yaml")]
+)
+def test_grpo_and_its_sampler_lower_for_a_tpu(name, monkeypatch):
     monkeypatch.setattr(platforms, "target", lambda: "tpu")
-    workload, plan = estimated(
-        "v6e-8", "llama3_8b_lora.yaml", objective="grpo", grpo={"beta": 0.1}, parallel={"mesh": {"fsdp": 8}}
-    )
+    monkeypatch.setattr(Programs, "widest", lambda _: {})  # this mesh of CPUs cannot compile them
+    settings = {"objective": "grpo", "grpo": {"beta": 0.1}, "lora.rank": 16, "parallel": {"mesh": {"fsdp": 8}}}
+    workload, plan = estimated("v6e-8", name, **settings)
     step = Step(workload, plan.chosen.layout, mesh_of(*plan.chosen.layout.mesh))
-    demand, held = Demand(64, 2048, 8192), held_by(workload, plan.chosen)
+    demand, held = Demand(64, 2048, 8192), held_by(workload, plan.chosen, "tpu")
     sampling = plan_sampling(workload.architecture, workload.specs, workload.dtype, plan.hardware, demand, held)
-    programs = Answerer(step, sampling, CHIPS["v6e"], Sampling(1.0), [0]).programs
+    programs = Answerer(step, sampling, CHIPS["v6e"], Sampling(1.0), [0], None).programs
     traced = [program.jitted.trace(*program.arguments) for program in step.programs().values()]
-    traced += [programs.traced("read", 8), programs.traced("decode", sampling.size.slots)]
-    accumulate, *_, decode = [each.lower(lowering_platforms=("tpu",)).as_text() for each in traced]
-    assert "splash" in accumulate and sampling.mesh == MeshShape(tensor=8)
+    traced += [programs.traced("prefill", 8), programs.traced("decode", sampling.size.slots)]
+    accumulate, *_, prefill, decode = [each.lower(lowering_platforms=("tpu",)).as_text() for each in traced]
+    assert "splash" in accumulate and all('kernel_name = "decoding"' in text for text in (prefill, decode))
+    assert sampling.mesh.fsdp == 1 and (sampling.mesh == MeshShape(tensor=8) or "llama" not in name)
     assert not re.search(r"all_gather.*x14336x", decode)  # no weight is gathered for a token
 
 

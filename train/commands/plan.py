@@ -22,12 +22,14 @@ from train.errors import ConfigError
 from train.inputs.duration import known_updates
 from train.inputs.prepare import open_source, stated_architecture
 from train.inputs.trained_parts import stated_adapter, workload_for
+from train.plan import rates
 from train.plan.allocation import start_allocation, warn_of_limits
 from train.plan.chips import GIB
 from train.plan.cost import model_flops
 from train.plan.kernels import Trials, kernels_for
 from train.plan.planner import Plan, make_plan, refusal
 from train.plan.sampling import NO_ROOM, Demand, SamplingPlan, held_by, plan_sampling
+from train.plan.sampling_time import Answers, sampling_seconds
 from train.plan.search import MARGIN, candidates, usable_bytes
 from train.plan.targets import compile_only_devices, named_hardware, why_not_compiled
 from train.workload import Workload
@@ -44,17 +46,23 @@ class Forecast(NamedTuple):
     updates: Updates | str  # or why they are unknown
     sampling: SamplingPlan | str | None  # for the scores, or why it does not fit
     size: int  # of an update, in rows or else in prompts
+    sampling_seconds: float  # in each update if the method samples, and else in each evaluation
+    updates_sample: bool
 
     @property
     def fits(self) -> bool:
         return self.plan.fits and not isinstance(self.sampling, str)
 
     @property
+    def update_seconds(self) -> float:
+        return self.plan.chosen.estimate.seconds + self.sampling_seconds * self.updates_sample
+
+    @property
     def seconds(self) -> float | None:
         """Of all updates, without start-up, evaluations and saves."""
         if isinstance(self.updates, str):
             return None
-        return int(self.updates.ends[-1]) / self.size * self.plan.chosen.estimate.seconds
+        return int(self.updates.ends[-1]) / self.size * self.update_seconds
 
 
 def _model(config: Config) -> tuple[StoredModel | None, Architecture]:
@@ -95,9 +103,20 @@ def plan_for(config: Config, target: str | None) -> Forecast:
         raise ConfigError("parallel.attention: cudnn has no softcap or sinks, which this model needs. Set it to auto.")
     devices = compile_only_devices(hardware) if target else jax.devices()
     with working("compiling"):
-        plan = make_plan(workload, parallel, hardware, rows, devices, here and Trials(here.cluster.share))
+        plan = make_plan(workload, parallel, hardware, rows, devices, Trials(here.cluster.share) if here else None)
         sampling = _sampling(config, workload, plan, size) if config.eval.scores or config.method.samples else None
-    return Forecast(workload, rows, plan, updates, sampling, size)
+    answers = _usual_answers(config, size)
+    seconds = sampling_seconds(workload, sampling, hardware, answers) if isinstance(sampling, SamplingPlan) else 0
+    return Forecast(workload, rows, plan, updates, sampling, size, seconds, config.method.samples)
+
+
+def _usual_answers(config: Config, prompts: int) -> Answers:
+    """Prompts are taken to be as long as they may be, and answers to be half as long as their limit."""
+    if config.method.samples:
+        limit = config.sampling.max_new_tokens
+        return Answers(prompts, config.group, config.max_length - limit, limit, limit / 2)
+    limit = config.eval.max_new_tokens
+    return Answers(config.eval.prompts, 1, config.max_length, limit, limit / 2)
 
 
 def _sampling(config: Config, workload: Workload, plan: Plan, prompts: int) -> SamplingPlan | str:
@@ -123,10 +142,26 @@ def _sampling(config: Config, workload: Workload, plan: Plan, prompts: int) -> S
     )
 
 
+def _trust(forecast: Forecast) -> str:
+    hardware, architecture = forecast.plan.hardware, forecast.workload.architecture
+    if not hardware.rated:
+        return "This chip's speed is only a guess. `podtune check` measures it."
+    timed = rates.timed_like(hardware.chip)
+    untimed = {"the delta net": architecture.delta_net, "sampling": forecast.sampling, "the links": hardware.chips > 1}
+    parts = [
+        "podtune has never been timed on this chip.",
+        "Matmuls are set to match others' best published runs, and attention's speed was measured by others on "
+        + ("it." if timed == hardware.chip.name else f"another chip ({timed}), and is scaled."),
+    ]
+    if assumed := [name for name, is_used in untimed.items() if is_used]:
+        parts.append(f"No measurement stands behind the cost of {' or '.join(assumed)}.")
+    return " ".join([*parts, "Budget for up to twice the time, until `podtune check` has measured the machine."])
+
+
 def plan_facts(forecast: Forecast) -> dict[str, Any]:
-    workload, rows, plan, updates, sampling, _ = forecast
+    workload, rows, plan, updates, sampling, *_ = forecast
     layout, estimate = plan.chosen
-    tokens_per_second = rows * workload.length / estimate.seconds
+    tokens_per_second = rows * workload.length / forecast.update_seconds
     return {
         "fits": forecast.fits,
         "memory_gib": round(plan.memory_bytes / GIB, 3),
@@ -142,8 +177,11 @@ def plan_facts(forecast: Forecast) -> dict[str, Any]:
         "estimated_memory_gib": round(estimate.memory_bytes / GIB, 3),
         "estimated_tokens_per_second": round(tokens_per_second),
         "estimated_mfu": round(tokens_per_second * model_flops(workload) / plan.hardware.flops, 3),
-        "bound": estimate.bound,
-        "sampling": sampling.facts() if isinstance(sampling, SamplingPlan) else None,
+        "bound": "sampling" if forecast.update_seconds > 2 * estimate.seconds else estimate.bound,
+        "trust": _trust(forecast),
+        "sampling": sampling.facts() | {"estimated_seconds": round(forecast.sampling_seconds, 2)}
+        if isinstance(sampling, SamplingPlan)
+        else None,
         "steps": None if isinstance(updates, str) else updates.steps,
         "estimated_seconds": forecast.seconds and round(forecast.seconds, 1),
     }
@@ -153,14 +191,13 @@ def _duration(forecast: Forecast) -> str:
     if isinstance(forecast.updates, str):
         return f"Duration: unknown, as {forecast.updates}"
     taken = duration(forecast.seconds or 0)
-    sampled = " or sampling" * bool(forecast.sampling)
-    doubt = "" if forecast.plan.hardware.rated else " This chip's speed is only a guess."
     updates = counted(forecast.updates.steps, "update")
-    return f"Duration, estimated: {taken} for {updates}, without start-up{sampled}.{doubt}"
+    sampled = " and their sampling" * forecast.updates_sample
+    return f"Duration, estimated: {taken} for {updates}{sampled}, without start-up, evaluations or saves."
 
 
 def _explanation(config: Config, forecast: Forecast) -> list[str]:
-    workload, rows, plan, updates, sampling, _ = forecast
+    workload, rows, plan, updates, sampling, *_ = forecast
     facts, (layout, estimate) = plan_facts(forecast), plan.chosen
     method = "by the compiler" if plan.programs else "estimated, not compiled"
     is_known = stated_rows(config.batch, 1) or not isinstance(updates, str)
@@ -183,6 +220,10 @@ def _explanation(config: Config, forecast: Forecast) -> list[str]:
         lines.append(
             f"Sampling between updates, {'by the compiler' if sampling.is_compiled else 'estimated'}: {sampling}"
         )
+        each = "update" if forecast.updates_sample else "evaluation"
+        lines.append(
+            f"  about {duration(forecast.sampling_seconds)} in each {each}, if answers average half their limit"
+        )
     elif sampling:
         lines.append(sampling)
     options = candidates(workload, config.parallel, plan.hardware, rows, layout.kernels)
@@ -195,9 +236,15 @@ def _explanation(config: Config, forecast: Forecast) -> list[str]:
         )
     speed = (
         f"Speed, estimated: {facts['estimated_tokens_per_second']:,} tokens/s, {facts['estimated_mfu']:.0%} of the "
-        f"chips' peak, bound by {estimate.bound}."
+        f"chips' peak, bound by {facts['bound']}."
     )
-    return [*lines, f"{why}.", *([speed] if plan.hardware.rated else []), _duration(forecast)]
+    return [
+        *lines,
+        f"{why}.",
+        *([speed] if plan.hardware.rated else []),
+        _duration(forecast),
+        f"Trust: {facts['trust']}",
+    ]
 
 
 def show_plan(config: Config, target: str | None, as_json: bool, dump: Path | None) -> None:

@@ -1,20 +1,23 @@
 """The cost model: a chip's memory and an update's time under a layout, from the model's sizes alone."""
 
+import functools
 import math
 from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
+from model.architecture import Architecture
 from model.execution import REMAT_POLICIES
-from model.lora import PROJECTIONS
+from model.lora import NOTHING_TRAINED, PROJECTIONS
 from model.platforms import CHOICES
 from model.sharding import RULES, VOCAB_AXES, shard_size
 from train.layout import Layout
 from train.objectives import next_token_loss
+from train.plan import rates
 from train.plan.chips import Chip
 from train.plan.hardware import Hardware
-from train.plan.layer_costs import head_share, layer_costs, mixing_flops
+from train.plan.layer_costs import head_share, keys_seen, layer_costs, mixer_flops, mixing_flops
 from train.workload import Workload
 
 FLOAT32 = 4  # bytes
@@ -22,8 +25,6 @@ GB = 1e9
 RESIDENT = ("frozen weights", "weights", "optimiser state", "gradient sums", "reference", "teacher")  # between updates
 
 # Assumptions, where no vendor publishes a figure.
-MATMUL_EFFICIENCY = 0.75  # of the peak
-ATTENTION_EFFICIENCY = 0.45
 DISPATCH_SECONDS = 1e-3  # for each micro-batch
 EXPOSED_SHARE = 0.15  # of the shorter of two activities that overlap
 GPU_CODE_BYTES = 16 << 20  # a bound on the kernels of a program that runs the model
@@ -35,7 +36,9 @@ LOGIT_BYTES = 8  # a float32 logit and its gradient
 HEAD_COPIES = 3  # of the hidden states, in float32: sorted, in chunks, and their gradient
 REFERENCE_SCORE_BYTES = 12  # the dense kernel's float32 scores, probabilities and gradient
 APPLY_COPIES = 4  # of a weight that the optimiser works on by itself: it and its state, or their temporaries
-ATTENTION_PASSES = 3.5  # forward, and a backward pass of 2.5 times as much
+ATTENTION_BACKWARD = 2.5  # times the forward pass's FLOPs
+DELTA_PASSES = 9  # over the delta rule's float32 arrays, in a forward and a backward pass together
+ADAPTER_PASSES = 3  # over an adapted projection's input and its output: in the forward pass, and for two gradients
 ACTIVATION_PASSES = 6  # times that each activation or its gradient is written or read
 SUM_PASSES = 4  # over a micro-batch's float32 weights and sums
 UPDATE_PASSES = 3  # beside a read and a write of weights and state: the sums are read twice and cleared
@@ -52,6 +55,7 @@ class Estimate(NamedTuple):
     host_bytes: float  # a chip's share of what is offloaded
     seconds: float  # for an update
     bound: str  # what takes most of that time
+    save_bytes: float  # a chip's share of the copy that a save makes in its host's memory
 
     @property
     def memory_bytes(self) -> float:
@@ -91,7 +95,9 @@ def model_flops(workload: Workload) -> float:
 
 def cudnn_workspace_bytes(workload: Workload, layout: Layout) -> int:
     """Its backward pass sums each query's gradient in float32, and holds key and value gradients for every head."""
-    heads = head_share(workload.architecture, layout.mesh).heads * (layout.attention == "cudnn")
+    heads = head_share(workload.architecture, layout.mesh).heads * (
+        layout.attention == "cudnn" or bool(layout.kernels.unpacked_attention)
+    )
     return layout.micro_rows * workload.length * heads * FLOAT32 * (2 * workload.architecture.head_dim + 1)
 
 
@@ -108,6 +114,57 @@ def _eight_bit_saving(workload: Workload, recomputed: float, chip: Chip) -> floa
     whole = layer_costs(workload.architecture)[1]
     passes = 1 + _backward_layers(workload) * (1 + recomputed / whole.parameters.total())
     return 2 * whole.dense_weights * passes * (1 - chip.flops(workload.dtype) / rate)
+
+
+@functools.cache
+def _mixing_seconds(
+    architecture: Architecture, length: int, dtype: str, kernel: str, chip: Chip
+) -> tuple[float, float]:
+    """A token's time in attention and in the delta rule's matmuls: in the forward pass, and in the backward pass."""
+    forward = backward = 0.0
+    for mixer, count in Counter(architecture.layer_mixers).items():
+        flops = count * mixer_flops(architecture, mixer, length)
+        if mixer == "delta":  # it multiplies in float32, by three passes of bfloat16 if that is the model's dtype
+            seconds = flops * (1 if dtype == "float32" else 3) / rates.matmul_flops(chip, dtype)
+            forward, backward = forward + seconds, backward + 2 * seconds
+        else:
+            sizes = (chip, dtype, kernel, architecture.kv_shape(mixer)[1], keys_seen(architecture, mixer, length))
+            forward += flops / rates.attention_flops(*sizes, backward=False)
+            backward += ATTENTION_BACKWARD * flops / rates.attention_flops(*sizes, backward=True)
+    return forward, backward
+
+
+def _arithmetic_seconds(workload: Workload, layout: Layout, chip: Chip) -> float:
+    """For one token of a micro-batch."""
+    architecture, kernels, dtype = workload.architecture, layout.kernels, workload.dtype
+    kept, backward, whole = REMAT_POLICIES[layout.remat], _backward_layers(workload), layer_costs(architecture)[1]
+    recomputed = sum(whole.parameters[name] for name in PROJECTIONS if whole.widths[name] and name not in kept)
+    recomputed += whole.parameters["up"] * (not whole.widths["up"] and "up" not in kept)  # only experts have it
+    # Other objectives than the next-token loss compute the logits twice.
+    matmuls = _matmul_flops(workload, 2 if workload.objective is next_token_loss else 3) + 2 * recomputed * backward
+    matmuls += 2 * workload.teacher.architecture.active_parameters if workload.teacher else 0
+    matmuls += 2 * architecture.active_parameters * workload.holds_reference
+    matmuls -= _eight_bit_saving(workload, recomputed, chip)
+    of_experts = whole.parameters.total() - whole.dense_weights
+    experts = 2 * of_experts * (1 + backward + _trained_layers(workload) + 2 / 3 * backward * ("up" not in kept))
+    kernel = kernels.unpacked_attention or kernels.attention
+    forward_mixing, backward_mixing = _mixing_seconds(architecture, workload.length, dtype, kernel, chip)
+    mixing = forward_mixing + backward * (backward_mixing + forward_mixing * ("context" not in kept))
+    return (
+        (matmuls - experts) / rates.matmul_flops(chip, dtype)
+        + experts / rates.expert_flops(chip, dtype, kernels.experts)
+        + mixing * _head_padding(workload, layout)
+    )
+
+
+def _adapted_widths(workload: Workload) -> float:
+    """The numbers that go into and come out of adapters, for each token."""
+    factors = (spec for spec in workload.masters.values() if spec.role == "low_rank")
+    active = mixture.active / mixture.experts if (mixture := workload.architecture.mixture) else 0
+    return (
+        sum(spec.size * (active if spec.experts else 1) for spec in factors)
+        / (workload.adapter or NOTHING_TRAINED).rank
+    )
 
 
 class _Sizes(NamedTuple):
@@ -215,7 +272,7 @@ def _seconds(workload: Workload, layout: Layout, sizes: _Sizes, hardware: Hardwa
     architecture, mesh, chip = workload.architecture, layout.mesh, hardware.chip
     kept, backward, trained = REMAT_POLICIES[layout.remat], _backward_layers(workload), _trained_layers(workload)
     whole, exchanging, sums = layer_costs(architecture)[1], mesh.size(RULES["experts"]), sum(sizes.sums.values())
-    parameters, widths = whole.parameters, whole.widths + Counter(up=whole.expert_up * exchanging)
+    widths = whole.widths + Counter(up=whole.expert_up * exchanging)
     dense_weights, expert_weights = whole.dense_weights / mesh.tensor, whole.expert_weights / exchanging
     layer_weights = dense_weights + expert_weights
 
@@ -231,22 +288,15 @@ def _seconds(workload: Workload, layout: Layout, sizes: _Sizes, hardware: Hardwa
         crossed = max(1, min(parts, span // hardware.group_chips))
         return size * ((1 / crossed - 1 / parts) / hardware.fast_gbs + (1 - 1 / crossed) / chip.network_gbs) / GB
 
-    # One micro-batch. Other objectives than the next-token loss compute the logits twice.
-    recomputed = sum(parameters[name] for name in PROJECTIONS if widths[name] and name not in kept)
-    matmuls = _matmul_flops(workload, 2 if workload.objective is next_token_loss else 3) + 2 * recomputed * backward
-    matmuls += 2 * workload.teacher.architecture.active_parameters if workload.teacher else 0
-    matmuls -= _eight_bit_saving(workload, recomputed, chip)
-    attention_passes = 1 + (ATTENTION_PASSES - 1 + ("context" not in kept)) * backward
-    attention = mixing_flops(architecture, workload.length) * attention_passes * _head_padding(workload, layout)
-    arithmetic = (
-        sizes.tokens * (matmuls / MATMUL_EFFICIENCY + attention / ATTENTION_EFFICIENCY) / chip.flops(workload.dtype)
-    )
-    activations = ACTIVATION_PASSES * sizes.tokens * (widths.total() + whole.mixer_floats * FLOAT32 / sizes.item)
+    # One micro-batch.
+    arithmetic = sizes.tokens * _arithmetic_seconds(workload, layout, chip)
+    activations = sizes.tokens * (ACTIVATION_PASSES * widths.total() + ADAPTER_PASSES * _adapted_widths(workload))
+    activations += DELTA_PASSES * sizes.tokens * whole.mixer_floats * FLOAT32 / sizes.item
     activations += BUFFER_PASSES * sizes.tokens * whole.expert_buffers * exchanging
     activations += EIGHT_BIT_PASSES * (sizes.tokens * widths.total() + dense_weights) * bool(workload.matmul_dtype)
-    memory = (sizes.item * (activations + (1 + backward + trained) * layer_weights) + SUM_PASSES * sums) / (
-        chip.memory_gbs * GB
-    )
+    memory = (
+        sizes.item * (activations + (1 + backward + trained) * layer_weights) + SUM_PASSES * sums
+    ) / rates.memory_bytes(chip)
     # Weights are gathered for each pass and their gradients scattered in float32, behind the layers' work.
     copy_chips, moved_bytes = mesh.size(VOCAB_AXES), sizes.item * (1 + backward) + FLOAT32 * trained
     weight_links = collective(moved_bytes * dense_weights, mesh.size(RULES["fsdp"]), copy_chips)
@@ -267,7 +317,7 @@ def _seconds(workload: Workload, layout: Layout, sizes: _Sizes, hardware: Hardwa
     # Once in an update. An all-reduce is a scatter and a gather, and weights and state are read and written.
     count, moved = math.ceil(rows / (mesh.row_shards * layout.micro_rows)), 2 * (sums + sizes.state)
     reducing = collective(2 * sums, mesh.data, hardware.chips)
-    applying = (moved + UPDATE_PASSES * sums) / (chip.memory_gbs * GB)
+    applying = (moved + UPDATE_PASSES * sums) / rates.memory_bytes(chip)
     fetching = moved / (chip.host_gbs * GB) * layout.offloads("optimizer")
     shares = {
         "arithmetic": count * arithmetic,
@@ -281,4 +331,7 @@ def _seconds(workload: Workload, layout: Layout, sizes: _Sizes, hardware: Hardwa
 def estimate(workload: Workload, layout: Layout, hardware: Hardware, rows: int) -> Estimate:
     sizes = _sizes(workload, layout)
     memory = _memory(workload, layout, sizes, hardware.chip.platform)
-    return Estimate(*memory, *_seconds(workload, layout, sizes, hardware, rows))
+    # What is offloaded is written from where it lies. Of several copies of the model, one is saved.
+    saved = (sum(sizes.masters.values()) + sizes.state) * (workload.trains and not layout.offloads("optimizer"))
+    copies_on_a_host = max(1, hardware.chips_per_host // layout.mesh.size(VOCAB_AXES))
+    return Estimate(*memory, *_seconds(workload, layout, sizes, hardware, rows), saved / copies_on_a_host)

@@ -54,6 +54,10 @@ def best_kernels(attention: str, dtype: str, chip: Chip) -> Kernels:
     return kernels_beside(kernels_for(dtype, chip)[0] if attention == "auto" else attention, chip.platform)
 
 
+def widest_cudnn_head(chip: Chip) -> int:
+    return 256 if chip.gpu and chip.gpu.capability == (9, 0) else 128
+
+
 def training_kernels(attention: str, workload: Workload, chip: Chip) -> Kernels:
     """Rows of one example go to cuDNN, if it has all that the model's attention needs."""
     kernels, architecture = best_kernels(attention, workload.dtype, chip), workload.architecture
@@ -65,9 +69,8 @@ def training_kernels(attention: str, workload: Workload, chip: Chip) -> Kernels:
         or architecture.attention_sinks
     ):
         return kernels
-    widest = 256 if chip.gpu and chip.gpu.capability == (9, 0) else 128
     sizes = [architecture.kv_shape(mixer)[1] for mixer in architecture.attention_mixers]
-    serves = all(size <= widest and size % 8 == 0 for size in sizes)
+    serves = all(size <= widest_cudnn_head(chip) and size % 8 == 0 for size in sizes)
     return kernels._replace(unpacked_attention="cudnn_unpacked") if serves else kernels
 
 

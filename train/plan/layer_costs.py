@@ -9,6 +9,7 @@ from model.context_parallel import split_heads
 from model.delta_rule import CHUNK
 from model.sharding import MeshShape
 from model.specs import plain_name
+from model.switches import Mixer
 
 # Float32 arrays that the delta rule's backward pass holds at once, as the GPU compiler reports them.
 DELTA_VECTORS, DELTA_STATES, DELTA_SQUARES = 14, 2, 6
@@ -86,15 +87,21 @@ def head_share(architecture: Architecture, mesh: MeshShape) -> HeadShare:
     return HeadShare(heads, max(widths), sum(widths))
 
 
+def keys_seen(architecture: Architecture, mixer: Mixer, length: int) -> int:
+    """By the last query of a row that is one example."""
+    return min(architecture.window(mixer) or length, length)
+
+
+def mixer_flops(architecture: Architecture, mixer: Mixer, length: int) -> float:
+    """For one token's forward pass through one layer, in a row that is one causal example."""
+    if (delta := architecture.delta_net) and mixer == "delta":
+        in_chunk = CHUNK * (3 * delta.key_dim + 2 * delta.value_dim) + 10 * CHUNK**2  # the last is the inverse
+        return 2 * delta.value_heads * (in_chunk + 3 * delta.key_dim * delta.value_dim)
+    window = keys_seen(architecture, mixer, length)
+    return 4 * architecture.heads * architecture.kv_shape(mixer)[1] * window * (1 - window / (2 * length))
+
+
 @functools.cache
 def mixing_flops(architecture: Architecture, length: int) -> float:
-    """For one token's forward pass through all layers, in a row that is one causal example."""
-    flops, delta = 0.0, architecture.delta_net
-    for mixer in architecture.layer_mixers:
-        if delta and mixer == "delta":
-            in_chunk = CHUNK * (3 * delta.key_dim + 2 * delta.value_dim) + 10 * CHUNK**2  # the last is the inverse
-            flops += 2 * delta.value_heads * (in_chunk + 3 * delta.key_dim * delta.value_dim)
-        else:
-            window = min(architecture.window(mixer) or length, length)
-            flops += 4 * architecture.heads * architecture.kv_shape(mixer)[1] * window * (1 - window / (2 * length))
-    return flops
+    """The same, through all layers."""
+    return sum(mixer_flops(architecture, mixer, length) for mixer in architecture.layer_mixers)

@@ -18,7 +18,16 @@ from train.plan.cost import GPU_CODE_BYTES, cudnn_workspace_bytes
 from train.plan.flags import compiler_options, scheduler_budget
 from train.plan.hardware import Hardware
 from train.plan.kernels import Trials, compiling, lacks_memory, training_kernels, with_fallback
-from train.plan.search import Candidate, candidates, fastest, host_holds, smallest, usable_bytes, what_would_fit
+from train.plan.search import (
+    Candidate,
+    candidates,
+    fastest,
+    host_bytes_needed,
+    host_holds,
+    smallest,
+    usable_bytes,
+    what_would_fit,
+)
 from train.step import Step
 from train.workload import Workload
 
@@ -146,10 +155,10 @@ def refusal(workload: Workload, parallel: ParallelConfig, plan: Plan) -> str:
             f"{hardware.name} has {hardware.chip.memory_gib:.1f} GiB, less a margin"
         )
     else:
+        host_gib = host_bytes_needed(plan.chosen, hardware) / GIB
         lack = (
-            f"{plan.memory_bytes / GIB:.1f} GiB on each device and {plan.chosen.estimate.host_bytes / GIB:.0f} GiB of "
-            f"host memory for each; {hardware.name} has {hardware.chip.memory_gib:.1f} and "
-            f"{hardware.chip.host_gib:.0f} GiB"
+            f"{plan.memory_bytes / GIB:.1f} GiB on each device and {host_gib:.0f} GiB of host memory for each, to "
+            f"offload and save; {hardware.name} has {hardware.chip.memory_gib:.1f} and {hardware.chip.host_gib:.0f} GiB"
         )
     size = f"{workload.architecture.parameters:,} parameters"
     return f"Training {size} needs {lack}.\n{what_would_fit(workload, parallel, hardware)}"

@@ -12,6 +12,7 @@ from model.lora import Adapter
 from model.sharding import MeshShape, mesh_problem
 from train.config.schema import MeshConfig, ParallelConfig
 from train.errors import ConfigError
+from train.hosts.machine import PINNED_SHARE
 from train.layout import Layout
 from train.plan.chips import CHIPS, GIB
 from train.plan.cost import Estimate, estimate
@@ -20,6 +21,7 @@ from train.plan.kernels import training_kernels
 from train.workload import Workload
 
 MARGIN = 0.04  # of a chip's memory is left free, for the runtime, the next batch and fragmentation
+OFFLOADED_SHARE, HOST_SHARE = 0.8, 0.95  # of a host's memory: the most for offloading, and with a save's copy
 SAME_SPEED = 1.02  # layouts this close are told apart by their memory, since the model is no finer
 OFFLOAD_PENALTY = 1.1  # no vendor publishes the speed of the link to the host, so offloading must win clearly
 NETWORK_PENALTY = 1.1  # networks differ more than chips do, so the same holds for weights that cross one
@@ -141,8 +143,21 @@ def smallest(options: list[Candidate]) -> Candidate:
     return min(options, key=lambda option: (option.estimate.memory_bytes, option.estimate.seconds))
 
 
+def host_bytes_needed(option: Candidate, hardware: Hardware) -> float:
+    """For each chip. A GPU's pool of pinned memory grows by doubling, until it reaches its limit."""
+    pinned, limit = option.estimate.host_bytes, PINNED_SHARE * hardware.chip.host_gib * GIB
+    if pinned and hardware.chip.platform == "gpu":
+        pinned = max(pinned, min(2 ** math.ceil(math.log2(pinned)), limit))
+    return pinned + option.estimate.save_bytes
+
+
 def host_holds(option: Candidate, hardware: Hardware) -> bool:
-    return hardware.chip.platform == "cpu" or option.estimate.host_bytes <= 0.8 * hardware.chip.host_gib * GIB
+    host = hardware.chip.host_gib * GIB
+    fits = (
+        option.estimate.host_bytes <= OFFLOADED_SHARE * host
+        and host_bytes_needed(option, hardware) <= HOST_SHARE * host
+    )
+    return fits or hardware.chip.platform == "cpu"
 
 
 def fastest(options: list[Candidate], hardware: Hardware, budget: float) -> Candidate | None:

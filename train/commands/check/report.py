@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import itertools
 import json
+import logging
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -11,16 +12,20 @@ from typing import Any
 
 import jax
 
-from model.grouped import grouping
+from model.errors import is_crash
+from model.kernels import Kernels, kernels_beside, plain_kernels
 from model.ops.eight_bit import FORMATS
 from train import console
-from train.commands.check import comparisons, speed
-from train.commands.check.comparisons import Mismatch
+from train.commands.check import kernels, speed
+from train.commands.check.kernels import Mismatch
+from train.commands.check.updates import Updates
 from train.errors import ConfigError, TrainingError
 from train.hosts.machine import nvidia_driver
-from train.plan.allocation import start_allocation
+from train.plan.allocation import Allocation, start_allocation
 from train.plan.hardware import Hardware
-from train.plan.kernels import kernels_for
+from train.plan.kernels import kernels_for, widest_cudnn_head
+
+log = logging.getLogger(__name__)
 
 PACKAGES = ("podtune", "jax", "jaxlib", "flax", "libtpu", "jax-cuda13-plugin", "jax-cuda12-plugin")
 
@@ -39,25 +44,56 @@ def _machine(hardware: Hardware, dtype: str) -> dict[str, Any]:
     }
 
 
-def _checks(hardware: Hardware, dtype: str, results: list[dict[str, Any]]) -> Iterator[tuple[str, Callable[[], str]]]:
+def _kernel_checks(hardware: Hardware, dtype: str) -> Iterator[tuple[str, Callable[[], str]]]:
+    chip = hardware.chip
+    every = [kernels_beside(name, chip.platform) for name in kernels_for(dtype, chip)]
+    for name in kernels_for(dtype, chip) + ["cudnn_unpacked"] * ("cudnn" in kernels_for(dtype, chip)):
+        widest = widest_cudnn_head(chip) if name.startswith("cudnn") else 256
+        yield f"attention: {name}", functools.partial(kernels.attention, name, dtype, widest)
+    for job, check in {
+        "experts": kernels.experts,
+        "delta_rule": kernels.delta_rule,
+        "decoding": kernels.decoding,
+    }.items():
+        for name in dict.fromkeys(getattr(each, job) for each in every):
+            yield f"{job.replace('_', ' ')}: {name}", functools.partial(check, name, dtype)
+
+
+def _sound_kernels(hardware: Hardware, dtype: str, results: list[dict[str, Any]]) -> Kernels:
+    """Those that a run would fall back to."""
+    failed, platform = {each["name"] for each in results if not each["passed"]}, hardware.chip.platform
+    attention = next(
+        (name for name in kernels_for(dtype, hardware.chip) if f"attention: {name}" not in failed), "blockwise"
+    )
+    best, plain = kernels_beside(attention, platform)._asdict(), plain_kernels(attention, platform)
+    return plain._replace(
+        **{job: name for job, name in best.items() if f"{job.replace('_', ' ')}: {name}" not in failed}
+    )
+
+
+def _checks(
+    allocation: Allocation, dtype: str, folder: str | None, results: list[dict[str, Any]]
+) -> Iterator[tuple[str, Callable[[], str]]]:
     """Each returns what it measured, or raises. `results` grows as they are run."""
-    kernels = kernels_for(dtype, hardware.chip)
-    for kernel in kernels:
-        yield f"attention: {kernel}", functools.partial(comparisons.attention, kernel, dtype)
-    for name, kernel in {grouping(kernel, 1).kernel: kernel for kernel in kernels}.items():
-        yield f"experts: {name}", functools.partial(comparisons.experts, kernel, dtype)
-    yield "quantised weights", comparisons.quantised_weights
+    hardware, cluster = allocation.hardware, allocation.cluster
+    yield from _kernel_checks(hardware, dtype)
+    yield "quantised weights", kernels.quantised_weights
     if hardware.chips > 1:
-        yield "collectives", functools.partial(comparisons.collectives, hardware)
-    sound = (kernel for kernel, result in zip(kernels, results, strict=False) if result["passed"])
-    updates = comparisons.Updates(hardware, dtype, next(sound, kernels[-1]))  # the one that training would use
+        yield "collectives", functools.partial(kernels.collectives, hardware)
+    updates = Updates(hardware, dtype, _sound_kernels(hardware, dtype, results))
     for name, settings in updates.variants().items():
         yield f"updates: {name}", functools.partial(updates.compare, settings)
     for name in filter(hardware.chip.eight_bit_flops, FORMATS):
         yield f"matmuls: {name}", functools.partial(updates.in_eight_bits, name)
+    for model in ("LoRA", "delta net"):
+        yield f"sampling: {model}", functools.partial(updates.sample, model)
+    if folder or cluster.size == 1:
+        yield "save and restore", functools.partial(updates.save_and_restore, cluster, folder)
+    else:
+        log.warning("Saving is not checked. Give --folder, with a folder or bucket that all hosts share.")
 
 
-def check_machine(as_json: bool) -> None:
+def check_machine(as_json: bool, folder: str | None = None) -> None:
     """Prints each result as it comes, so that a crash or a hang leaves the earlier ones to read."""
     started, allocation = time.monotonic(), start_allocation()
     hardware, cluster, dtype = allocation.hardware, allocation.cluster, allocation.hardware.chip.fastest_dtype
@@ -74,13 +110,16 @@ def check_machine(as_json: bool) -> None:
         return speed.describe(report["training"])
 
     show(", ".join(f"{name} {value}" for name, value in report["machine"].items() if value))
-    for name, check in itertools.chain(_checks(hardware, dtype, report["checks"]), [("training", train)]):
+    for name, check in itertools.chain(_checks(allocation, dtype, folder, report["checks"]), [("training", train)]):
         with allocation.stage(f"checking {name}"):
             try:
                 outcome = [True, check()]
             except (Mismatch, ConfigError) as error:
                 outcome = [False, str(error)]
             except Exception as error:  # whatever a broken chip or library raises belongs in the report
+                if is_crash(error):
+                    show(f"FAILED {name}: it crashed the GPU, so nothing more can be checked.")
+                    raise
                 outcome = [False, f"{type(error).__name__}: {str(error)[:400]}"]
             passed, detail = min(cluster.share(outcome), key=lambda each: each[0])
         report["checks"].append({"name": name, "passed": passed, "detail": detail})

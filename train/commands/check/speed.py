@@ -8,8 +8,8 @@ import time
 from typing import Any
 
 from model.architecture import Architecture
-from train.commands.check.comparisons import Mismatch
 from train.commands.check.generated import packed_rows, repeated_updates
+from train.commands.check.kernels import Mismatch
 from train.config.schema import OptimizerConfig, ParallelConfig
 from train.learner import Learner, starting_masters
 from train.objectives import next_token_loss
