@@ -164,8 +164,9 @@ def delta_problem(how: Method, key_dim: int, value_dim: int) -> str | None:
     q, k, v, d_out = (random.standard_normal((*shape, size), "f") for size in (key_dim, key_dim, value_dim, value_dim))
     log_decay, strength = -0.1 * random.random(shape, "f"), random.random(shape, "f")
     given = (*(x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k)), v, log_decay, strength)
-    for x in given:
+    for x in given[:3]:
         x[1] = x[1, 0]
+    log_decay[1], strength[1] = -0.01, 0.9
     starts_BL = np.arange(CHECKED_LENGTH) % np.array([[CHUNK + 7], [CHECKED_LENGTH]]) == 0
     state_BHEF = jnp.zeros((shape[0], shape[2], key_dim, value_dim))
 
@@ -181,10 +182,11 @@ def delta_problem(how: Method, key_dim: int, value_dim: int) -> str | None:
             return delta_rule(how, inputs, state_BHEF)[0] if in_chunks else token_by_token(inputs)
 
         out, pull = jax.vjp(run, *given)
-        return [out, *pull(d_out)]
+        return [row for rows in (out, *pull(d_out)) for row in rows]
 
     expected = jax.device_get(results(False, starts_BL, d_out, *given))
-    names = ("output", *(f"{name} gradient" for name in ("query", "key", "value", "decay", "strength")))
-    return disagreement(
-        lambda: results(True, starts_BL, d_out, *given), expected, names, 1e-4 if how.is_exact else 0.02
-    )
+    kinds = ("output", *(f"{name} gradient" for name in ("query", "key", "value", "decay", "strength")))
+    names = [kind + row for kind in kinds for row in ("", " for a repeated token")]
+    # The repeated token's decay gradient is the worst: 7e-5 off in float32, 0.05 in a GPU's TF32 and 0.3 in bfloat16.
+    tolerance = 1e-3 if how.is_exact else 0.15
+    return disagreement(lambda: results(True, starts_BL, d_out, *given), expected, names, tolerance)

@@ -1,5 +1,7 @@
 """What a CPU would otherwise never show: an accelerator's rounding, its tiles, and the TPU's own interpreter."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from model.attention import attend, flash, kernel_problem, splash
 from model.delta_rule import delta_problem
 from model.delta_rule.states import Method
 from model.grouped import Grouping, grouped_problem, megablox
+from model.kernel_checks import disagreement
 from model.sharding import any_in_lockstep
 from tests.families.support import in_ci
 from tests.model.rounded_dots import rounding_as
@@ -24,8 +27,9 @@ def test_the_delta_rule_in_chunks_equals_one_token_at_a_time(kernel, sizes):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize(("platform", "kernel"), [("tpu", "looped"), ("gpu", "triton")])
-def test_the_delta_rule_survives_an_accelerators_rounding(platform, kernel):
+@pytest.mark.parametrize(("platform", "kernel", "tolerance"), [("tpu", "looped", 0.005), ("gpu", "triton", 0.08)])
+def test_the_delta_rule_survives_an_accelerators_rounding(platform, kernel, tolerance, monkeypatch):
+    monkeypatch.setattr("model.delta_rule.disagreement", lambda *given: disagreement(*given[:3], tolerance))
     with rounding_as(platform):
         assert delta_problem(Method(kernel, is_exact=False), 128, 128) is None
 
@@ -77,6 +81,9 @@ def test_splash_skips_the_blocks_between_examples(most_fused, window, monkeypatc
 def test_splash_passes_the_tpu_interpreter_on_memory_full_of_nans(most_fused, monkeypatch):
     monkeypatch.setattr(splash, "block_size", lambda *_: 128)
     monkeypatch.setattr(splash, "MOST_FUSED_BLOCKS", most_fused)
+    # This interpreter cannot run a kernel under `vmap`.
+    by_row = SimpleNamespace(vmap=lambda kernel: lambda *rows: jax.lax.map(lambda row: kernel(*row), rows))
+    monkeypatch.setattr(splash, "jax", by_row)
     with tpu.force_tpu_interpret_mode(tpu.InterpretParams(uninitialized_memory="nan")):
         assert kernel_problem("splash", 2, 1, 128, False, "bfloat16") is None
 

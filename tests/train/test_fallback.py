@@ -49,6 +49,10 @@ def refused(error, x):
     return x + primitive.bind(jax.lax.stop_gradient(x))
 
 
+def warnings(capsys):
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
+
+
 def refusing_attention(error, length=None):
     """At any length, or only at that one."""
 
@@ -66,12 +70,12 @@ def expected(settings, tmp_path_factory):
 @pytest.mark.parametrize(
     ("error", "length"), [(MOSAIC, None), (VMEM, 96), *in_ci((LoweringError("Exception while lowering eqn"), 96))]
 )
-def test_a_run_goes_on_without_a_kernel_that_the_compiler_refuses(error, length, config, expected, monkeypatch, caplog):
+def test_a_run_goes_on_without_a_kernel_that_the_compiler_refuses(error, length, config, expected, monkeypatch, capsys):
     """In the start-up check, or only at the run's own length."""
     monkeypatch.setitem(attention.KERNELS, "splash", refusing_attention(error, length))
     lines = api.train(config, {"run.steps": 2, "parallel.attention": "splash"})
     np.testing.assert_allclose(column(lines, "loss"), expected, rtol=1e-5)
-    (warning,) = [each for each in caplog.messages if "splash kernel" in each]
+    (warning,) = [each for each in warnings(capsys) if "splash kernel" in each]
     assert str(error)[:60] in warning and "blockwise is used" in warning
     assert ("A program with" in warning) == bool(length)
 
@@ -80,11 +84,11 @@ def test_only_a_lack_of_the_chips_main_memory_is_a_matter_of_layout():
     assert [lacks_memory(error) for error in (HBM, VMEM, SMEM, SHARED, MOSAIC)] == [True, False, False, False, False]
 
 
-def test_an_error_in_the_users_objective_is_not_blamed_on_a_kernel(config, monkeypatch, caplog):
+def test_an_error_in_the_users_objective_is_not_blamed_on_a_kernel(config, monkeypatch, capsys):
     monkeypatch.setitem(attention.KERNELS, "splash", refusing_attention(MOSAIC, length=1))
     with pytest.raises(ZeroDivisionError):
         api.train(config, {"parallel.attention": "splash"}, objective=lambda log_probs, batch: 1 / 0)
-    assert not [each for each in caplog.messages if "kernel" in each]
+    assert not [each for each in warnings(capsys) if "kernel" in each]
 
 
 def test_a_crash_names_the_setting_that_avoids_the_kernel(config, command, monkeypatch, tmp_path):
@@ -111,25 +115,25 @@ def test_one_kernel_gives_way_at_a_time_until_all_are_plain():
 
 
 @pytest.mark.parametrize("fault", ["refused", *in_ci("wrong", "refused in the program")])
-def test_generate_answers_the_same_without_its_kernel(fault, settings, monkeypatch, caplog):
+def test_generate_answers_the_same_without_its_kernel(fault, settings, monkeypatch, capsys):
     def faulty(how, q, k, v, slots, last):
         is_refused = fault == "refused" or (fault != "wrong" and k.shape[2] < decoding.CHECKED_LENGTH)
-        return decoding.dense.attend(how, refused(VMEM, q) if is_refused else q, k, v, slots, last - (fault == "wrong"))
+        return decoding.mosaic.attend(how, refused(VMEM, q) if is_refused else q, k, v, slots, last - (fault == "wrong"))
 
     monkeypatch.setitem(decoding.KERNELS, "mosaic", faulty)
     source, how = settings["model"]["source"], {"max_new_tokens": 5, "temperature": 1, "seed": 0, "dtype": "float32"}
     assert api.generate(source, ["rain"], attention="splash", **how) == api.generate(source, ["rain"], **how)
-    (warning,) = caplog.messages
+    (warning,) = warnings(capsys)
     assert ("differs from the reference" if fault == "wrong" else "memory space vmem") in warning
 
 
 @pytest.mark.ci
-def test_a_loaded_model_keeps_the_kernels_that_work(visible_devices, tmp_path, monkeypatch, caplog):
+def test_a_loaded_model_keeps_the_kernels_that_work(visible_devices, tmp_path, monkeypatch, capsys):
     save("qwen3.5 moe", tmp_path)
     monkeypatch.setitem(states.KERNELS, "triton", lambda *given: [x / 2 for x in states.KERNELS["looped"](*given)])
     monkeypatch.setattr(grouped.triton, "product", lambda x, *_: refused(MOSAIC, x))
     model = api.load(tmp_path, attention="flash")
-    assert model.execution.kernels == Kernels("flash", decoding="triton") and len(caplog.messages) == 2
+    assert model.execution.kernels == Kernels("flash", decoding="triton") and len(warnings(capsys)) == 2
     np.testing.assert_allclose(model(IDS), api.load(tmp_path)(IDS), atol=1e-4)
 
 
