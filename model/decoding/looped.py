@@ -12,7 +12,7 @@ from jax import Array, lax
 from model.decoding.softmax import Reading, Softmax, positions_in_ring
 from model.ops.matmul import matmul
 
-BLOCK, LARGEST_TEAM = 64, 16
+BLOCK, LARGEST_TEAM = 64, 8
 
 
 def attend(

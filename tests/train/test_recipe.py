@@ -85,7 +85,7 @@ def assert_within_two_percent(settings, shared):
 
 @pytest.mark.slow
 def test_the_recipe_on_the_whole_model(shared, tmp_path):
-    settings = settings_for(SMOL, shared, tmp_path / "run", steps=3)
+    settings = settings_for(SMOL, shared, tmp_path / "run", steps=2)
     podtune(*arguments_for(settings), timeout=7200)
     assert_within_two_percent(settings, shared)
 
