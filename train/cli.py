@@ -191,7 +191,7 @@ def generate(
         typer.Option(metavar="FILE", help="Take its fields, system prompt and template. Default: the run's."),
     ] = None,
     dtype: Annotated[str, typer.Option(help="bfloat16 or float32.")] = "auto",
-    attention: Annotated[str, typer.Option(help="Chooses the kernels, as parallel.attention does.")] = "auto",
+    attention: Annotated[str, typer.Option(help="The kernels: flash, splash, cudnn or blockwise.")] = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Answer prompts, or chat."""

@@ -29,9 +29,10 @@ CHECKED_LENGTH = {"cpu": 300, "gpu": 1200, "tpu": 3000}
 LONGEST_TILING = {"gpu": flash.LONG_ROW, "tpu": (splash.MOST_FUSED_BLOCKS + 1) * splash.LARGEST_BLOCK}
 
 
-def checked_length(length: int) -> int:
-    """A kernel's tiles depend on the length of its rows. Rows of the result's length get the same ones."""
-    return min(length, LONGEST_TILING[target]) if (target := platforms.target()) != "cpu" else CHECKED_LENGTH["cpu"]
+def checked_length(kernel: str, length: int) -> int:
+    """An accelerator's kernels have tiles that depend on the rows' length. Rows of the result's get the same ones."""
+    target = platforms.target()
+    return CHECKED_LENGTH[target] if target == "cpu" or kernel == "blockwise" else min(length, LONGEST_TILING[target])
 
 
 @jax.named_scope("attention")

@@ -67,6 +67,8 @@ def cudnn(
 ) -> Array:
     if softcap or sinks_H is not None:
         raise ValueError("cuDNN has no attention_softcap or attention_sinks")
+    if platforms.target() != "gpu":
+        raise ValueError("cuDNN needs an NVIDIA GPU")
     length = q_BLHE.shape[1]
     # With a mask, cuDNN's gradient needs an even length.
     q, k, v, segments = (

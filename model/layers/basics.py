@@ -197,8 +197,8 @@ def _project_adapted(linears: Mapping[str, Linear], x_BLI: Array, context: Conte
 def project_each(linears: Mapping[str, Linear], widths: Sequence[int], x_BLI: Array, context: Context) -> list[Array]:
     """Several projections of one input, by one matmul if their weights were fused. Only the widths' ratios matter."""
     # Under dropout, or in 8 bits, the matmuls have different inputs. A user's own module is called as it is.
-    adapted = sum(type(each) is Linear and each.is_adapted and not each.drops(context) for each in linears.values())
-    if adapted > 1 and not context.execution.matmul_dtype:
+    are_alike = all(type(each) is Linear and not each.drops(context) for each in linears.values())
+    if are_alike and not context.execution.matmul_dtype and sum(each.is_adapted for each in linears.values()) > 1:
         return _project_adapted(linears, x_BLI, context)
     if len(linears) == 1 or (weight_OI := context.arrays.get("+".join(linears))) is None:
         return [linear(x_BLI, context) for linear in linears.values()]

@@ -120,6 +120,7 @@ class Programs:
         """`kernels` replace the model's own."""
         model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), model)
         model.execution = dataclasses.replace(model.execution, kernels=kernels or model.execution.kernels)
+        self.kernels = model.execution.kernels
         self.size, self.stop_ids, self._options = size, tuple(stop_ids), dict(compiler_options or {})
         mesh, self._rows = MeshShape(**model.mesh.shape), NamedSharding(model.mesh, ROWS)
         self.shards = mesh.row_shards

@@ -100,25 +100,51 @@ def test_a_crash_names_the_setting_that_avoids_the_kernel(config, command, monke
         api.load(config["model"]["source"], attention="flash")
 
 
-def test_one_kernel_gives_way_at_a_time_until_all_are_plain():
-    tried, jobs = [], iter(["unpacked_attention", "experts", None, None, "attention"])
+def attempts(first, jobs, failures, dtype="bfloat16"):
+    """The kernels that are tried on an H100. A failure of None is a whole program's."""
+    tried, left = [], list(failures)
 
     def attempt(chosen):
         tried.append(chosen)
-        if (job := next(jobs, "none left")) != "none left":
-            raise KernelFailure(job, "is wrong")
+        if left:
+            raise KernelFailure(left.pop(0), "is wrong") from MOSAIC
 
-    first = kernels.best_kernels("auto", "bfloat16", CHIPS["h100"])._replace(unpacked_attention="cudnn_unpacked")
-    with_fallback(first, "bfloat16", CHIPS["h100"], attempt)
+    with_fallback(first, jobs, dtype, CHIPS["h100"], attempt)
+    return tried
+
+
+FLASH = Kernels("flash", "cudnn_unpacked", "triton", "triton", "triton")
+
+
+def test_one_kernel_gives_way_at_a_time_until_all_are_plain():
+    tried = attempts(FLASH, ["unpacked_attention", "experts", "attention"], [None] * 4 + ["attention"])
     assert tried[2] == Kernels("flash", None, "looped", "triton", "triton")
     assert tried[3:] == [Kernels(name, decoding="dense") for name in ("cudnn", "blockwise", "reference")]
+
+
+def test_a_sampler_gives_up_only_kernels_that_it_runs_and_then_shows_the_error():
+    assert attempts(FLASH, ["decoding", "experts"], [None])[1] == FLASH._replace(decoding="dense")
+    with pytest.raises(MosaicError):
+        attempts(FLASH, ["decoding", "experts"], [None] * 3)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_user_who_chose_cudnn_never_gets_our_own_kernels_back(dtype):
+    assert attempts(Kernels("cudnn"), [], ["attention"], dtype)[1].attention == "blockwise"
+
+
+def test_a_program_that_fails_on_another_host_fails_here_too():
+    with pytest.raises(KernelFailure, match="ptxas"), kernels.compiling(kernels.Trials(lambda own: [own, "ptxas"])):
+        pass
 
 
 @pytest.mark.parametrize("fault", ["refused", *in_ci("wrong", "refused in the program")])
 def test_generate_answers_the_same_without_its_kernel(fault, settings, monkeypatch, capsys):
     def faulty(how, q, k, v, slots, last):
         is_refused = fault == "refused" or (fault != "wrong" and k.shape[2] < decoding.CHECKED_LENGTH)
-        return decoding.mosaic.attend(how, refused(VMEM, q) if is_refused else q, k, v, slots, last - (fault == "wrong"))
+        return decoding.mosaic.attend(
+            how, refused(VMEM, q) if is_refused else q, k, v, slots, last - (fault == "wrong")
+        )
 
     monkeypatch.setitem(decoding.KERNELS, "mosaic", faulty)
     source, how = settings["model"]["source"], {"max_new_tokens": 5, "temperature": 1, "seed": 0, "dtype": "float32"}

@@ -146,11 +146,14 @@ def test_the_host_must_hold_a_saves_copy_and_a_pool_that_has_doubled():
 def test_a_plans_speed_and_duration_include_sampling_and_say_how_far_to_trust_them(monkeypatch, command):
     monkeypatch.setattr("train.commands.plan.compile_only_devices", lambda _: None)
     arguments = ["plan", "--config", "llama3_8b_lora.yaml", "--target", "a100-1", "--json", "objective=grpo"]
-    printed = command(*arguments, "grpo.max_new_tokens=1024", "data.max_length=2048", "run.steps=10")
+    settings = ["grpo.max_new_tokens=1024", "data.max_length=2048", "run.steps=10"]
+    printed = command(*arguments, *settings)
     facts = json.loads(printed.out)
     update, sampling = facts["estimated_seconds"] / 10, facts["sampling"]["estimated_seconds"]
     assert 1024 * 15e9 / 2039e9 < sampling < update  # each step reads the weights
     assert facts["estimated_tokens_per_second"] == pytest.approx(facts["global_rows"] * 2048 / update, rel=0.01)
+    again = json.loads(command(*arguments, *settings, "grpo.iterations=4").out)["estimated_seconds"] / 10
+    assert 4 < (again - sampling) / (update - sampling) < 5
     assert "and their sampling" in printed.err and "another chip (h100)" in facts["trust"] in printed.err
 
 
@@ -174,7 +177,7 @@ def test_the_next_layout_is_tried_when_the_compiler_finds_more_than_the_estimate
     monkeypatch.setattr(
         planner,
         "_compile",
-        lambda _, chosen, hardware, __: planner.Plan(hardware, chosen, chosen.estimate.memory_bytes + 5 * GIB),
+        lambda _, chosen, hardware, *__: planner.Plan(hardware, chosen, chosen.estimate.memory_bytes + 5 * GIB),
     )
     plan = make_plan(workload, ParallelConfig(), first.hardware, 256, [])
     assert plan.fits and plan.chosen.estimate.memory_bytes < first.memory_bytes

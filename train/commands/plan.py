@@ -36,6 +36,7 @@ from train.workload import Workload
 
 log = logging.getLogger(__name__)
 
+FORWARD_SHARE = 0.45  # of a pass's time. It is about a third in full, and half with LoRA.
 ASSUMED_TOKENS_PER_CHIP = 16384  # in an update whose size would come from the data
 
 
@@ -48,6 +49,7 @@ class Forecast(NamedTuple):
     size: int  # of an update, in rows or else in prompts
     sampling_seconds: float  # in each update if the method samples, and else in each evaluation
     updates_sample: bool
+    passes: float  # over an update's rows, each with its backward pass
 
     @property
     def fits(self) -> bool:
@@ -55,7 +57,7 @@ class Forecast(NamedTuple):
 
     @property
     def update_seconds(self) -> float:
-        return self.plan.chosen.estimate.seconds + self.sampling_seconds * self.updates_sample
+        return self.plan.chosen.estimate.seconds * self.passes + self.sampling_seconds * self.updates_sample
 
     @property
     def seconds(self) -> float | None:
@@ -107,7 +109,9 @@ def plan_for(config: Config, target: str | None) -> Forecast:
         sampling = _sampling(config, workload, plan, size) if config.eval.scores or config.method.samples else None
     answers = _usual_answers(config, size)
     seconds = sampling_seconds(workload, sampling, hardware, answers) if isinstance(sampling, SamplingPlan) else 0
-    return Forecast(workload, rows, plan, updates, sampling, size, seconds, config.method.samples)
+    iterations = config.grpo.iterations if config.objective == "grpo" else 1
+    passes = iterations + FORWARD_SHARE * (iterations > 1)  # several iterations first record the answers' probabilities
+    return Forecast(workload, rows, plan, updates, sampling, size, seconds, config.method.samples, passes)
 
 
 def _usual_answers(config: Config, prompts: int) -> Answers:
@@ -155,7 +159,9 @@ def _trust(forecast: Forecast) -> str:
     ]
     if assumed := [name for name, is_used in untimed.items() if is_used]:
         parts.append(f"No measurement stands behind the cost of {' or '.join(assumed)}.")
-    return " ".join([*parts, "Budget for up to twice the time, until `podtune check` has measured the machine."])
+    return " ".join(
+        [*parts, "Budget for up to twice the time. On the machine, `podtune check` shows how near an estimate comes."]
+    )
 
 
 def plan_facts(forecast: Forecast) -> dict[str, Any]:
@@ -176,8 +182,12 @@ def plan_facts(forecast: Forecast) -> dict[str, Any]:
         "global_rows": rows,
         "estimated_memory_gib": round(estimate.memory_bytes / GIB, 3),
         "estimated_tokens_per_second": round(tokens_per_second),
-        "estimated_mfu": round(tokens_per_second * model_flops(workload) / plan.hardware.flops, 3),
-        "bound": "sampling" if forecast.update_seconds > 2 * estimate.seconds else estimate.bound,
+        "estimated_mfu": round(
+            tokens_per_second * int(forecast.passes) * model_flops(workload) / plan.hardware.flops, 3
+        ),
+        "bound": "sampling"
+        if 2 * forecast.sampling_seconds * forecast.updates_sample > forecast.update_seconds
+        else estimate.bound,
         "trust": _trust(forecast),
         "sampling": sampling.facts() | {"estimated_seconds": round(forecast.sampling_seconds, 2)}
         if isinstance(sampling, SamplingPlan)
@@ -221,9 +231,7 @@ def _explanation(config: Config, forecast: Forecast) -> list[str]:
             f"Sampling between updates, {'by the compiler' if sampling.is_compiled else 'estimated'}: {sampling}"
         )
         each = "update" if forecast.updates_sample else "evaluation"
-        lines.append(
-            f"  about {duration(forecast.sampling_seconds)} in each {each}, if answers average half their limit"
-        )
+        lines.append(f"  about {forecast.sampling_seconds:,.1f} s in each {each}, if answers average half their limit")
     elif sampling:
         lines.append(sampling)
     options = candidates(workload, config.parallel, plan.hardware, rows, layout.kernels)

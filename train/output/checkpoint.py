@@ -36,7 +36,7 @@ from train.step import Master
 
 VERSION = 2
 METRICS = "metrics.jsonl"
-# orbax ends a save after this long, however well it is going. The watchdog ends one that has stalled.
+# orbax ends a save after this long, however well it is going. On several hosts, the watchdog ends a stalled one sooner.
 SAVE_TIMEOUT_SECONDS = 24 * 3600
 log = logging.getLogger(__name__)
 

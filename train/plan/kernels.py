@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, get_args
 
 import jax
@@ -19,7 +19,7 @@ from model.kernel_checks import first_line
 from model.kernels import Kernels, kernels_beside, plain_kernels
 from model.sampling.programs import RUN
 from train.config.schema import AttentionSetting
-from train.errors import ConfigError
+from train.errors import ConfigError, TrainingError
 from train.plan.chips import Chip
 from train.workload import Workload
 
@@ -28,7 +28,15 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 ATTENTION_SETTINGS = get_args(AttentionSetting)
 PLAIN_ATTENTION = ("blockwise", "reference")
-CHECKED_OUTPUTS = 2048  # of an expert. More would only repeat the kernel's blocks.
+SLOWNESS = {"flash": 0, "splash": 0, "cudnn": 1, "blockwise": 2, "reference": 3}
+JOBS = {
+    "attention": "attention",
+    "unpacked_attention": "rows of one example",
+    "experts": "experts",
+    "delta_rule": "the delta net",
+    "decoding": "decoding",
+}
+CHECKED_OUTPUTS = 6144  # of an expert. A wider one's trial would take gigabytes.
 
 
 class KernelFailure(Exception):
@@ -84,33 +92,60 @@ def lacks_memory(error: BaseException) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error) and not is_scratch
 
 
-@contextlib.contextmanager
-def compiling(kernels: Kernels) -> Iterator[None]:
-    """Around lowering and compiling. Tracing stays outside, since an error there may be in the user's own function."""
-    try:
-        yield
-    except Exception as error:  # Pallas' MosaicError and LoweringError have no narrower base
-        if kernels.attention in PLAIN_ATTENTION or lacks_memory(error) or is_crash(error):
-            raise
-        raise KernelFailure(None, f"could not be compiled ({first_line(error)})") from error
+def training_jobs(workload: Workload) -> list[str]:
+    """The kernels that its programs run, from the cheapest to do without."""
+    return ["unpacked_attention", *layer_jobs(*(each.architecture for each in workload.models)), "attention"]
 
 
-def with_fallback(kernels: Kernels, dtype: str, chip: Chip, attempt: Callable[[Kernels], Result]) -> Result:
-    """The result of the first `attempt` that raises no `KernelFailure`."""
-    others = [name for name in (*kernels_for(dtype, chip), "reference") if name != kernels.attention]
+def layer_jobs(*architectures: Architecture) -> list[str]:
+    jobs = ["delta_rule"] * any(each.delta_net for each in architectures)
+    return jobs + ["experts"] * any(each.mixture for each in architectures)
+
+
+def _slower(kernels: Kernels, job: str, dtype: str, chip: Chip) -> Kernels:
+    """Attention only goes down the list, so a user who has turned away from a kernel never gets it back."""
+    if job != "attention":
+        return kernels._replace(**{job: getattr(plain_kernels(kernels.attention, chip.platform), job)})
+    rank = SLOWNESS[kernels.attention]
+    others = (name for name in (*kernels_for(dtype, chip), "reference") if name != kernels.attention)
+    return kernels_beside(next(name for name in others if SLOWNESS[name] >= rank), chip.platform)
+
+
+def replaceable(kernels: Kernels, jobs: Sequence[str], chip: Chip) -> list[str]:
+    plain = plain_kernels(kernels.attention if kernels.attention in PLAIN_ATTENTION else "blockwise", chip.platform)
+    return [job for job in jobs if getattr(kernels, job) != getattr(plain, job)]
+
+
+def with_fallback(
+    kernels: Kernels, jobs: Sequence[str], dtype: str, chip: Chip, attempt: Callable[[Kernels], Result]
+) -> Result:
+    """The result of the first `attempt` that raises no `KernelFailure`. If a program fails, `jobs` give way in turn."""
     while True:
         try:
             return attempt(kernels)
         except KernelFailure as failure:
-            job = failure.job or ("unpacked_attention" if kernels.unpacked_attention else "attention")
-            failed = f"{getattr(kernels, job)} kernel for {job.replace('_', ' ')}"
-            if job == "attention":
-                kernels = kernels_beside(others.pop(0), chip.platform)
-            else:
-                kernels = kernels._replace(**{job: getattr(plain_kernels(kernels.attention, chip.platform), job)})
-            subject = f"The {failed}" if failure.job else f"A program with the {failed}"
+            if not (job := failure.job or next(iter(replaceable(kernels, jobs, chip)), None)):
+                raise failure.__cause__ or TrainingError(f"On another host, a program {failure}.") from None
+            failed = "cuDNN kernel" if job == "unpacked_attention" else f"{getattr(kernels, job)} kernel"
+            subject = f"{'The' if failure.job else 'A program with the'} {failed} for {JOBS[job]}"
+            kernels = _slower(kernels, job, dtype, chip)
             used = getattr(kernels, job) or kernels.attention
             log.warning("%s %s, so %s is used, which may be slower.", subject, failure, used)
+
+
+@contextlib.contextmanager
+def compiling(trials: "Trials | None") -> Iterator[None]:
+    """Around lowering and compiling. If that fails on any host, all go on to the same other kernels."""
+    error: Exception | None = None
+    try:
+        yield
+    except Exception as raised:  # Pallas' MosaicError and LoweringError have no narrower base
+        error = raised
+    own = first_line(error) if error and not (lacks_memory(error) or is_crash(error)) else None
+    if problem := trials.first_problem(own) if trials else own:
+        raise KernelFailure(None, f"could not be compiled ({problem})") from error
+    if error:
+        raise error
 
 
 class Trials:
@@ -123,9 +158,12 @@ class Trials:
         self._share = share
         self._problems: dict[Any, str | None] = {}
 
+    def first_problem(self, own: str | None) -> str | None:
+        return next(filter(None, self._share(own)), None)
+
     def _try(self, job: str, find_problem: Callable[..., str | None], *sizes: Any) -> None:
         if (job, sizes) not in self._problems:
-            self._problems[job, sizes] = next(filter(None, self._share(find_problem(*sizes))), None)
+            self._problems[job, sizes] = self.first_problem(find_problem(*sizes))
         if problem := self._problems[job, sizes]:
             raise KernelFailure(job, problem)
 
@@ -148,7 +186,7 @@ class Trials:
     def of_rows(self, kernels: Kernels, architecture: Architecture, dtype: str, length: int, tokens: int) -> None:
         for job in ("attention", "unpacked_attention"):
             if (kernel := getattr(kernels, job)) not in (None, "reference"):
-                self._of_heads(job, kernel_problem, kernel, architecture, dtype, checked_length(length))
+                self._of_heads(job, kernel_problem, kernel, architecture, dtype, checked_length(kernel, length))
         self._of_layers(kernels, architecture, dtype, tokens)
 
     def of_sampling(self, kernels: Kernels, architecture: Architecture, dtype: str, token_counts: list[int]) -> None:

@@ -17,7 +17,7 @@ from train.plan.chips import GIB, Chip
 from train.plan.cost import GPU_CODE_BYTES, cudnn_workspace_bytes
 from train.plan.flags import compiler_options, scheduler_budget
 from train.plan.hardware import Hardware
-from train.plan.kernels import Trials, compiling, lacks_memory, training_kernels, with_fallback
+from train.plan.kernels import Trials, compiling, lacks_memory, training_jobs, training_kernels, with_fallback
 from train.plan.search import (
     Candidate,
     candidates,
@@ -57,7 +57,9 @@ def _chip_bytes(abstract: Any, step: Step) -> int:
     return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
 
-def _compile(workload: Workload, chosen: Candidate, hardware: Hardware, devices: Sequence[Any]) -> Plan:
+def _compile(
+    workload: Workload, chosen: Candidate, hardware: Hardware, devices: Sequence[Any], trials: Trials | None
+) -> Plan:
     step = Step(workload, chosen.layout, make_mesh(chosen.layout.mesh, devices))
     plan = Plan(hardware, chosen, 0, step)
     resident = _chip_bytes(step.resident(), step)
@@ -65,9 +67,9 @@ def _compile(workload: Workload, chosen: Candidate, hardware: Hardware, devices:
         argument_bytes = _chip_bytes(program.arguments, step)
         budget = scheduler_budget(hardware.chip, argument_bytes, usable_bytes(hardware) - resident)
         options = compiler_options(hardware.chip, workload.dtype, step.mesh, budget)
-        traced = program.jitted.trace(*program.arguments)
+        traced = program.jitted.trace(*program.arguments)  # an error here is no kernel's, and may be the user's own
         try:
-            with compiling(chosen.layout.kernels):
+            with compiling(trials):
                 plan.compiled[name] = traced.lower().compile(options)
         except jax.errors.JaxRuntimeError as error:
             if not lacks_memory(error):
@@ -116,7 +118,7 @@ def make_plan(
         return replace(_confirmed(workload, options, hardware, devices, trials), trials=trials)
 
     kernels = training_kernels(parallel.attention, workload, hardware.chip)
-    return with_fallback(kernels, workload.dtype, hardware.chip, attempt)
+    return with_fallback(kernels, training_jobs(workload), workload.dtype, hardware.chip, attempt)
 
 
 def _confirmed(
@@ -136,9 +138,10 @@ def _confirmed(
             layout = chosen.layout
             tokens = layout.micro_tokens(workload.length) * layout.mesh.size(RULES["experts"])
             for each in workload.models:
-                trials.of_rows(layout.kernels, each.architecture, each.dtype, each.length, tokens)
+                kernels = layout.kernels if each is workload else layout.kernels._replace(unpacked_attention=None)
+                trials.of_rows(kernels, each.architecture, each.dtype, each.length, tokens)
         say(f"Compiling for {hardware.name}: {chosen.layout}")
-        plan = _compile(workload, chosen, hardware, devices)
+        plan = _compile(workload, chosen, hardware, devices, trials)
         if plan.fits or chosen == smallest(options):
             break
         say(f"That needs {plan.memory_bytes / GIB:.1f} GiB, which is too much.")

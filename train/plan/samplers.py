@@ -9,7 +9,7 @@ from model.sampling.choice import Sampling
 from model.sampling.programs import Programs
 from train.plan.chips import Chip
 from train.plan.flags import sampling_options
-from train.plan.kernels import PLAIN_ATTENTION, Trials, compiling, with_fallback
+from train.plan.kernels import Trials, compiling, layer_jobs, replaceable, with_fallback
 
 
 def working_programs(
@@ -17,16 +17,17 @@ def working_programs(
 ) -> Programs:
     """It starts from the model's kernels. Without `trials` the chips are absent, and only the widest are compiled."""
     dtype, options = model.execution.dtype, sampling_options(chip, model.mesh)
+    jobs = ["decoding", *layer_jobs(model.architecture)]
 
     def attempt(kernels: Kernels) -> Programs:
         programs = Programs(model, size, sampling, stop_ids, options, kernels)
-        if kernels.attention in PLAIN_ATTENTION:  # nothing could replace these, so each is compiled when it is needed
+        if not replaceable(kernels, jobs, chip):  # each program can then wait to be compiled until it is needed
             return programs
         if trials:
             counts = [count * model.mesh.shape["expert"] for count in (size.prompt_chunk, *programs.widths)]
             trials.of_sampling(kernels, model.architecture, dtype, counts)
-        with compiling(kernels):
+        with compiling(trials):
             programs.compile() if trials else programs.widest()
         return programs
 
-    return with_fallback(model.execution.kernels, dtype, chip, attempt)
+    return with_fallback(model.execution.kernels, jobs, dtype, chip, attempt)

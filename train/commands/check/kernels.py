@@ -33,7 +33,7 @@ class Mismatch(Exception):
 
 def attention(kernel: str, dtype: str, widest: int) -> str:
     """Wide heads, and long rows, get tiles of their own."""
-    length, longest = CHECKED_LENGTH[platforms.target()], checked_length(2**20)
+    length, longest = CHECKED_LENGTH[platforms.target()], checked_length(kernel, 2**20)
     cases = [(128, False, length), (64, True, length), (widest, False, length)]
     for head_dim, windowed, tokens in dict.fromkeys([*cases, (128, False, longest)]):
         if problem := kernel_problem(kernel, 8, 2, head_dim, windowed, dtype, length=tokens):

@@ -139,7 +139,10 @@ class Updates:
         held, demand = held_by(workload, chosen, self.hardware.chip.platform), demand_of(answers)
         plan = plan_sampling(workload.architecture, workload.specs, self.dtype, self.hardware, demand, held)
         assert plan, "the model is tiny"
-        Answerer(step, plan, self.hardware.chip, Sampling(1.0), [], None).extend(weights, answers, lambda: None)
+        answerer = Answerer(step, plan, self.hardware.chip, Sampling(1.0), [], None)
+        if answerer.programs.kernels != self.kernels:
+            raise Mismatch("its programs could be compiled only with slower kernels, as the warning says")
+        answerer.extend(weights, answers, lambda: None)
 
         ids_BL = np.array([np.pad(answer.known, (0, demand.length - answer.length)) for answer in answers])
         log_probs_BLV = multihost_utils.process_allgather(jax.nn.log_softmax(step.model(weights)(ids_BL)), tiled=True)
