@@ -100,10 +100,15 @@ def test_logits_computed_once_give_the_gradient_of_logits_computed_twice():
 
 
 @pytest.mark.ci
-def test_in_bfloat16_gradients_cross_chips_in_float32_and_offloading_rounds_no_norm():
+def test_in_bfloat16_gradients_cross_chips_in_float32_and_offloading_rounds_no_norm(monkeypatch):
+    # Both layouts must add each activation's terms in one order, or a few roundings that fall the other way would hide
+    # what is tested. So the whole vocabulary lies on the first chip, and no projections are fused.
+    monkeypatch.setitem(platforms.CHOICES, "cpu", platforms.CHOICES["cpu"]._replace(fused=()))
+    architecture, rows = dataclasses.replace(WIDE, vocab_size=128), ROWS._replace(tokens=ROWS.tokens % 128)
+
     def gradients(**layout):
-        learner = make_learner(step := make_step(WIDE, 64, dtype="bfloat16", **layout), reader(ARRAYS))
-        learner.update(grouped(step, ROWS), RATE)
+        learner = make_learner(step := make_step(architecture, 64, dtype="bfloat16", **layout), reader(ARRAYS))
+        learner.update(grouped(step, rows), RATE)
         return trained_arrays(learner, "mu")
 
     assert distance(gradients(mesh=(1, 8, 1), offload="optimizer"), gradients()) < 1e-4  # rounded sums give 3e-3

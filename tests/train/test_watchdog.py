@@ -74,7 +74,7 @@ def hosts(settings, tmp_path):
 @pytest.mark.parametrize(
     ("delays", "stage"),
     [
-        ({"train.plan.allocation.Allocation.plan": "sleep"}, "checking the attention kernel and compiling"),
+        ({"train.plan.allocation.Allocation.plan": "sleep"}, "checking the kernels and compiling"),
         ({"train.commands.train.starting_masters": "spin"}, "loading the weights"),
     ],
 )
