@@ -93,7 +93,7 @@ def test_the_recipe_on_the_whole_model(shared, tmp_path):
 @pytest.mark.ci
 def test_the_recipe_on_the_first_layers_unrolled_with_the_gpus_kernels(shared, tmp_path):
     transformers.AutoModelForCausalLM.from_pretrained(SMOL, num_hidden_layers=2).save_pretrained(tmp_path / "model")
-    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(tmp_path / "model")
+    transformers.PreTrainedTokenizerFast.from_pretrained(SMOL).save_pretrained(tmp_path / "model")
     settings = settings_for(tmp_path / "model", shared, tmp_path / "run", steps=2) | {"parallel.attention": "flash"}
     command = [sys.executable, "-c", AS_ON_A_GPU, *arguments_for(settings)]
     done = subprocess.run(command, env=environment(optimised=True), capture_output=True, text=True, timeout=1800)
