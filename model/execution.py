@@ -11,8 +11,7 @@ from model.attention.dense import CUDNN_FORWARD
 from model.kernels import Kernels
 from model.switches import GATE_UP, QUERY_KEY_VALUE
 
-# The outputs that each policy saves for the backward pass, beside a layer's input, its routing, and the few numbers
-# between an adapter's factors.
+# The outputs that each policy saves for the backward pass, beside a layer's input and routing.
 # `context` is the attention kernel's, and `up` includes the experts' first projection.
 # Even `none` recomputes norms and other cheap steps, and gathers the weights again rather than hold all of them.
 # Only a model with a norm after its MLP has any use for `down`.
@@ -39,7 +38,9 @@ class Execution:
     matmul_dtype: str | None = None  # float8 or int8, for the layers' projections
 
     def remat_policy(self) -> Callable[..., Any]:
-        kept = ("layer_input", "routing", "low_rank", *REMAT_POLICIES[self.remat])
+        kept = ("layer_input", "routing", *REMAT_POLICIES[self.remat])
+        if "gate" in kept:  # memory is not short, so the few numbers between an adapter's factors are kept too
+            kept += ("low_rank",)
         offloaded = [
             name for name in kept if name not in ("context", "routing", "low_rank") and self.offload_activations
         ]

@@ -88,7 +88,7 @@ class Step:
         self.offloaded = layout.offloads("optimizer")
         self.dither_seed = None if workload.dtype == "float32" else workload.dither_seed
         self.masters = {name: self._abstract_master(name) for name in workload.masters}
-        self.unstacked = workload.unstacked(platforms.choices_on(mesh))
+        self.unstacked = workload.unstacked(layout, platforms.choices_on(mesh))
         self.weights: dict[str, Any] = {
             name: (abstract_unstacked if name in self.unstacked else abstract_weight)(
                 spec, mesh, workload.read_dtype(name, self.offloaded)

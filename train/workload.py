@@ -9,6 +9,7 @@ from model.lora import Adapter, weight_specs
 from model.platforms import Choices
 from model.specs import WeightSpec
 from train.config.schema import OptimizerConfig
+from train.layout import Layout
 from train.objectives import Objective
 from train.optimizer import MakeOptimizer, WeightOptimizer, optimizer_for
 
@@ -60,10 +61,13 @@ class Workload:
         arrays = self.adapter.frozen(self.architecture, held) if self.adapter else {}
         return {name: dtype for name, (_, dtype) in arrays.items()}
 
-    def unstacked(self, choices: Choices) -> set[str]:
-        """The weights that are held as an array for each layer. An unrolled loop then reads them where they lie."""
-        large = {name for name in self.base_dtypes if self.specs[name].stacked and self.specs[name].is_large}
-        return large if choices.unrolled_layers else set()
+    def unstacked(self, layout: Layout, choices: Choices) -> set[str]:
+        """The weights that are held as an array for each layer. Unrolled layers then read them where they lie."""
+        # XLA copies such an array for a loop inside a layer, and would make every layer's copy at the program's start.
+        has_loops = layout.mlp_pieces > 1 or (self.architecture.mixture and layout.kernels.experts == "looped")
+        if has_loops or not choices.unrolled_layers:
+            return set()
+        return {name for name in self.base_dtypes if self.specs[name].stacked and self.specs[name].is_large}
 
     def read_dtype(self, name: str, offloaded: bool) -> Any:
         """The model reads the master weights or, when those are on the host, a copy in the dtype that it would use."""

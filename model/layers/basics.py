@@ -118,7 +118,7 @@ class Linear(nnx.Module):
         return context.dropout is not None and self.lora_dropout > 0
 
     def from_low_rank(self, low_NR: Array) -> Array:
-        """Every remat policy keeps `low`. It is small, and computing it again would read all of the input."""
+        """A remat policy may keep `low`. It is small, and computing it again would read all of the input."""
         return project(checkpoint_name(low_NR, "low_rank"), value_of(self.lora_b) * self.lora_scale)
 
     def _dropped(self, x_BLI: Array, context: Context) -> Array:

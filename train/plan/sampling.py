@@ -61,7 +61,7 @@ def held_by(workload: Workload, chosen: Candidate, platform: str) -> Held:
     offloaded = chosen.layout.offloads("optimizer")
     dtypes = {name: np.dtype(workload.read_dtype(name, offloaded)).name for name in workload.specs}
     resident = sum(chosen.estimate.memory[use] for use in RESIDENT)
-    return Held(chosen.layout.mesh, dtypes, resident, workload.unstacked(CHOICES[platform]))
+    return Held(chosen.layout.mesh, dtypes, resident, workload.unstacked(chosen.layout, CHOICES[platform]))
 
 
 class SamplingPlan(NamedTuple):
