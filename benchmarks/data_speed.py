@@ -52,12 +52,13 @@ def since(start: tuple[float, float]) -> dict[str, float]:
 
 
 def prepare_rows(model: str, path: Path, cache: Path, length: int) -> Any:
-    from data.prepare import prepare
+    from data.prepare import Corpus, list_sources, tokenise
     from data.rows.packing import Rows
     from data.settings import DataSettings, Source
     from data.text.tokenizer import load_tokenizer
 
-    corpus = prepare(DataSettings((Source(str(path)),), max_length=length), load_tokenizer(model), cache)
+    settings, tokenizer = DataSettings((Source(str(path)),), max_length=length), load_tokenizer(model)
+    corpus = Corpus(settings, tokenizer, tokenise(list_sources(settings), settings, tokenizer, cache))
     return Rows(corpus.train, length=length, packing=True, shuffle=True, seed=0)
 
 

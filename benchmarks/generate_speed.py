@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks.workloads import SMOL
+from data.prompts import Prompt
 from data.sources.asking import prompt_ids
 from train.commands.generate import Responder
 from train.hosts import machine, process
@@ -55,7 +56,7 @@ def compare(name, questions, args):
     prompts = [prompt_ids(responder.tokenizer, [{"role": "user", "content": text}]) for text in questions[:count]]
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=args.peer_dtype)
     sides = {
-        "podtune": lambda: [answer["ids"] for answer in responder.answer(prompts)],
+        "podtune": lambda: [answer["ids"] for answer in responder.answer(list(map(Prompt, prompts)))],
         "transformers": lambda: with_transformers(model, prompts, samples),
     }
     responder.prepare(prompts)

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,24 +14,20 @@ from etils import epath
 
 from data.errors import DataError
 from data.rows.cache import Entry
-from data.rows.encode import REVISION
-from data.rows.examples import Examples, Part, shuffled
-from data.rows.overlap import count_repeated
-from data.rows.source import (
-    Listing,
-    cached_tokens,
-    check_losses,
-    list_source,
-    original_records,
-    own_system_prompts,
-    tally_warnings,
-)
+from data.rows.examples import Examples, Part
+from data.rows.held_out import divide
+from data.rows.source import Listing, cached_tokens, list_source, original_records, own_system_prompts
 from data.rows.tally import Tally
-from data.settings import DataSettings
+from data.rows.verdicts import check_columns, check_fields, check_losses, tally_notes, tally_warnings
+from data.settings import LENIENT_REVISION, REVISION, DataSettings
 from data.text.tokenizer import Tokenizer
 from data.values import counted
 
 LARGE_SOURCE_BYTES = 5 * 10**9
+ALL_HELD_OUT = (
+    "Every example of data.train is also held out, which leaves nothing to train on. "
+    "Name other examples as data.eval, or a fraction such as 0.05."
+)
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +56,13 @@ class Prepared:
     def warnings(self, settings: DataSettings) -> list[str]:
         return self.listing.warnings + tally_warnings(self.entry.tally, self.listing.source.path, self.names, settings)
 
+    def notes(self) -> list[str]:
+        return self.listing.notes + tally_notes(self.entry.tally, self.listing.source.path, self.names)
+
+    def check(self, settings: DataSettings) -> None:
+        check_columns(self.entry.tally, self.names, settings)
+        check_losses(self.entry.tally, self.listing.source.path, self.names, settings)
+
     def skipped(self) -> list[str]:
         return [f"{self.listing.files[file].name}:{line}: {cause}" for (file, line), cause in self.entry.tally.faults]
 
@@ -69,24 +72,30 @@ def all_held_out(evaluation: list[Prepared]) -> list[tuple[Prepared, np.ndarray]
 
 
 class Corpus:
-    def __init__(
-        self, settings: DataSettings, tokenizer: Tokenizer, train: list[Prepared], evaluation: list[Prepared]
-    ) -> None:
+    def __init__(self, settings: DataSettings, tokenizer: Tokenizer, sources: list[Prepared]) -> None:
+        """`sources` are in the order of `list_sources`."""
+        train, evaluation = sources[: len(settings.train)], sources[len(settings.train) :]
         self.settings, self._tokenizer, self._train, self._evaluation = settings, tokenizer, train, evaluation
-        self.sources = train + evaluation
+        self.sources = sources
+        for each in self.sources:
+            each.check(settings)
+        check_fields([(each.listing.source, each.entry.tally) for each in self.sources], settings)
+        self._divisions = divide([x.entry for x in train], [x.entry for x in evaluation], settings)
         kept, self.held_out_parts = [], all_held_out(evaluation)
         self.trained_parts: list[tuple[Prepared, np.ndarray]] = []  # each with a mask of its sequences
         is_weighted = any(source.weight is not None for source in settings.train)
-        for source, each in zip(settings.train, train, strict=True):
-            is_held, weight = _held_out(each.entry, settings.held_out_share, settings.seed), source.weight
-            if is_weighted and settings.mix_by == "tokens":
-                weight = (weight or 1) / float(each.entry.lengths[~is_held].mean())
-            kept.append(Part(each.entry, np.flatnonzero(~is_held), weight))
-            self.trained_parts.append((each, ~is_held))
+        for source, each, (is_held, is_repeated) in zip(settings.train, train, self._divisions, strict=True):
+            is_trained, weight = ~is_held if settings.is_lenient else ~(is_held | is_repeated), source.weight
+            if is_weighted and settings.mix_by == "tokens" and is_trained.any():
+                weight = (weight or 1) / float(each.entry.lengths[is_trained].mean())
+            kept.append(Part(each.entry, np.flatnonzero(is_trained), weight))
+            self.trained_parts.append((each, is_trained))
             self.held_out_parts += [(each, is_held)] if is_held.any() else []
+        if not any(len(part.chosen) for part in kept):
+            raise DataError(ALL_HELD_OUT)
         held = [Part(each.entry, np.flatnonzero(is_held)) for each, is_held in self.held_out_parts]
         if settings.held_out_share and not held:
-            raise DataError("data.eval: one example is too few to hold any out. Add data, or set it to null.")
+            raise DataError("data.eval: one example, or copies of one, are too few to hold any out. Set it to null.")
         self.train = Examples(kept, pairs=settings.pairs)
         self.eval = Examples(held, pairs=settings.pairs) if held else None
         both = self.train.fingerprint + (self.eval.fingerprint if self.eval else "")
@@ -101,42 +110,45 @@ class Corpus:
         self.skipped = [line for each in self.sources for line in each.skipped()]
         self.has_split = any(each.entry.tally.split for each in self.sources)
         self.has_dropped = any(each.entry.tally.too_long for each in self.sources)
+        self.is_private = not all(file.is_public() for each in self.sources for file in each.listing.files)
+
+    def _repeated(self) -> list[int]:
+        """For each training source, how many of its records are copies of held-out ones."""
+        both = zip(self._train, self._divisions, strict=True)
+        return [len(np.unique(each.entry.records[division.is_repeated])) for each, division in both]
 
     def held_out_records(self) -> dict[int, Iterator[tuple[str, Any]]]:
         """By the source's number, the records that a fraction holds out. They are read only when iterated."""
-        if self.settings.revision not in (None, REVISION):  # the tokens may be from before records were numbered
+        if (
+            self.settings.revision or REVISION
+        ) < LENIENT_REVISION:  # the tokens may be from before records were numbered
             return {}
         return {
             number: original_records(each.listing, self.settings, each.entry, is_held)
-            for number, each in enumerate(self._train)
-            if (is_held := _held_out(each.entry, self.settings.held_out_share, self.settings.seed)).any()
+            for number, (each, (is_held, _)) in enumerate(zip(self._train, self._divisions, strict=True))
+            if is_held.any()
         }
 
     def summary(self) -> list[str]:
         lines, train = [each.summary(self.settings) for each in self.sources], self.train
         if train.draws != train.sizes:
-            passes = [draws / size for draws, size in zip(train.draws, train.sizes, strict=True)]
+            passes = [draws / max(size, 1) for draws, size in zip(train.draws, train.sizes, strict=True)]
             tokens = [int(part.entry.lengths[part.chosen].sum()) for part in train.parts]
             for index in range(len(passes)):
                 share = describe_share(index, passes, list(zip(train.sizes, tokens, strict=True)), self.settings)
                 lines[index] += f"; {share}"
-        if not self.settings.answer_room:
-            return lines + counts_of(train, self.eval)
-        return lines + [
-            f"{name}: {counted(len(x), 'prompt')}" for name, x in (("train", train), ("eval", self.eval)) if x
-        ]
+        for index, count in enumerate(self._repeated()):
+            if count and not self.settings.is_lenient:
+                lines[index] += f"; {count:,} left out of training, as they are also in data.eval"
+        lines += [note for each in self.sources for note in each.notes()]
+        sides = {"train": train, "eval": self.eval}
+        if self.settings.measures_only:
+            del sides["train"]
+        return list(dict.fromkeys(lines)) + counts_of(sides, self.settings)
 
-    def warnings(self, trains: bool = True) -> list[str]:
-        """Without `trains`, it is no fault that held-out examples are among the others."""
-        warnings = self._tokenizer.warnings + [
-            warning for each in self.sources for warning in each.warnings(self.settings)
-        ]
-        if not (self.eval and trains):
-            return warnings
-        trained = {file.path for each in self._train for file in each.listing.files}
-        both = [file.name for each in self._evaluation for file in each.listing.files if file.path in trained]
-        warnings += [f"data.train includes {counted(len(both), 'file')} of data.eval, first {x}." for x in both[:1]]
-        return warnings + repeated_warning(count_repeated(self.eval, self.train), self.eval)
+    def warnings(self) -> list[str]:
+        warnings = [*self._tokenizer.warnings, *(x for each in self.sources for x in each.warnings(self.settings))]
+        return warnings + repeated_warning(sum(self._repeated()) if self.settings.is_lenient else 0)
 
 
 def describe_source(path: str, files: int, tally: Tally, examples: int, settings: DataSettings) -> str:
@@ -155,22 +167,31 @@ def describe_share(index: int, passes: list[float], sizes: list[tuple[int, int]]
     return f"{share}, seen {round(passes[index], 2):,g} times an epoch"
 
 
-def counts_of(train: Counted, held_out: Counted | None) -> list[str]:
-    return [
-        f"{name}: {counted(len(each), 'pair' if each.pairs else 'example')}, "
-        f"{each.tokens:,} tokens, {each.target_tokens:,} of them targets"
-        for name, each in (("train", train), ("eval", held_out))
-        if each
-    ]
+def counts_of(sides: Mapping[str, Counted | None], settings: DataSettings) -> list[str]:
+    lines = []
+    for name, each in sides.items():
+        if each and settings.answer_room:
+            lines.append(f"{name}: {counted(len(each), 'prompt')}")
+        elif each:
+            size = counted(len(each), "pair" if each.pairs else "example")
+            lines.append(f"{name}: {size}, {each.tokens:,} tokens, {each.target_tokens:,} of them targets")
+    return lines
 
 
-def repeated_warning(count: int, held_out: Examples) -> list[str]:
-    total = sum(len(np.unique(part.entry.records[part.chosen])) for part in held_out.parts)
-    said = f"Training includes {count:,} of the {counted(total, 'held-out example')}"
-    return [f"{said}, so the held-out loss flatters the model. Remove them from one side."] if count else []
+def repeated_warning(count: int) -> list[str]:
+    said = f"This run began with {counted(count, 'example')} both trained on and held out"
+    return [f"{said}, so its held-out scores flatter it. A run in a new output keeps them apart."] if count else []
 
 
-def prepare(
+def list_sources(settings: DataSettings) -> list[Listing]:
+    """The training sources, then the held-out ones. A wrong path fails here, before any long work."""
+    check_settings(settings)
+    train = [list_source(each, settings, "eval" if settings.measures_only else "train") for each in settings.train]
+    return train + [list_source(source, settings, "eval") for source in settings.eval_sources]
+
+
+def tokenise(
+    listings: list[Listing],
     settings: DataSettings,
     tokenizer: Tokenizer,
     cache: Path,
@@ -178,14 +199,11 @@ def prepare(
     *,
     publish: bool = False,
     most_bytes: int | None = None,
-) -> Corpus:
+) -> list[Prepared]:
     """`cache` is a local folder. `mirror` is a remote one that is read, and with `publish` also written.
 
     A source of more than `most_bytes` must be in one of them already.
     """
-    check_settings(settings)
-    # A wrong path fails before long work.
-    listings = [list_source(source) for source in settings.train + settings.eval_sources]
     for listing in listings:
         size = sum(file.system.size(file.path) or 0 for file in listing.files)
         if size > LARGE_SOURCE_BYTES and not (most_bytes or settings.pairs):
@@ -193,27 +211,18 @@ def prepare(
                 "%s has %.0f GB, which every host reads at every start. `podtune prepare` would do that once.",
                 *(listing.source.path, size / 1e9),
             )
-    prepared = [_prepared(each, settings, tokenizer, cache, mirror, publish, most_bytes) for each in listings]
-    return Corpus(settings, tokenizer, prepared[: len(settings.train)], prepared[len(settings.train) :])
+    return [
+        Prepared(x, cached_tokens(x.source, x.files, settings, tokenizer, Path(cache), mirror, publish, most_bytes))
+        for x in listings
+    ]
 
 
 def prepare_evaluation(settings: DataSettings, tokenizer: Tokenizer, cache: Path) -> list[Prepared]:
-    return [_prepared(list_source(source), settings, tokenizer, cache) for source in settings.eval_sources]
-
-
-def _prepared(
-    listing: Listing,
-    settings: DataSettings,
-    tokenizer: Tokenizer,
-    cache: Path,
-    mirror: epath.Path | None = None,
-    publish: bool = False,
-    most_bytes: int | None = None,
-) -> Prepared:
-    entry = cached_tokens(listing.source, listing.files, settings, tokenizer, Path(cache), mirror, publish, most_bytes)
-    prepared = Prepared(listing, entry)
-    check_losses(entry.tally, listing.source.path, prepared.names, settings)
-    return prepared
+    listings = [list_source(source, settings, "eval") for source in settings.eval_sources]
+    evaluation = tokenise(listings, settings, tokenizer, cache)
+    for each in evaluation:
+        each.check(settings)
+    return evaluation
 
 
 def check_settings(settings: DataSettings) -> None:
@@ -234,12 +243,3 @@ def check_settings(settings: DataSettings) -> None:
     for source in settings.train:
         if source.weight is not None and not 0 < source.weight < math.inf:
             raise DataError(f"{source.path}: its weight must be above 0. To leave a source out, remove it.")
-
-
-def _held_out(entry: Entry, fraction: float, seed: int) -> np.ndarray:
-    """Whole records are held out, so that no document is on both sides."""
-    count = int(entry.records[-1]) + 1
-    is_held = np.zeros(count, bool)
-    if fraction:
-        is_held[shuffled(count, seed, "eval")[: min(max(round(count * fraction), 1), count - 1)]] = True
-    return is_held[entry.records]

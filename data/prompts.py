@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from data.errors import DataError
 from data.rows.scan import REPORTED_FAULTS
@@ -10,27 +11,34 @@ from data.sources.asking import example_prompt
 from data.sources.folders import find_files
 from data.sources.readers import read_records
 from data.sources.records import RecordReader
+from data.text.example import Chat
 from data.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
+class Prompt(NamedTuple):
+    ids: list[int]
+    tools: list[dict[str, Any]] | None = None  # that it offers, whose schemas say how to read a call's arguments
+
+
 def read_prompts(
     path: str, tokenizer: Tokenizer, sources: Sequence[Source] = (), check: Callable[[list[int]], None] = lambda _: None
-) -> list[list[int] | DataError]:
+) -> list[Prompt | DataError]:
     """For each example of any form, its prompt with the final answer left off, or what is wrong with it.
 
     A text is a user's message. `check` may raise a `DataError` of its own.
     """
     # The columns that a run trained on come first, and then the usual ones.
     readers = [RecordReader(source, "prompts") for source in (*sources, Source(str(path)))]
-    prompts: list[list[int] | DataError] = []
-    for file in find_files(str(path))[0]:
+    prompts: list[Prompt | DataError] = []
+    for file in find_files(str(path)).files:
         for line, record in read_records(file, lambda names: any(each.is_header(names) for each in readers)):
             fitting = (each for each in readers if isinstance(record, dict) and each.is_header(list(record)))
             try:
-                check(ids := example_prompt(next(fitting, readers[0]).read(record, {}), tokenizer))
-                prompts.append(ids)
+                example = next(fitting, readers[0]).read(record, {})
+                check(ids := example_prompt(example, tokenizer))
+                prompts.append(Prompt(ids, example.tools or None if isinstance(example, Chat) else None))
             except DataError as error:
                 prompts.append(DataError(f"{file.name}:{line}: {error}"))
     faults = [each for each in prompts if isinstance(each, DataError)]

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,11 @@ import numpy as np
 from data.prepare import Corpus, Prepared
 from data.rows.source import original_records
 from data.settings import DataSettings
-from data.sources.asking import answer_start, prompt_ids
-from data.sources.records import RecordReader
+from data.sources.asking import answer_start, chat_prompt
+from data.sources.records import RecordReader, reader_for
 from data.text.example import Chat, Pair, Tokenized
 from data.text.messages import Message
-from data.text.replies import parse_reply
+from data.text.replies import opened_thought, parse_reply
 from data.text.template import builtin_template
 from data.text.tokenizer import Tokenizer
 
@@ -32,18 +33,24 @@ class Question:
     messages: list[Message]
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
-    is_raw: bool  # its template only joins the texts
+    is_text: bool  # a function gets it and its answers as strings, and not as messages
     expected: Message | None
     columns: dict[str, Any]  # of its record
+    also_accepted: tuple[Message, ...] = ()  # where the data lists several right answers
+    false_label: str | None = None  # a column that may or may not say that the expected answer is bad
 
     @property
     def prompt(self) -> list[Message] | str:
-        return "".join(each["content"] for each in self.messages) if self.is_raw else self.messages
+        return "".join(each["content"] for each in self.messages) if self.is_text else self.messages
 
 
-def reply_message(text: str) -> Message:
+def thought_opened_by(prompt_ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    return opened_thought(tokenizer.decode(prompt_ids[-32:]))
+
+
+def reply_message(text: str, tools: list[dict[str, Any]] | None = None, opened: str = "") -> Message:
     """As a message of the data, in which a call's arguments are an object."""
-    message = parse_reply(text)
+    message = parse_reply(text, tools, opened)
     for call in message.get("tool_calls", ()):
         call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     return message
@@ -58,7 +65,7 @@ class Record(NamedTuple):
 def records_of(parts: Sequence[tuple[Prepared, np.ndarray]], settings: DataSettings) -> Iterator[Record]:
     """Each part has a mask of the sequences whose records are wanted."""
     for each, mask in parts:
-        reader = RecordReader(each.listing.source, settings.use)
+        reader = reader_for(each.listing.source, settings)
         yield from (Record(*found, reader) for found in original_records(each.listing, settings, each.entry, mask))
 
 
@@ -89,39 +96,63 @@ def question_of(
     if isinstance(example, str) and settings.answer_room:
         example = Chat([{"role": "user", "content": example}], [], frozenset(), 0)
     expected: Message | None = None
+    tools: list[dict[str, Any]] = []
     if isinstance(example, Tokenized) and (
         start := answer_start(example) or len(example.ids) * bool(settings.answer_room)
     ):
         ids, rest = example.ids[:start], zip(example.ids[start:], (example.targets or [])[start:], strict=False)
         example = Chat([{"role": "user", "content": tokenizer.plain_text(ids)}], [], frozenset(), 0)
-        messages, tools = example.messages, []
+        messages = example.messages
         expected = (
-            reply_message(text) if (text := tokenizer.plain_text(x for x, is_target in rest if is_target)) else None
+            reply_message(text, tools)
+            if (text := tokenizer.plain_text(x for x, is_target in rest if is_target))
+            else None
         )
     elif isinstance(example, Chat) and (turn := _asked_turn(example, settings, asks_for_calls)):
         messages, tools = example.messages[:turn], list(settings.tools) or example.tools
-        ids = prompt_ids(tokenizer, messages, tools, example.variables)
+        ids = chat_prompt(tokenizer, messages, tools, example.variables, settings.is_lenient)
         for given in example.messages[turn : turn + 1]:
-            expected = given if "tool_calls" in given else reply_message(given["content"])
+            expected = given if "tool_calls" in given else reply_message(given["content"], tools)
     else:
         return None
-    columns = record.columns
+    messages = tokenizer.with_system(messages)
+    is_text = tokenizer.chat_template in (None, builtin_template("raw", adds_bos=tokenizer.adds_bos))
+    if settings.answer_room and not (settings.is_lenient or tools or len(messages) > 1):
+        is_text |= record.reader.has_plain_prompt(record.columns)
+    question = Question(record.place, ids, messages, tools, example.variables, is_text, expected, record.columns)
     if settings.answer_room:
-        answer = record.reader.answer(columns)
-        if expected and isinstance(answer, bool | None):  # beside a conversation's own answer, a flag is only its label
-            columns = {"answer": expected["content"]} | columns
-        elif answer is not None:
-            expected, columns = _as_message(answer), {"answer": answer} | columns
-    is_raw = tokenizer.chat_template in (None, builtin_template("raw", adds_bos=tokenizer.adds_bos))
-    return Question(
-        record.place, ids, tokenizer.with_system(messages), tools, example.variables, is_raw, expected, columns
-    )
+        question = _with_answer(question, record, settings)
+    if question.expected and not (question.expected["content"].strip() or "tool_calls" in question.expected):
+        return dataclasses.replace(question, expected=None)  # or silence would be right
+    return question
 
 
-def _as_message(answer: Any) -> Message:
+def _with_answer(question: Question, record: Record, settings: DataSettings) -> Question:
+    """With the answer that a column gives, where all records are read as prompts."""
+    answer, expected, columns = record.reader.answer(record.columns), question.expected, question.columns
+    label = None if settings.is_lenient else record.reader.false_label(record.columns)
+    cells = {name.strip().lower(): value for name, value in columns.items()}
+    has_other_answer = expected or any(cells.get(name) is not None for name in ("completion", "response", "output"))
+    also_accepted: tuple[Message, ...] = ()
+    if expected and (isinstance(answer, bool | None) or (label and answer == cells[label])):  # that is only a label
+        columns = {"answer": expected["content"]} | columns
+    elif answer is not None:
+        expected, columns = _as_message(answer, question.tools), {"answer": answer} | columns
+        if isinstance(answer, list) and all(isinstance(each, str) for each in answer):
+            also_accepted = tuple(_as_message(each, question.tools) for each in answer if each.strip())
+    question = dataclasses.replace(question, expected=expected, columns=columns, also_accepted=also_accepted)
+    if label and record.reader.is_known_label(label):
+        return dataclasses.replace(question, expected=None)
+    return dataclasses.replace(question, false_label=label if has_other_answer else None)
+
+
+def _as_message(answer: Any, tools: list[dict[str, Any]]) -> Message:
     if isinstance(answer, list) and answer and isinstance(answer[-1], dict) and "content" in answer[-1]:
         answer = answer[-1]["content"]
-    return reply_message(answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str))
+    if isinstance(answer, float):  # Python would write 0.00001 as 1e-05
+        answer = format(Decimal(repr(answer)), "f")
+    text = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
+    return reply_message(text, tools)
 
 
 class Questions:

@@ -1,10 +1,16 @@
 """What the data package needs to know of a run's configuration."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Use = Literal["answers", "pairs", "labelled", "prompts"]  # what is read of a record
+
+# Of the rules that turn data into tokens. Raise it when the same input gives other ids, targets or notes, so that
+# caches are built again.
+REVISION = 4
+# Up to this one, doubtful data was trained with a warning, and a fraction could part an example from its copies.
+LENIENT_REVISION = 3
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,7 @@ class Source:
     fields: Mapping[str, str] = field(default_factory=dict)
     format: Mapping[str, str] = field(default_factory=dict)  # for a field, a text with columns in braces
     documents: bool = False  # each file is one example
+    ignore: frozenset[str] = frozenset()  # columns and keys on turns that are left unread, in lower case
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,21 @@ class DataSettings:
     answer_room: int = 0  # if any, each is a prompt, followed by this many stand-ins for the model's own answer
     tools: tuple[dict[str, Any], ...] = ()  # that every such prompt offers
     mix_by: Literal["examples", "tokens"] = "examples"  # what a source's weight is a share of
+    measures_only: bool = False  # `train` names the held-out data again, since nothing is trained
+    # Whether a reward or a score reads a column.
+    is_in_use: Callable[[str], bool] = field(default=lambda column: False, compare=False)
+    # It is told how many records of a source have been read.
+    progress: Callable[[int], None] = field(default=lambda records: None, compare=False)
+
+    @property
+    def is_lenient(self) -> bool:
+        """Runs and shards that began under the earlier rules keep their examples and their split."""
+        return (self.revision or REVISION) <= LENIENT_REVISION
+
+    @property
+    def applied_revision(self) -> int:
+        """The rules of still earlier revisions cannot be applied. Their tokens can only be found in the cache."""
+        return LENIENT_REVISION if self.is_lenient else REVISION
 
     @property
     def use(self) -> Use:

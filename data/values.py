@@ -78,6 +78,11 @@ def as_flag(value: Any) -> bool | None:
     return value if isinstance(value, bool) else None
 
 
+def as_label(value: Any) -> bool | None:
+    """The same where 1 and 0 are known to mean true and false, and not a class."""
+    return {"0": False, "1": True}.get(str(value).strip().removesuffix(".0"), as_flag(value))
+
+
 def brief(value: Any) -> str:
     """A user's value for a message: short, and with control characters escaped."""
     if isinstance(value, dict | list):

@@ -9,7 +9,7 @@ from jax import Array, lax
 from model import platforms
 from model.architecture import Architecture
 from model.sharding import VOCAB_AXES, gather
-from model.vocabulary import Judgement, logits
+from model.vocabulary import NO_TOKEN, Judgement, logits
 
 
 class Divergence(NamedTuple):
@@ -23,7 +23,9 @@ class Divergence(NamedTuple):
         axis, beta = platforms.choices().vocab_axis, self.beta
 
         # One array, so that the devices exchange the two models' peaks and totals in one order.
-        both = jnp.stack([scores, logits(gather(hidden_CD, VOCAB_AXES), head_VD, self.teacher, axis)])
+        teachers = logits(gather(hidden_CD, VOCAB_AXES), head_VD, self.teacher, axis)
+        # The student's vocabulary may be padded further than the teacher's. Those rows are left out of both.
+        both = jnp.stack([jnp.where(teachers == NO_TOKEN, NO_TOKEN, scores), teachers])
         both -= lax.pmax(both.max(1 + axis, keepdims=True), VOCAB_AXES)
         own, taught = both - jnp.log(lax.psum(jnp.exp(both).sum(1 + axis, keepdims=True), VOCAB_AXES))
         # `slopes` is the gradient by the student's log-probabilities, but for a part that the softmax cancels.

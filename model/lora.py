@@ -11,6 +11,9 @@ from model.specs import WeightSpec
 
 PROJECTIONS = ("query", "key", "value", "output", "gate", "up", "down")  # Llama's
 TABLES = ("embedding", "head")
+# Linear layers that PEFT's `all-linear` adapts and ours does not. Such an adapter is added to them, and they
+# are trained whole.
+SMALL_LINEARS = ("embedding_projection", "shared_weighting")
 
 
 def first_factor(architecture: Architecture, projection: str) -> str:
@@ -24,7 +27,7 @@ class Adapter:
     alpha: float
     targets: tuple[str, ...] = PROJECTIONS
     dropout: float = 0.0
-    also_train: tuple[str, ...] = ()  # of TABLES, trained whole. A tied head is the embedding.
+    also_train: tuple[str, ...] = ()  # of TABLES and SMALL_LINEARS, trained whole. A tied head is the embedding.
     token_ids: tuple[int, ...] = ()  # their rows of the other tables are trained, and replace the frozen ones
     quantize: Kind | None = None  # all the frozen projections
     layers: tuple[int, ...] | None = None  # those that have adapters; None is all
@@ -53,7 +56,7 @@ class Adapter:
             elif self.token_ids:
                 shape = (len(self.token_ids), architecture.hidden_size)
                 trained[f"{name}_rows"] = WeightSpec(shape, ("token_ids", "hidden"), "token_rows")
-        return trained
+        return trained | {name: base[name] for name in SMALL_LINEARS if name in self.also_train}
 
     def frozen(self, architecture: Architecture, stored_dtype: Any) -> dict[str, tuple[WeightSpec, Any]]:
         """The spec and dtype of every other array that the decoder reads."""
@@ -71,7 +74,7 @@ NOTHING_TRAINED = Adapter(rank=1, alpha=1, targets=())
 
 def dither_seeds(architecture: Architecture, adapter: Adapter | None, seed: int | None) -> dict[str, int]:
     """For each weight of the whole model that a run may change."""
-    changed = (*adapter.targets, *(TABLES if adapter.token_ids else adapter.also_train)) if adapter else None
+    changed = (*adapter.targets, *adapter.also_train, *(TABLES if adapter.token_ids else ())) if adapter else None
     return {name: seed for name in architecture.weights if seed is not None and (changed is None or name in changed)}
 
 

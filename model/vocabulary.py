@@ -20,6 +20,7 @@ from model.ops.matmul import matmul
 from model.ops.softcap import slope, softcapped
 from model.sharding import VOCAB_AXES, any_in_lockstep, gather, own_part, scatter
 
+NO_TOKEN = -1e30  # the logit of a row that only pads the vocabulary
 LOOKED_UP_AT_ONCE = 4096  # every device briefly holds these tokens' vectors, and sorts them for the gradient
 
 
@@ -72,7 +73,7 @@ def logits(hidden_GD: Array, head_VD: Array, architecture: Architecture, vocab_a
     """This device's part of the logits. The rows that only pad the vocabulary get no probability."""
     found = matmul("gd,vd->gv", hidden_GD, head_VD) if vocab_axis else matmul("vd,gd->vg", head_VD, hidden_GD)
     found = softcapped(found, architecture.logit_softcap)
-    return jnp.where(jnp.expand_dims(_own_ids(head_VD) < architecture.vocab_size, 1 - vocab_axis), found, -1e30)
+    return jnp.where(jnp.expand_dims(_own_ids(head_VD) < architecture.vocab_size, 1 - vocab_axis), found, NO_TOKEN)
 
 
 class Judgement(NamedTuple):

@@ -24,7 +24,6 @@ os.environ.update(
     GCE_METADATA_ROOT=f"127.0.0.1:{EMULATOR_PORT}",
     GCE_METADATA_HOST=f"127.0.0.1:{EMULATOR_PORT}",
     GCE_METADATA_IP=f"127.0.0.1:{EMULATOR_PORT}",
-    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
 )
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.update(JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1")

@@ -10,7 +10,7 @@ from docs.configuration import page
 from train.cli import run_command
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {
     path.name: found for path in PAGES if (found := re.findall(r"```(sh|python)\n(.*?)```", path.read_text(), re.S))
 }
@@ -37,11 +37,14 @@ def test_the_commands_run(name, visible_devices, tmp_path, monkeypatch, capsys):
     for language, block in BLOCKS[name]:
         if language == "python":
             exec(block, {})
+            assert "Warning:" not in (said := capsys.readouterr().err), said
         for line in block.splitlines() if language == "sh" else ():
             command, _, file = line.partition(" > ")
             program, *arguments = shlex.split(command.replace("python -m train", "podtune"), comments=True)
             assert program == "podtune"
             capsys.readouterr()
             assert run_command(arguments) == 0, (line, capsys.readouterr().err)
+            printed = capsys.readouterr()
+            assert "Warning:" not in printed.err, (line, printed.err)
             if file:
-                Path(file).write_text(capsys.readouterr().out)
+                Path(file).write_text(printed.out)

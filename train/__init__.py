@@ -1,4 +1,4 @@
 """Train and fine-tune Llama-class models. `python -m train --help` lists the commands."""
 
 __all__ = ["api"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -15,12 +15,15 @@ from etils import epath
 from jax.sharding import Mesh
 
 from data.errors import DataError
+from data.prompts import Prompt
 from data.rows.batch import Batch
 from data.sources.asking import prompt_ids
 from data.sources.memory import json_lines
+from data.sources.vendors import respelled_tools
+from data.text.tools import read_tools
 from model.decoder import Decoder
 from model.errors import ModelError, is_crash
-from model.formats.files import configure_buckets, write_whole
+from model.formats.files import configure_buckets, is_folder, write_whole
 from model.formats.source import open_model
 from model.pretrained import LiveModel, mesh_for
 from train.answers.tools import Tools
@@ -32,16 +35,16 @@ from train.commands.init import starter_config
 from train.commands.load import load_model
 from train.commands.plan import plan_facts, plan_for
 from train.commands.preview import preview_config
-from train.config.load import config_text, load_config
+from train.config.load import config_text
 from train.config.schema import Config
 from train.console import printing_warnings
 from train.errors import BAD_INPUT, CRASH_REMEDY, ConfigError, Interrupted, TrainingError
 from train.hosts.process import configure_process
-from train.inputs.prepare import cache_folder, output_folder
+from train.inputs.settings import cache_folder, output_folder
 from train.objectives import Objective, sequence_sums
 from train.optimizer import MakeOptimizer
 from train.output.metrics import read_metrics
-from train.output.resume import check_output_of, read_record
+from train.output.resume import check_output_of, load_for_its_output, read_record
 from train.run import Callback, Custom
 
 __all__ = [
@@ -101,18 +104,23 @@ def _as_file(records: Records, cache: Path, earlier: Any) -> str:
     path = epath.Path(earlier if str(earlier).endswith(name) else cache / name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, lines)
+        write_whole(path, lines, is_private=True)
     except OSError as error:
         raise DataError(f"The records cannot be kept ({error}). Make room at {path.parent}.") from None
     return str(path)
 
 
 def _config(
-    source: ConfigSource, overrides: Overrides, data: Records = None, eval_data: Records = None, resumes: bool = False
+    source: ConfigSource,
+    overrides: Overrides,
+    data: Records = None,
+    eval_data: Records = None,
+    resumes: bool = False,
+    load: Callable[[Any, Mapping[str, Any]], Config] = load_for_its_output,
 ) -> Config:
     def loaded(files: Mapping[str, str]) -> Config:
         paths = {f"data.{key}": path for key, path in files.items()}
-        return load_config(source if isinstance(source, Mapping) else os.fspath(source), {**(overrides or {}), **paths})
+        return load(source if isinstance(source, Mapping) else os.fspath(source), {**(overrides or {}), **paths})
 
     given = {key: records for key, records in [("train", data), ("eval", eval_data)] if records is not None}
     config = loaded(dict.fromkeys(given, "records"))  # to learn where the cache and the run are
@@ -164,9 +172,12 @@ def evaluate(
     rewards: Scores = (),
     tools: Tools = (),
 ) -> dict[str, Any]:
-    """What `podtune eval --json` prints: the loss and the scores of `model.source` on `data.eval`."""
+    """What `podtune eval --json` prints. `config` may be a run's folder; else its `model.source` is scored."""
+    is_run = not isinstance(config, Mapping) and is_folder(epath.Path(os.path.expanduser(config)))
+    load = evaluate_command.config_of_run if is_run else load_for_its_output
     return evaluate_command.evaluate(
-        _config(config, overrides, None, eval_data), Custom(**_listed(scores=scores, rewards=rewards, tools=tools))
+        _config(config, overrides, None, eval_data, load=load),
+        Custom(**_listed(scores=scores, rewards=rewards, tools=tools)),
     )
 
 
@@ -237,8 +248,9 @@ def generate(
         log_probs=log_probs,
         attention=attention,
     )
+    offered = read_tools(respelled_tools(tools)) or None
     chats = ([{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts)
-    return responder.answer([prompt_ids(responder.tokenizer, chat, tools) for chat in chats])
+    return responder.answer([Prompt(prompt_ids(responder.tokenizer, chat, tools), offered) for chat in chats])
 
 
 @_command()

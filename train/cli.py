@@ -41,9 +41,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standar
 
 
 def _load(file: str, overrides: list[str] | None) -> "Config":
-    from train.config.load import load_config, parse_overrides
+    from train.config.load import parse_overrides
+    from train.output.resume import load_for_its_output
 
-    return load_config(file, parse_overrides(overrides or ()))
+    return load_for_its_output(file, parse_overrides(overrides or ()))
 
 
 def _join(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
@@ -79,7 +80,7 @@ def train(
     """Train, or resume the run in the output folder."""
     config = _load(file, overrides)
     from train.commands.train import train
-    from train.inputs.prepare import output_folder
+    from train.inputs.settings import output_folder
     from train.output.resume import check_output_of
     from train.run import Custom
 
@@ -160,18 +161,31 @@ def check(
 
 
 @app.command("eval")
-def evaluate(file: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Measure the loss and the scores of model.source on data.eval."""
-    config = _load(file, overrides)
-    from train.commands.evaluate import evaluate
+def evaluate(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN] [KEY=VALUE]...", help="A run's folder.")
+    ] = None,
+    file: Annotated[
+        str | None, typer.Option("--config", metavar="FILE", help="Score its model.source instead.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the loss and the scores of a run's model on its held-out data."""
+    from train.commands.evaluate import config_of_run, evaluate
+    from train.config.load import parse_overrides
+
+    if not (file or arguments):
+        raise ConfigError("Name a run's folder, or give --config FILE.")
+    run, *overrides = arguments or [""]
+    config = _load(file, arguments) if file else config_of_run(run, parse_overrides(overrides))
     from train.output.metrics import as_json as json_text
     from train.run import Custom
 
     _join()
     results = evaluate(config, Custom())
     if not console.is_silent():
-        lines = (f"{name}: {'none' if value is None else f'{value:,.6g}'}" for name, value in results.items())
-        print(json_text(results) if as_json else "\n".join(lines))
+        shown = {name: f"{x:,.6g}" if isinstance(x, int | float) else x or "none" for name, x in results.items()}
+        print(json_text(results) if as_json else console.inert("\n".join(f"{name}: {x}" for name, x in shown.items())))
 
 
 @app.command()
@@ -240,6 +254,19 @@ def convert(
     from train.commands.convert import convert
 
     convert(source, dest, to=to, dtype=dtype, max_positions=max_positions, overwrite=overwrite)
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Empty it. All of it can be made again.")] = False,
+    file: Annotated[
+        str | None, typer.Option("--config", metavar="FILE", help="Take its cache. Default: the usual.")
+    ] = None,
+) -> None:
+    """Show the size of the cache of tokens, records and compiled programs."""
+    from train.commands.cache import show_cache
+
+    show_cache(_load(file, None).cache if file else "auto", clear)
 
 
 def _has_peers() -> bool:

@@ -56,6 +56,12 @@ class Status:
 _statuses: list[Status] = []  # the last is shown
 
 
+def show_count(text: str) -> None:
+    """Beside the activity that is being shown, if any."""
+    for status in _statuses[-1:]:
+        status.detail = f", {text}"
+
+
 @contextlib.contextmanager
 def _live_line(first: Status) -> Iterator[None]:
     """Whatever else is printed meanwhile appears above it."""
@@ -102,9 +108,30 @@ def working(activity: str) -> Iterator[Status]:
             _statuses.remove(status)
 
 
+ABOUT_THE_MODEL = {"is_about_the_model": True}  # as a warning's `extra`, it has it repeated when the run ends
+_about_the_model: list[str] = []
+
+
 class _WarningPrinter(logging.Handler):
+    """A warning is something to act on, and is said once. What is only logged as information is a note."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"Warning: {record.getMessage()}")
+        line = f"{'Warning' if record.levelno >= logging.WARNING else 'Note'}: {record.getMessage()}"
+        if line not in self._said:
+            self._said.add(line)
+            say(line)
+            if getattr(record, "is_about_the_model", False):
+                _about_the_model.append(record.getMessage())
+
+
+def repeat_warnings() -> None:
+    """Those about the model, which hours of progress lines have pushed out of sight."""
+    while _about_the_model:
+        say(f"Remember: {_about_the_model.pop(0)}")
 
 
 @contextlib.contextmanager
@@ -112,15 +139,19 @@ def printing_warnings() -> Iterator[None]:
     """All of podtune warns through `logging`. While a command runs, its warnings are printed like its other lines."""
     loggers, printer = (
         [logging.getLogger(package) for package in ("train", "model", "data")],
-        _WarningPrinter(logging.WARNING),
+        _WarningPrinter(),
     )
     own = [logger for logger in loggers if logger.propagate]  # an outer call, or the user, has taken the others
+    levels = [logger.level for logger in own]
     for logger in own:
+        _about_the_model.clear()
+        logger.setLevel(logging.INFO)
         logger.propagate = False
         logger.addHandler(printer)
     try:
         yield
     finally:
-        for logger in own:
+        for logger, level in zip(own, levels, strict=True):
+            logger.setLevel(level)
             logger.propagate = True
             logger.removeHandler(printer)

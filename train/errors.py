@@ -46,6 +46,11 @@ def may_pass(error: BaseException) -> bool:
     )
 
 
+def is_known(error: BaseException) -> bool:
+    """Whether it has a message for the user, and leaves the devices as they were."""
+    return isinstance(error, (*INPUT_ERRORS, TrainingError)) or may_pass(error)
+
+
 @contextlib.contextmanager
 def warning_on_failure(consequence: str) -> Iterator[None]:
     """Around work that must never cost a checkpoint or an export. Storage libraries share no type of error."""

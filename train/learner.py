@@ -12,7 +12,9 @@ from jax import Array
 
 from data.rows.batch import Batch
 from model.formats.stored import StoredModel
+from model.fresh_tokens import FreshTokens
 from model.weights import Adapted, Reader, load_weights
+from train.console import show_count
 from train.step import ACCURACY_COUNTS, TEACHER, Arrays, Evaluation, Master, Step, shardings
 
 COUNTS = ("tokens", "target_tokens")
@@ -34,7 +36,11 @@ def teacher_weights(step: Step, teacher: StoredModel | None) -> Arrays:
     if not (step.teacher and teacher and (adapter := step.teacher.workload.adapter)):
         return {}
     teacher.fetch()
-    read = Adapted(teacher.read, step.teacher.workload.architecture, adapter, seed=0).read
+    grown = FreshTokens(
+        teacher.read, teacher.architecture, (), seed=0
+    )  # to the student's size, with rows that never count
+    is_smaller = teacher.architecture.vocab_size < step.workload.architecture.vocab_size
+    read = Adapted(grown.read if is_smaller else teacher.read, step.teacher.workload.architecture, adapter, seed=0).read
     loaded = frozen_weights(step.teacher, read, step.teacher.weights, teacher.dither_seeds)
     return {TEACHER + name: weight for name, weight in loaded.items()}
 
@@ -76,6 +82,7 @@ class Evaluator:
         sums: Counter[str] = Counter()
         for totals, *_ in self.forward(batches):
             sums.update({name: total.item() for name, total in totals.items()})
+            show_count(f"{sums['tokens']:,} tokens read")
             progress()
         if not sums:
             return {}

@@ -1,30 +1,32 @@
 """The training loop: update, log, and now and then evaluate and save."""
 
 import contextlib
+import functools
 import logging
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from model.errors import is_crash
 from train.answers.answerer import Answerer
 from train.answers.rollouts import Rollouts
 from train.answers.saved import answers_file
 from train.config.updates import Updates, learning_rates
 from train.config.values import seconds
 from train.console import say, working
-from train.errors import Interrupted, TrainingError, warning_on_failure
+from train.errors import Interrupted, TrainingError, is_known, warning_on_failure
 from train.feeds import Feed, Update
 from train.hosts.cluster import RESUME
 from train.hosts.watchdog import Watchdog, watching
 from train.learner import COUNTS, Learner, means
 from train.output.checkpoint import VERSION, Checkpoints, Progress
-from train.output.health import ExpertLoad, refuse_non_finite, warn_if_worse
+from train.output.health import ExpertLoad, refuse_non_finite
 from train.output.metrics import Metrics, held_out_values, parse_metrics
 from train.output.progress_bar import ProgressBar, peak_memory_gib
 from train.plan.allocation import Allocation
@@ -36,6 +38,7 @@ log = logging.getLogger(__name__)
 
 MOST_NON_FINITE_IN_A_ROW = 5
 PROFILED_UPDATES = 3
+Result = TypeVar("Result")
 
 
 class Timer:
@@ -90,7 +93,7 @@ class Loop:
             opened.enter_context(self.allocation.cluster.deferring_signals())
             watchdog = opened.enter_context(watching(self.allocation.stall_seconds, "training"))
             batches = opened.enter_context(
-                contextlib.closing(self.feed.updates(progress.step, self.learner, watchdog.progress))
+                contextlib.closing(self.feed.updates(progress.step, self.learner, lambda: self._tick(watchdog)))
             )
             self.saved_step = progress.step
             if (progress.step == 0 or progress.owes_evaluation) and not self._evaluate(progress.step, watchdog):
@@ -99,8 +102,37 @@ class Loop:
                 self._take_updates(batches, progress.step, bar, watchdog, opened.enter_context(contextlib.ExitStack()))
             self._wait_for_save()
         self.allocation.cluster.stop_if_signalled()
-        if self.metrics and run.config.objective != "grpo":  # whose loss says nothing of the model
-            warn_if_worse(parse_metrics(bytes(self.metrics.content)))
+
+    def _tick(self, watchdog: Watchdog) -> None:
+        """Between the parts of long work, which a signal to any host cuts short."""
+        watchdog.progress()
+        if self.allocation.cluster.any(self.allocation.cluster.signalled)[0]:
+            raise Interrupted(f"Interrupted. {RESUME}")
+
+    def _on_all_hosts(self, work: Callable[[], Result], owes_evaluation: bool = False) -> Result:
+        """Does work that leaves the weights as they are. If it stops the run, the last update is saved first."""
+        cluster, problem = self.allocation.cluster, None
+        try:
+            result = work()
+        except (Exception, Interrupted) as error:
+            # After an unforeseen error the other hosts may be anywhere, so they cannot be asked to save.
+            if is_crash(error) or not (cluster.size == 1 or isinstance(error, Interrupted) or is_known(error)):
+                raise
+            problem = error
+        if not cluster.any(problem is not None)[0]:
+            return result
+        step = self.progress.step
+        if step > self.saved_step:
+            self._save(step, owes_evaluation)
+        self._wait_for_save()
+        if isinstance(problem, Interrupted):
+            raise Interrupted(f"Interrupted: update {step} is saved. {RESUME}" if step else str(problem))
+        if step:
+            say(f"Update {step} is saved.")
+        with cluster.together():
+            if problem:
+                raise problem
+        raise AssertionError("one of the hosts has raised")
 
     def _note(self, **changes: Any) -> None:
         self.progress = self.progress.model_copy(update={"seconds": time.monotonic() - self.started, **changes})
@@ -132,7 +164,8 @@ class Loop:
         mixture = self.run.inputs.architecture.mixture
         routing = ExpertLoad(mixture) if mixture else None
         non_finite, started = 0, time.perf_counter()
-        for step, update in enumerate(batches, done + 1):
+        for step in range(done + 1, updates.steps + 1):
+            update = self._on_all_hosts(lambda: next(batches))
             if settings.profile and step == min(done + 2, updates.steps):  # the first update also warms caches
                 profiling.enter_context(jax.profiler.trace(self.run.output / "profile"))
             results = _added([self.learner.update(update.batch, rates[step - 1]) for _ in range(update.iterations)])
@@ -144,6 +177,8 @@ class Loop:
             self._log(line)
             self._note(step=step)
             bar.update(line)
+            if self.run.custom.callbacks:
+                self._on_all_hosts(functools.partial(self._call_back, line), owes_evaluation=step == updates.steps)
             if step == done + 1 + PROFILED_UPDATES:
                 profiling.close()
 
@@ -159,7 +194,9 @@ class Loop:
             )
             owes_evaluation = is_last or measure
             if owes_evaluation and not signalled:  # after a signal, time is short
-                signalled = owes_evaluation = not self._evaluate(step, watchdog)
+                signalled = owes_evaluation = not self._on_all_hosts(
+                    functools.partial(self._evaluate, step, watchdog), True
+                )
                 evaluating.restart()
                 has_waited = self.progress.best.has_waited(self.run.config.eval.patience)
                 (is_last,) = cluster.any(is_last or self.callback_stopped or has_waited)
@@ -189,6 +226,8 @@ class Loop:
     def _log(self, line: dict[str, Any]) -> None:
         if self.metrics:
             self.metrics.write(line)
+
+    def _call_back(self, line: dict[str, Any]) -> None:
         for callback in self.run.custom.callbacks:
             # Only a boolean stops the run: a callback that writes a file may well return a count of characters.
             answer = callback(dict(line))
@@ -197,14 +236,12 @@ class Loop:
 
     def _evaluate(self, step: int, watchdog: Watchdog) -> bool:
         """False if a signal cut it short."""
-        rows, cluster = self.run.inputs.eval_rows, self.allocation.cluster
+        rows = self.run.inputs.eval_rows
         if rows is None or self.run.config.run.eval_every == "never":
             return True
 
         def after_each_batch() -> None:
-            watchdog.progress()
-            if cluster.any(cluster.signalled)[0]:
-                raise Interrupted
+            self._tick(watchdog)
 
         try:
             batches = self.feed.held_out(self.learner, after_each_batch)
@@ -219,11 +256,16 @@ class Loop:
             return False
         results.pop("target_tokens", None)
         moment = f"after update {step}" if step else "before training"
-        shown = [f"{name.removeprefix('eval_')} {x:.4g}" for name, x in scores.items() if x is not None]
+        shown = [
+            f"{name.removeprefix('eval_')} {x:.4g}"
+            for name, x in scores.items()
+            if x is not None and (x or name != "eval_truncated")
+        ]
         shown[:0] = [f"{results['eval_loss']:.4f}"] if results else []
         say(f"Held-out {'loss' if results else 'scores'} {moment}: {', '.join(shown)}")
         self._log(line := {"step": step, **results, **scores})
         self._note(best=self.progress.best.after(line))
+        self._call_back(line)
         return True
 
     def _save(self, step: int, owes_evaluation: bool) -> None:

@@ -46,7 +46,7 @@ def next_token_loss(log_probs_BL: Array, batch: Batch) -> dict[str, Array]:
 def preference_loss(settings: Any, log_probs_BL: Array, batch: Batch) -> dict[str, Array]:
     """A row's sequences alternate between the chosen and the rejected side of a pair."""
     is_pair_BP = jnp.arange(log_probs_BL.shape[1] // 2) < batch.segments.max(1, keepdims=True) // 2
-    sums_BL, beta = sequence_sums(log_probs_BL, batch.segments), settings.beta
+    sums_BL, beta = sequence_sums(log_probs_BL, batch.segments), settings.resolved_beta
     lengths_BL = sequence_sums(batch.targets.astype(jnp.float32), batch.segments).clip(1)
     means_BL = sums_BL / lengths_BL
 

@@ -12,6 +12,7 @@ from train.answers.samples import read_samples
 from train.answers.saved import read_answers, sampled_answers
 from train.console import duration
 from train.errors import warning_on_failure
+from train.output.best import exported_step
 from train.output.charts import Line, chart, curve, page
 from train.output.checkpoint import Progress
 from train.output.metrics import held_out_values, parse_metrics, with_speed
@@ -26,6 +27,7 @@ CURVES = {
     "Share of groups with equal rewards": "flat_groups",
     "Share of answers that were cut": "truncated",
     "Tokens in an answer": "answer_tokens",
+    "Share of answers that could not be scored": "reward_failures",
     "Entropy": "entropy",
     "Divergence from the starting model": "kl",
     "Learning rate": "learning_rate",
@@ -83,11 +85,11 @@ def write_report(run: Run, metrics: bytes, progress: Progress, has_ended: bool) 
         notes=[f"{state}. Wall time: {duration(progress.seconds)}."],
         figures=[[["Held out", *moments], *figures]],
         charts=_charts(run, lines, best),
-        answers=_answers(run, best if best and run.config.export.checkpoint == "best" else last)
+        answers=_answers(run, exported_step(run.config, progress.best, last))
         | best_and_worst(sampled_answers(run.output)),
-        facts=[line.split(": ", 1) for line in run.summary],
+        facts=[line.split(": ", 1) for line in run.summary] + [["Warning", each] for each in run.warnings],
     )
-    write_whole(run.output / "report.html", content)
+    write_whole(run.output / "report.html", content, run.inputs.corpus.is_private)
 
 
 class LiveReport:

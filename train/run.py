@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import itertools
 import logging
 import zlib
 from collections.abc import Callable, Sequence
@@ -13,23 +14,28 @@ from etils import epath
 
 from data.prepare import Corpus
 from data.questions import SEARCHED, Questions, labels_of
-from data.rows.encode import REVISION
+from data.rows.packing import Rows
+from data.settings import LENIENT_REVISION, REVISION
 from model.architecture import Architecture
 from model.formats import hf
 from model.formats.files import file_names
 from model.formats.orbax import complete_steps
 from model.formats.stored import StoredModel
 from model.lora import Adapter
-from train.answers.functions import Score, load_scores
+from train.answers.functions import Loader, Score
+from train.answers.reply import Reply
 from train.answers.rewards import Rewards, load_rewards
-from train.answers.scoring import Scoring, prepare_scoring
+from train.answers.scoring import Scoring, prepare_scoring, with_rewards
 from train.answers.tools import Tools, tool_schemas
 from train.config.schema import Config, OptimizerConfig
 from train.config.updates import Updates, trained_rows
+from train.console import ABOUT_THE_MODEL
 from train.errors import ConfigError
 from train.inputs import fingerprints
-from train.inputs.auto import resolve, summary
+from train.inputs.auto import resolve, summary, warnings_for
+from train.inputs.from_data import first_length
 from train.inputs.prepare import Inputs, open_reference, open_source, prepare_inputs, stated_architecture
+from train.inputs.sources import refuse_merged_adapter, replaced_sources
 from train.inputs.starting_model import TOKEN_RULE, named_tokens
 from train.inputs.trained_parts import stated_adapter, warn_of_skipped_experts, workload_for
 from train.objectives import Objective
@@ -45,6 +51,7 @@ from train.workload import Workload
 log = logging.getLogger(__name__)
 
 RARE_LABEL = 0.25
+MOST_ALONE = 1 / 3  # of KTO's updates may have a single example, as an epoch's last can
 Callback = Callable[[dict[str, Any]], Any]
 
 
@@ -65,7 +72,10 @@ class Custom:
             raise ConfigError("tools are for objective: grpo.")
         if self.objective and config.objective not in ("sft", "dpo"):
             raise ConfigError(f"A custom objective cannot replace that of {config.objective}. Set objective: sft.")
-        return load_scores("eval.scores", [*config.eval.scores, *self.scores]), load_rewards(config, self.rewards)
+        loader = Loader()
+        return loader.scores("eval.scores", [*config.eval.scores, *self.scores]), load_rewards(
+            config, self.rewards, loader
+        )
 
     def workload(self, config: Config, architecture: Architecture, adapter: Adapter | None, dtype: str) -> Workload:
         stated = workload_for(config, architecture, adapter, dtype)
@@ -89,6 +99,7 @@ class Run:
     record: Record
     saved: list[int]  # the steps that have a checkpoint
     summary: list[str]
+    warnings: list[str]
     has_past: bool  # a checkpoint or an export
 
     @property
@@ -107,16 +118,36 @@ class Run:
         return int(self.config.run.resume) if self.rolls_back else max(self.saved, default=0)
 
 
-def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allocation, today: datetime.date) -> Run:
-    """Everything that can be checked without the weights is checked here, the cheapest first."""
-    record, saved = read_record(output), complete_steps(output / "checkpoints")
-    has_past = bool(saved or {"hf", "adapter"} & set(file_names(output)))
+def holds_a_model(output: epath.Path) -> bool:
+    return bool(complete_steps(output / "checkpoints") or {"hf", "adapter"} & set(file_names(output)))
+
+
+def reads_column(scores: list[Score], rewards: Rewards | None) -> Callable[[str], bool]:
+    return lambda column: any(score.reads(column) for score in with_rewards(scores, rewards))
+
+
+def open_run(
+    given: Config,
+    custom: Custom,
+    output: epath.Path,
+    allocation: Allocation,
+    today: datetime.date,
+    lasting: dict[str, str],
+) -> Run:
+    """Everything that can be checked without the weights is checked here, the cheapest first.
+
+    `lasting` has the paths that a new run reads in place of other runs' exports.
+    """
+    record, saved, has_past = read_record(output), complete_steps(output / "checkpoints"), holds_a_model(output)
     if record and has_past:
+        given = record.with_its_defaults(given)
         refuse_changes(output, record.changes(given))
         # The token cache is keyed on the rule as it was given.
         config = with_settings(given, record.resolved).replace({"data.too_long": record.given["data"]["too_long"]})
+        config = config.replace(replaced_sources(config, record.weights))
     else:  # with nothing to lose, the settings may change
-        config = given
+        refuse_merged_adapter(given)
+        config = given.replace(lasting)
         record = Record(given=fixed_settings(given), resolved={}, date=today, revision=REVISION, token_rule=TOKEN_RULE)
     check_wandb(config.log.wandb)
     scores, rewards = custom.functions(given)  # never a file that only the run's folder names
@@ -126,7 +157,9 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
 
     def fitting(architecture: Architecture) -> Workload:
         adapter = stated_adapter(config, architecture)
-        workload = custom.workload(config, architecture, adapter, hardware.chip.fastest_dtype)
+        workload = custom.workload(
+            config.replace(first_length(config, architecture)), architecture, adapter, hardware.chip.fastest_dtype
+        )
         check_might_fit(workload, config.parallel, hardware)
         return workload
 
@@ -134,7 +167,7 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
     checks_early = not (config.lora and config.lora.init)
     if (stated := stated_architecture(config)) and checks_early:
         fitting(stated)
-    stored, architecture = open_source(config)
+    stored, architecture = open_source(config, is_resumed=has_past)
     warn_of_skipped_experts(config, architecture)
     if config.export.formats:
         hf.config_for(
@@ -150,12 +183,16 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
         allocation.cluster.is_first,
         record.revision,
         tools=tool_schemas(custom.tools),
+        is_in_use=reads_column(scores, rewards),
     )
+    as_opened, config = config, inputs.config
     workload = fitting(inputs.architecture)
     _warn_of_unused_settings(workload)
     named_tokens(config, inputs)
     reference, scoring = open_reference(config, inputs), prepare_scoring(config, scores, rewards, inputs)
     prompts = training_prompts(config, inputs, rewards)
+    if prompts and allocation.cluster.is_first and not has_past:
+        _check_on_text(with_rewards(scores, rewards), prompts, inputs)
     labels = training_labels(config, inputs)
 
     contents = fingerprints.of_contents(inputs, custom.objective, custom.optimizer, workload)
@@ -166,9 +203,18 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
     behaviour = fingerprints.of_behaviour(custom.objective, custom.optimizer, workload)
     if has_past and record.contents:
         _refuse_other_contents(output, record, contents, behaviour)
-    config, updates, chosen = resolve(config, inputs, workload.adapter, reference, hardware)
+    answered = len(scoring.questions) * scoring.limit if scoring else 0
+    config, updates, chosen = resolve(as_opened, inputs, workload, reference, hardware, answered)
+    if labels and not has_past:
+        _check_kto_updates(inputs, updates)
+    code = {score.name: zlib.crc32(score.source.encode()) for score in rewards.scores} if rewards else {}
+    warnings = warnings_for(config, inputs, updates) + [
+        f"The code of the reward {name} has changed since this run began. If you did not mean that, stop and undo it."
+        for name in code
+        if record.reward_code.get(name, code[name]) != code[name]
+    ]
     record = record.model_copy(
-        update={"resolved": fixed_settings(config), "contents": contents, "behaviour": behaviour}
+        update={"resolved": fixed_settings(config), "contents": contents, "behaviour": behaviour, "reward_code": code}
     )
     lines = summary(config, inputs, workload, updates, chosen, hardware, allocation.cluster.size)
     run = Run(
@@ -185,6 +231,7 @@ def open_run(given: Config, custom: Custom, output: epath.Path, allocation: Allo
         record,
         saved,
         lines,
+        warnings,
         has_past,
     )
     _check_resume_point(run)
@@ -200,12 +247,36 @@ def training_prompts(config: Config, inputs: Inputs, rewards: Rewards | None) ->
     return prompts
 
 
+def _check_on_text(scores: list[Score], prompts: Questions, inputs: Inputs) -> None:
+    reply = Reply.saying("I do not know.", prompts[0], inputs.tokenizer)
+    for score in scores:
+        score.check_on_text("grpo.rewards" if score.is_reward else "eval.scores", reply)
+
+
+def _check_kto_updates(inputs: Inputs, updates: Updates) -> None:
+    """KTO's baseline gives each prompt another example's answer. With its own, the loss would never move."""
+    rows = inputs.rows
+    assert isinstance(rows, Rows)
+    ends = updates.ends[: SEARCHED + 1].tolist()
+    alone = sum(end - start == 1 and len(rows.members(start)) == 1 for start, end in itertools.pairwise(ends))
+    if alone > MOST_ALONE * (len(ends) - 1):
+        raise ConfigError(
+            f"objective: kto needs several examples in an update, and {alone:,} of the first "
+            f"{len(ends) - 1:,} have one. "
+            "Raise batch.global_rows."
+        )
+
+
 def training_labels(config: Config, inputs: Inputs) -> list[np.ndarray]:
     if not (config.objective == "kto" and isinstance(corpus := inputs.corpus, Corpus)):
         return []
     labels = [labels_of(parts, corpus.settings) for parts in (corpus.trained_parts, corpus.held_out_parts)]
     if min(good := labels[0].mean(), 1 - good) < RARE_LABEL:
-        log.warning("%.0f%% of the answers are labelled good. KTO learns best from about as many of each.", 100 * good)
+        log.warning(
+            "%.0f%% of the answers are labelled good. KTO learns best from about as many of each.",
+            100 * good,
+            extra=ABOUT_THE_MODEL,
+        )
     return labels
 
 
@@ -221,7 +292,7 @@ def _refuse_other_contents(
 ) -> None:
     changed = [name for name, value in contents.items() if record.contents.get(name) != value]
     changed = changed or fingerprints.changed_behaviour(record.behaviour, behaviour)
-    if changed == ["data"] and record.revision != REVISION:
+    if changed == ["data"] and record.revision <= LENIENT_REVISION:
         log.warning(
             "If the files are the same, this podtune reads them more exactly than the one that began the run. "
             "Finish it with that version or its token cache, or go on with model.source=%s.",
@@ -240,7 +311,7 @@ def _check_resume_point(run: Run) -> None:
             f"run.resume: another run builds on checkpoint {used[0]}. To set it aside even so, delete {marker}."
         )
     if run.config.run.resume not in ("auto", run.done):
-        log.warning(
+        log.info(
             "run.resume=%s was carried out before, so the run goes on from update %d. "
             "To roll back again, move the later checkpoints out of %s.",
             *(run.config.run.resume, run.done, run.output / "checkpoints"),

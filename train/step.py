@@ -158,6 +158,10 @@ class Step:
         teacher = self.teacher.model({name: weights[TEACHER + name] for name in self.teacher.weights})
         lesson = teacher.lesson(batch.tokens, batch.positions, batch.segments, self.workload.divergence_beta)
         hidden_ND, batch = lax.optimization_barrier((lesson.hidden_ND, batch))
+        if tokens := self.workload.teacher_tokens:
+            lesson = lesson._replace(
+                judge=lesson.judge._replace(teacher=dataclasses.replace(teacher.architecture, vocab_size=tokens))
+            )
         return lesson._replace(hidden_ND=hidden_ND), batch
 
     def _routing_totals(self, routing: Routing, batch: Batch) -> Arrays:

@@ -37,6 +37,7 @@ class Workload:
     holds_reference: bool = False  # a second copy of the master weights, as they started
     temperature: float = 1.0  # of the logits
     teacher: "Workload | None" = None
+    teacher_tokens: int | None = None  # the teacher's own vocabulary, where it is less padded than the student's
     divergence_beta: float = 1.0  # from the teacher
     matmul_dtype: str | None = None  # of the layers' projections in training
     is_packed: bool = True  # a row that is trained on may hold several examples

@@ -45,11 +45,11 @@ def cached(folder: Path, build: Callable[[Path], None], mirror: epath.Path | Non
     """Open `folder`, first fetching or building it if it is absent or damaged. It appears whole, by a rename."""
     is_mirrored = None  # not yet known
     if _damage(folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if damage := _damage(folder):  # Another process may have made it meanwhile.
                 if folder.exists():
-                    log.warning(DAMAGED, folder, damage)
+                    log.info(DAMAGED, folder, damage)
                 is_mirrored = _create(folder, build, mirror)
     if mirror is not None and publish and not is_mirrored:
         try:
@@ -59,6 +59,8 @@ def cached(folder: Path, build: Callable[[Path], None], mirror: epath.Path | Non
                     _copy(epath.Path(folder / name), mirror / name)
         except Exception as error:  # Storage clients have errors of their own, which are no OSError.
             log.warning("The tokens could not be copied to %s (%s). New hosts will tokenise again.", mirror, error)
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        os.utime(folder)  # the entries that were used longest ago are the first to be removed
     return _read(folder)
 
 
@@ -86,11 +88,12 @@ def _create(folder: Path, build: Callable[[Path], None], mirror: epath.Path | No
     partial = folder.with_suffix(".partial")
     for leftover in (folder, partial):
         shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir()
+    partial.mkdir(mode=0o700)
     try:
         if not (fetched := mirror is not None and _fetch(mirror, partial)):
             build(partial)
         for path in partial.iterdir():
+            path.chmod(0o600)  # tokens are the user's text
             with path.open("rb") as stream:
                 os.fsync(stream.fileno())
         partial.rename(folder)
@@ -140,7 +143,7 @@ def _is_mirrored(folder: Path, mirror: epath.Path) -> bool:
     if not (mirror / SUMMARY).exists():
         return False
     if damage := _damage(mirror):
-        log.warning(DAMAGED, mirror, damage)
+        log.info(DAMAGED, mirror, damage)
     return not damage and (mirror / SUMMARY).read_bytes() == (folder / SUMMARY).read_bytes()
 
 
@@ -155,7 +158,7 @@ def _fetch(mirror: epath.Path, folder: Path) -> bool:
         log.warning("The token cache %s could not be read (%s), so the data is tokenised here.", mirror, error)
         return False
     if damage := _damage(folder):
-        log.warning(DAMAGED, mirror, damage)
+        log.info(DAMAGED, mirror, damage)
     return not damage
 
 

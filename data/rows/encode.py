@@ -16,8 +16,11 @@ from data.text.drafts import Draft, Drafter
 from data.text.example import Tokenized
 from data.text.tokenizer import Tokenizer
 
-REVISION = 3  # raise it when the same input gives other ids, targets or warnings, so that caches are built again
 BATCH_CHARACTERS = 500_000
+
+
+def _targets(sequences: list[np.ndarray]) -> int:
+    return sum(int(np.count_nonzero(each >= TARGET)) for each in sequences)
 
 
 class Encoder:
@@ -55,7 +58,8 @@ class Encoder:
             batch.append(draft)
             self._numbers.append(self.tally.records - 1)
             size += 100 + len(draft.given.ids if draft.given else draft.text)
-            if size >= BATCH_CHARACTERS and not (self._settings.pairs and len(batch) % 2):  # A pair stays together.
+            if size >= BATCH_CHARACTERS and not draft.has_next:
+                self._settings.progress(self.tally.records)
                 yield batch
                 batch, size = [], 0
         yield batch
@@ -65,12 +69,17 @@ class Encoder:
         results = ((draft, *self._tokens(draft, encoding)) for draft, encoding in zip(drafts, encodings, strict=True))
         for draft, tokens, stops in results:
             number = self._numbers.popleft()
-            if self._settings.pairs:
+            group = [tokens]
+            while draft.has_next:
+                draft, tokens, more_stops = next(results)
                 self._numbers.popleft()
-                sequences = self._fit_pair(tokens, next(results)[1], draft.is_chat)
+                group.append(tokens)
+                stops += [] if self._settings.pairs else more_stops
+            if self._settings.pairs:
+                sequences = self._fit_pair(group[0], group[1], draft.is_chat)
             else:
                 is_text = not draft.is_chat and (draft.given is None or draft.given.targets is None)
-                sequences = self._fit(tokens, is_text)
+                sequences = self._fit(group, is_text)
             if sequences:
                 self.tally.left_out += range(self._last_kept + 1, number)
                 self._last_kept = number
@@ -88,33 +97,42 @@ class Encoder:
         return tokens, [last] if tokens[-1] >= TARGET and last in self._tokenizer.added else []
 
     def _text_tokens(self, ids: list[int], needs_eos: bool) -> np.ndarray:
-        bos, eos = self._tokenizer.bos_id, self._tokenizer.eos_id
-        opening = [bos] if self._tokenizer.adds_bos and ids[:1] != [bos] else []
+        prefix, eos = self._tokenizer.prefix_ids[: 1 if self._settings.is_lenient else None], self._tokenizer.eos_id
+        opening = prefix if ids[: len(prefix)] != prefix else []
         return np.array(opening + ids + ([eos] if needs_eos and ids[-1:] != [eos] else []), np.uint32) | TARGET
 
     def _given_tokens(self, given: Tokenized) -> np.ndarray:
         return np.array(given.ids, np.uint32) | TARGET * np.array(given.targets or True, np.uint32)
 
-    def _fit(self, tokens: np.ndarray, is_text: bool) -> list[np.ndarray]:
-        """Apply the length limit, and keep the sequences that have something to train."""
+    def _fit(self, group: list[np.ndarray], is_text: bool) -> list[np.ndarray]:
+        """Apply the length limit to a record's sequences, and keep those that have something to train."""
         limit, rule = self._settings.max_length, self._settings.too_long
         if rule == "auto":
             rule = "split" if is_text else "drop"
-        too_long, pieces = len(tokens) > limit, [tokens[:limit]]
-        if too_long and rule == "split":
-            cuts = list(range(limit, len(tokens), limit))
-            cuts[-1] = min(cuts[-1], len(tokens) - 2)  # A lone last token could not be trained.
-            pieces = np.split(tokens, cuts)
+        pieces = []
+        for tokens in group:
+            if len(tokens) > limit and rule == "split":
+                cuts = list(range(limit, len(tokens), limit))
+                cuts[-1] = min(cuts[-1], len(tokens) - 2)  # A lone last token could not be trained.
+                pieces += np.split(tokens, cuts)
+            else:
+                pieces.append(tokens[:limit])
         for piece in pieces:
             piece[:1] &= ~TARGET  # Nothing comes before it to predict it from.
         kept = [piece for piece in pieces if len(piece) and piece.max() >= TARGET]
-        if too_long and (rule == "drop" or not kept):
-            self.tally.too_long[len(tokens)] += 1
+        longest, targets = max(map(len, group)), _targets(group)
+        self.tally.targets += targets
+        if longest > limit and (rule == "drop" or not kept):
+            self.tally.too_long[longest] += 1
+            self.tally.dropped_targets[longest] += targets
             return []
         if not kept:
             self.tally.untrained += 1
-        self.tally.split += too_long and rule == "split"
-        self.tally.truncated += too_long and rule == "truncate"
+        elif longest > limit and rule == "split":
+            self.tally.split += 1
+        elif longest > limit:
+            self.tally.truncated += 1
+            self.tally.cut_targets[longest] += targets - _targets(kept)
         return kept
 
     def _fit_pair(self, chosen: np.ndarray, rejected: np.ndarray, is_chat: bool) -> list[np.ndarray]:
@@ -127,10 +145,13 @@ class Encoder:
         for side, first in zip(sides, firsts, strict=True):
             side[:start] &= ~TARGET
             side[start:first] |= TARGET
-        limit, longer = self._settings.max_length, max(map(len, sides))
+        limit, longer, targets = self._settings.max_length, max(map(len, sides)), _targets(list(sides))
+        self.tally.targets += targets
         if longer > limit:
             if self._settings.too_long != "truncate" or max(shared, start) >= limit:
                 self.tally.too_long[longer] += 1
+                self.tally.dropped_targets[longer] += targets
                 return []
             self.tally.truncated += 1
+            self.tally.cut_targets[longer] += _targets([side[limit:] for side in sides])
         return [side[:limit] for side in sides]

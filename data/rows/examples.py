@@ -91,10 +91,10 @@ class Examples:
         indices, times = [], []
         firsts = itertools.accumulate(self.sizes, initial=0)
         for first, size, draws in zip(firsts, self.sizes, self.draws, strict=False):
-            passes, rest = divmod(draws, size)
+            passes, rest = divmod(draws, max(size, 1))
             extra = np.sort(shuffled(size, seed, "repeat", first)[:rest])
             indices.append(first + np.concatenate([np.tile(np.arange(size), passes), extra]))
-            times.append((np.arange(draws) + 0.5) / draws)
+            times.append((np.arange(draws) + 0.5) / max(draws, 1))
         return np.concatenate(indices)[np.argsort(np.concatenate(times), kind="stable")]
 
 
@@ -102,8 +102,9 @@ def _draws(sizes: list[int], weights: list[float | None]) -> list[int]:
     """How many examples each source gives to an epoch, which ends when all have been seen once."""
     if all(weight is None for weight in weights):
         return sizes
-    shares = [1 if weight is None else weight for weight in weights]
-    scale = max(size / share for size, share in zip(sizes, shares, strict=True))
+    # A source may have lost all of its examples to the held-out side.
+    shares = [(weight or 1) if size else 0 for size, weight in zip(sizes, weights, strict=True)]
+    scale = max(size / share for size, share in zip(sizes, shares, strict=True) if size)
     if scale * sum(shares) - sum(sizes) > MAX_REPEATED_EXAMPLES:
         raise DataError(
             f"With these weights an epoch repeats more than {MAX_REPEATED_EXAMPLES:,} examples. "

@@ -1,12 +1,11 @@
-"""Find the held-out records that are also trained on. Records are the same if all of their tokens are."""
+"""Which records are copies of each other. Records are the same if all of their tokens are."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from data.rows.cache import TARGET
-from data.rows.examples import Examples, Part
+from data.rows.cache import TARGET, Entry
 
 PROBES = 6
 
@@ -19,34 +18,34 @@ def record_digest(sequences: Iterable[np.ndarray]) -> int:
     return int.from_bytes(digest.digest()[:8])
 
 
-def _spans(part: Part) -> tuple[np.ndarray, np.ndarray]:
+def _spans(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
     """Where each record's tokens start and end. Its sequences are adjacent."""
-    entry, records = part.entry, part.entry.records[part.chosen]
-    ends = np.cumsum(entry.lengths)[part.chosen]
-    is_first, is_last = np.diff(records, prepend=-1) > 0, np.diff(records, append=len(entry.records)) > 0
-    return (ends - entry.lengths[part.chosen])[is_first], ends[is_last]
+    ends = np.cumsum(entry.lengths)
+    is_first, is_last = np.diff(entry.records, prepend=-1) > 0, np.diff(entry.records, append=len(entry.records)) > 0
+    return (ends - entry.lengths)[is_first], ends[is_last]
 
 
-def _signatures(part: Part) -> np.ndarray:
+def _signatures(entry: Entry) -> np.ndarray:
     """From each record's length and a few of its tokens, so that few records need to be read whole."""
-    starts, ends = _spans(part)
+    starts, ends = _spans(entry)
     signatures = ends - starts
     for probe in range(PROBES):
         places = starts + (ends - starts) * (2 * probe + 1) // (2 * PROBES)
-        signatures = signatures * 1_000_003 + (part.entry.tokens[places] & ~TARGET)
+        signatures = signatures * 1_000_003 + (entry.tokens[places] & ~TARGET)
     return signatures
 
 
-def _digests(part: Part, which: np.ndarray | slice) -> list[int]:
-    starts, ends = (each[which] for each in _spans(part))
-    return [record_digest([part.entry.tokens[start:end]]) for start, end in zip(starts, ends, strict=True)]
+def record_digests(entry: Entry, which: np.ndarray | slice = slice(None)) -> list[int]:
+    starts, ends = (each[which] for each in _spans(entry))
+    return [record_digest([entry.tokens[start:end]]) for start, end in zip(starts, ends, strict=True)]
 
 
-def record_digests(examples: Examples) -> list[int]:
-    return [digest for part in examples.parts for digest in _digests(part, slice(None))]
-
-
-def count_repeated(held_out: Examples, train: Examples) -> int:
-    signatures = np.concatenate([_signatures(part) for part in held_out.parts])
-    trained = {digest for part in train.parts for digest in _digests(part, np.isin(_signatures(part), signatures))}
-    return sum(digest in trained for digest in record_digests(held_out))
+def record_keys(entries: Sequence[Entry]) -> list[np.ndarray]:
+    """A number for each record of each entry, which it shares with its copies in any of them."""
+    signatures = [_signatures(entry) for entry in entries]
+    values, counts = np.unique(np.concatenate(signatures), return_counts=True)
+    keys = [each.astype(np.uint64) for each in signatures]
+    for entry, own, signed in zip(entries, keys, signatures, strict=True):
+        is_shared = np.isin(signed, values[counts > 1])
+        own[is_shared] = np.array(record_digests(entry, is_shared), np.uint64)
+    return keys

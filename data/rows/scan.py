@@ -9,7 +9,8 @@ from data.settings import DataSettings, Source
 from data.sources.asking import example_prompt
 from data.sources.files import File, suffixes
 from data.sources.readers import read_records
-from data.sources.records import UNREAD_PART, RecordReader
+from data.sources.records import UNREAD_PART, RecordReader, reader_for
+from data.sources.turns import UNTRAINED_INPUT
 from data.text.drafts import Draft, Drafter, Notes
 from data.text.example import Tokenized
 from data.text.tokenizer import Tokenizer
@@ -20,13 +21,18 @@ RECORDS_AFTER_A_FAULT = 5_000
 
 
 def scan(files: list[File], source: Source, settings: DataSettings, drafter: Drafter, tally: Tally) -> Iterator[Draft]:
-    reader = RecordReader(source, settings.use)
+    reader = reader_for(source, settings)
     must_fail, since_fault = settings.on_error == "fail", 0
     for place, record in _records(files, reader, source.documents, tally):
         tally.records += 1
         notes: Notes = {}
         try:
-            if (example := reader.read(record, notes)) is None:
+            example = reader.read(record, notes)
+            if notes.pop(UNTRAINED_INPUT, None) is not None and settings.loss_on == "all" and not settings.is_lenient:
+                raise BadExample(
+                    f"it has {UNTRAINED_INPUT}, which data.loss_on: all would train. Remove one of the two"
+                )
+            if example is None:
                 tally.untrained += 1
             elif settings.answer_room:
                 yield _with_room(example, settings, drafter.tokenizer)
@@ -52,7 +58,7 @@ def _with_room(example: Any, settings: DataSettings, tokenizer: Tokenizer) -> Dr
     """A prompt and its longest answer, so that the length limit and the plan count that in."""
     if tokenizer.eos_id is None:
         raise DataError("the tokenizer has no EOS to end an answer. Name one in tokenizer.special_tokens.")
-    ids, room = example_prompt(example, tokenizer, settings.tools), settings.answer_room
+    ids, room = example_prompt(example, tokenizer, settings.tools, settings.is_lenient), settings.answer_room
     return Draft(given=Tokenized(ids + [tokenizer.eos_id] * room, [False] * len(ids) + [True] * room))
 
 

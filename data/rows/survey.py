@@ -1,19 +1,64 @@
-"""What an export needs to know of the training conversations, and the token cache does not record."""
+"""What is learned of the data by reading some of it: before it is tokenised, or what the cache does not record."""
 
 import contextlib
-from collections.abc import Iterable
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from data.errors import DataError
 from data.rows.examples import Tokens
+from data.rows.tally import Place, Tally
+from data.settings import DataSettings, Source
 from data.sources.files import File
 from data.sources.readers import read_records
-from data.sources.records import RecordReader
+from data.sources.records import RecordReader, reader_for
+from data.text.drafts import SWITCHED, Drafter, Notes
 from data.text.example import Chat, Pair
 from data.text.tokenizer import Tokenizer
 
 EXAMPLES_SEARCHED = 1000
+FIRST_RECORDS = 200
+
+
+def _first(files: list[File], source: Source, settings: DataSettings) -> Iterator[tuple[Place, Any, Notes]]:
+    """Examples from the start of a source. Tokenising will report the bad ones."""
+    reader = reader_for(source, settings)
+    records = (
+        ((index, line), record)
+        for index, file in enumerate(files)
+        for line, record in read_records(file, reader.is_header, source.documents)
+    )
+    for place, record in itertools.islice(records, FIRST_RECORDS):
+        notes: Notes = {}
+        with contextlib.suppress(DataError):
+            yield place, reader.read(record, notes), notes
+
+
+def first_records(files: list[File], source: Source, settings: DataSettings) -> Tally:
+    """Their notes, so that most mistakes in the columns are refused before any long work."""
+    tally = Tally()
+    for place, _, notes in _first(files, source, settings):
+        for kind, detail in notes.items():
+            tally.note(kind, place, detail)
+    return tally
+
+
+def agreed_variables(
+    sources: Sequence[tuple[Source, list[File]]], settings: DataSettings, tokenizer: Tokenizer
+) -> dict[str, bool]:
+    """The template's switch for thinking, if the first conversations of every source all need it set one way."""
+    if settings.answer_room or "think" not in (tokenizer.chat_template or ""):
+        return {}
+    drafter, needs = Drafter(settings, tokenizer), set()
+    for source, files in sources:
+        for _, example, notes in _first(files, source, settings):
+            with contextlib.suppress(DataError):
+                if isinstance(example, Chat | Pair) and drafter.drafts(example, notes):
+                    needs.update([x.removeprefix(SWITCHED) for x in notes if x.startswith(SWITCHED)] or ["{}"])
+    return json.loads(needs.pop()) if len(needs) == 1 else {}
 
 
 def system_prompts(files: list[File], reader: RecordReader, documents: bool) -> set[str | None]:

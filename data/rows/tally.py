@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from data.sources.records import MARKED_BAD, UNREAD
+from data.sources.records import DOUBTFUL, MARKED_BAD, UNREAD
 from data.values import counted
 
 Place = tuple[int, int]  # a file's index in its source, and a line
@@ -21,17 +21,20 @@ class Tally:
     truncated: int = 0
     split: int = 0
     too_long: Counter[int] = field(default_factory=Counter)  # dropped examples, by length
+    targets: int = 0  # of all usable examples, before any is cut or dropped
+    dropped_targets: Counter[int] = field(default_factory=Counter)  # those of the dropped ones, by their length
+    cut_targets: Counter[int] = field(default_factory=Counter)  # those that truncation removed, in the same way
     stops: Counter[int] = field(default_factory=Counter)
     special_ids: list[int] = field(default_factory=list)
     left_out: list[int] = field(default_factory=list)  # the numbers of the lost records before the last that was kept
     faults: list[tuple[Place, str]] = field(default_factory=list)
-    # For each thing worth a warning: how many examples have it, and the first one's place and detail.
+    # For each thing worth telling: how many examples have it, and the first one's place and detail.
     notes: dict[str, tuple[int, Place, str]] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Tally":
-        for name in ("too_long", "stops"):
-            stored[name] = Counter({int(key): count for key, count in stored[name].items()})
+        for name in ("too_long", "dropped_targets", "cut_targets", "stops"):
+            stored[name] = Counter({int(key): count for key, count in stored.get(name, {}).items()})
         return cls(**stored)
 
     @property
@@ -44,7 +47,7 @@ class Tally:
         return self.notes[MARKED_BAD][0] if MARKED_BAD in self.notes else 0
 
     def note(self, kind: str, place: Place, detail: str) -> None:
-        if len(self.notes) >= MAX_NOTES and kind not in self.notes and kind.startswith(UNREAD):
+        if len(self.notes) >= MAX_NOTES and kind not in self.notes and kind.startswith((*UNREAD, DOUBTFUL)):
             kind, detail = OVERFLOW, kind
         count, place, detail = self.notes.get(kind, (0, place, detail))
         self.notes[kind] = (count + 1, place, detail)
@@ -69,11 +72,16 @@ class Tally:
         }
         return [f"{count:,} {reason}" for reason, count in reasons.items() if count]
 
+    @property
+    def dropped_share(self) -> float:
+        """Of the target tokens. The long examples are few, but may have most of them."""
+        return self.dropped_targets.total() / max(self.targets, 1)
+
     def limit_for_99_percent(self) -> int | None:
-        """The least length limit that keeps 99% of the usable examples, or None if the present one does."""
-        spare = (self.records - self.lost + self.too_long.total()) // 100
-        for length in sorted(self.too_long, reverse=True):
-            spare -= self.too_long[length]
+        """The least length limit that keeps 99% of the target tokens, or None if the present one does."""
+        lost, spare = self.dropped_targets + self.cut_targets, self.targets // 100
+        for length in sorted(lost, reverse=True):
+            spare -= lost[length]
             if spare < 0:
                 return length
         return None

@@ -1,19 +1,35 @@
 """A corpus that is read from token shards. Opening it reads their manifests, and no training file."""
 
+import glob
 import itertools
+import os
 from collections import Counter
 
 from data.errors import DataError
 from data.prepare import Prepared, all_held_out, counts_of, describe_share, repeated_warning
 from data.rows.examples import Examples, Part
+from data.rows.source import list_source
 from data.settings import DataSettings, Source
-from data.shards.store import MANIFEST, Folder, Manifest, Packing, digest_of, source_key
+from data.shards.store import MANIFEST, Folder, Manifest, Packing, digest_of, location_of, source_key
 from data.shards.stream import ShardedExamples, ShardedRows, Stream
 from data.text.tokenizer import Tokenizer
 
 
 def held_out_files(evaluation: list[Prepared]) -> Examples | None:
     return Examples([Part.whole(each.entry) for each in evaluation]) if evaluation else None
+
+
+def check_origin(manifest: Manifest, source: Source, settings: DataSettings, root: Folder) -> None:
+    """A relative path may mean other files in another project. They are looked at only if it is in another place."""
+    origin, location = manifest.origin, location_of(source)
+    if not origin or origin.location == location or "://" in location:
+        return
+    is_here = os.path.exists(location) or glob.glob(location, recursive=True)
+    if is_here and list_source(source, settings, "train").files[0].probe() != origin.probe:
+        raise DataError(
+            f"{root.location} has the shards of {origin.location}, which is not the same as {location}. "
+            "Name another folder as shards, or this data by its absolute path, and run `podtune prepare`."
+        )
 
 
 class ShardedCorpus:
@@ -23,14 +39,20 @@ class ShardedCorpus:
         self, root: Folder, settings: DataSettings, tokenizer: Tokenizer, packing: Packing, evaluation: list[Prepared]
     ) -> None:
         self._root, self.settings, self._tokenizer, self._evaluation = root, settings, tokenizer, evaluation
-        folders = [root / source_key(source, settings, tokenizer, packing) for source in settings.train]
+        files = held_out_files(evaluation)
+        compared = files.fingerprint if files else None
+        folders = [root / source_key(source, settings, tokenizer, packing, compared) for source in settings.train]
         self._manifests = manifests = list(map(self._manifest, settings.train, folders))
         both = list(zip(folders, manifests, strict=True))
-        self.train = ShardedExamples([ShardedRows(folder, each.train, packing.length) for folder, each in both])
+        # A source may have lost all of its examples to the held-out side.
+        self._trained = [index for index, each in enumerate(manifests) if each.train.shards]
+        self.train = ShardedExamples(
+            [ShardedRows(folders[n], manifests[n].train, packing.length) for n in self._trained]
+        )
         held = [ShardedRows(folder, each.held_out, packing.length) for folder, each in both if each.held_out.shards]
         if settings.held_out_share and not held:
             raise DataError("data.eval: that fraction of these examples is none. Raise it, or name a file.")
-        self.eval = ShardedExamples(held) if held else held_out_files(evaluation)
+        self.eval = ShardedExamples(held) if held else files
         self.held_out_parts = all_held_out(evaluation)
         self.rows = Stream(self.train, self._shares(), shuffle=packing.shuffle, seed=settings.seed)
         self.fingerprint = digest_of([self.train.fingerprint, self.rows.draws, self.eval and self.eval.fingerprint])
@@ -43,9 +65,17 @@ class ShardedCorpus:
         self.skipped = [line for each in evaluation for line in each.skipped()]
         self.has_split = any(each.has_split for each in manifests)
         self.has_dropped = any(each.has_dropped for each in manifests)
+        are_public = (file.is_public() for each in evaluation for file in each.listing.files)
+        self.is_private = any(each.is_private for each in manifests) or not all(are_public)
+        # Version 1 was only searched for the files of `data.eval`, and kept what it found.
+        self._repeated = len(set().union(*(each.repeated for each in manifests))) if settings.is_lenient else 0
+        self.may_train_on_held_out = bool(files) and (
+            self._repeated > 0 or any(each.compared_with != compared for each in manifests)
+        )
 
     def _manifest(self, source: Source, folder: Folder) -> Manifest:
         if manifest := folder.load(MANIFEST, Manifest):
+            check_origin(manifest, source, self.settings, self._root)
             return manifest
         if folder.sizes():
             raise DataError(
@@ -53,8 +83,9 @@ class ShardedCorpus:
                 "Let every part of `podtune prepare` finish, or run it again."
             )
         raise DataError(
-            f"{self._root.location} has no shards of {source.path} for this tokenizer and these data and batch "
-            "settings. Run `podtune prepare` with this configuration."
+            f"{self._root.location} has no shards of {source.path} for this tokenizer, this data.eval "
+            "and these data and "
+            "batch settings. Run `podtune prepare` with this configuration."
         )
 
     def _shares(self) -> list[float] | None:
@@ -64,27 +95,28 @@ class ShardedCorpus:
         return [
             (source.weight or 1) * each.train.rows / (each.train.tokens if by_tokens else each.train.lengths.total())
             for source, each in zip(self.settings.train, self._manifests, strict=True)
+            if each.train.shards
         ]
 
     def summary(self) -> list[str]:
         lines = [each.summary for each in self._manifests]
         passes = [draws / len(each) for draws, each in zip(self.rows.draws, self.train.sources, strict=True)]
         if self._shares():
-            sizes = [(each.train.lengths.total(), each.train.tokens) for each in self._manifests]
-            lines = [f"{line}; {describe_share(n, passes, sizes, self.settings)}" for n, line in enumerate(lines)]
+            sizes = [(each.split.lengths.total(), each.split.tokens) for each in self.train.sources]
+            for place, index in enumerate(self._trained):
+                lines[index] += f"; {describe_share(place, passes, sizes, self.settings)}"
         return [
             f"read from the shards in {self._root.location}. If the files have changed, run `podtune prepare` again",
             *lines,
             *(each.summary(self.settings) for each in self._evaluation),
-            *counts_of(self.train, self.eval),
+            *(note for each in self._manifests for note in each.notes),
+            *(note for each in self._evaluation for note in each.notes()),
+            *counts_of({"train": self.train, "eval": self.eval}, self.settings),
         ]
 
-    def warnings(self, trains: bool = True) -> list[str]:
+    def warnings(self) -> list[str]:
         warnings = [*self._tokenizer.warnings, *itertools.chain(*(each.warnings for each in self._manifests))]
         warnings += itertools.chain(*(each.warnings(self.settings) for each in self._evaluation))
-        if not (trains and isinstance(self.eval, Examples)):
-            return warnings
-        if any(each.compared_with != self.eval.fingerprint for each in self._manifests):
+        if self.may_train_on_held_out and not self._repeated:
             return [*warnings, "The shards were made without this data.eval, so it may hold training examples."]
-        repeated = set().union(*(each.repeated for each in self._manifests))
-        return warnings + repeated_warning(len(repeated), self.eval)
+        return warnings + repeated_warning(self._repeated)

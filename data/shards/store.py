@@ -1,6 +1,7 @@
 """The stored form of token shards, on a disk or in a bucket.
 
 prepared.json            the format's version, and the date that chat templates see
+chosen.KEY.json          what was chosen from the data for a configuration that left it open, such as the length
 KEY/                     one source under one set of rules
 KEY/UNIT.N.DIGEST.bin    rows of little-endian uint32: the tokens, how many of them are real, and a CRC
 KEY/UNIT.json            what one source file, or a few small ones, gave. It is written after its shards
@@ -12,6 +13,7 @@ import datetime
 import hashlib
 import json
 import os
+import posixpath
 import zlib
 from collections import Counter
 from collections.abc import Iterable
@@ -28,7 +30,7 @@ from data.rows.source import token_rules
 from data.settings import DataSettings, Source
 from data.text.tokenizer import Tokenizer
 
-VERSION = 1
+VERSION = 2
 FIRST = np.uint32(1 << 30)  # set on each sequence's first token, as TARGET is on the trained ones
 PREPARED, MANIFEST = "prepared.json", "manifest.json"
 
@@ -43,6 +45,17 @@ class Packing(NamedTuple):
 
 class Started(BaseModel):
     date: datetime.date
+
+
+class Chosen(BaseModel):
+    settings: dict[str, Any]  # by their keys in a configuration
+
+
+class Origin(BaseModel):
+    """Which files a relative path meant."""
+
+    location: str  # the absolute path
+    probe: str  # of the first file
 
 
 class Split(BaseModel):
@@ -78,15 +91,37 @@ class Manifest(BaseModel):
     warnings: list[str]
     compared_with: str | None  # the fingerprint of the files in `data.eval`
     repeated: list[int]  # those of their records that are also in this source
+    # Version 1 lacks the rest, and trains on what is `repeated`.
+    notes: list[str] = []
+    origin: Origin | None = None
+    is_private: bool = False
 
 
 def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 
-def source_key(source: Source, settings: DataSettings, tokenizer: Tokenizer, packing: Packing) -> str:
-    """Other rules get another folder, so preparing again never changes what a run reads."""
-    return digest_of([source.path, token_rules(source, settings, tokenizer), settings.held_out_share, packing])
+def content_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def source_key(
+    source: Source, settings: DataSettings, tokenizer: Tokenizer, packing: Packing, held_out_files: str | None = None
+) -> str:
+    """Other rules get another folder, so preparing again never changes what a run reads.
+
+    `held_out_files` is the fingerprint of the files in `data.eval`, whose examples the shards leave out.
+    """
+    rules = [token_rules(source, settings, tokenizer), settings.held_out_share, packing]
+    if settings.is_lenient:
+        return digest_of([source.path, *rules])
+    # The path stays relative, since the machines that train need not have the files, or have them in the same place.
+    path = source.path.rstrip("/") if "://" in source.path else posixpath.normpath(source.path)
+    return digest_of([path, *rules, held_out_files])
+
+
+def location_of(source: Source) -> str:
+    return source.path if "://" in source.path else os.path.abspath(os.path.expanduser(source.path))
 
 
 def row_bytes(length: int) -> int:
@@ -108,12 +143,16 @@ def encode_rows(rows: Iterable[list[np.ndarray]], count: int, length: int) -> by
 
 
 class Folder:
-    def __init__(self, location: str, writer: int = 0) -> None:
-        self.location, self._writer = location.rstrip("/"), writer
+    def __init__(self, location: str, writer: int = 0, is_private: bool = False) -> None:
+        self.location, self._writer, self._is_private = location.rstrip("/"), writer, is_private
         self._system, self._path = fsspec.url_to_fs(self.location, use_listings_cache=False)
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(f"{self.location}/{name}", self._writer)
+        return Folder(f"{self.location}/{name}", self._writer, self._is_private)
+
+    def kept_private(self) -> "Folder":
+        """The same folder, whose new files only this user may read."""
+        return Folder(self.location, self._writer, is_private=True)
 
     def sizes(self) -> dict[str, int]:
         try:
@@ -128,6 +167,8 @@ class Folder:
             return
         os.makedirs(self._path, exist_ok=True)
         with open(staged := f"{self._path}/.{name}.{self._writer}", "wb") as file:
+            if self._is_private:
+                os.fchmod(file.fileno(), 0o600)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
@@ -154,6 +195,10 @@ class Folder:
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
             pass
         raise self._damaged(name)
+
+    def is_intact(self, shard: str) -> bool:
+        """Its name ends with a digest of its content."""
+        return shard.endswith(f".{content_digest(self._system.cat_file(f'{self._path}/{shard}'))}.bin")
 
     def read_row(self, shard: str, number: int, length: int) -> list[Tokens]:
         size = row_bytes(length)

@@ -1,7 +1,6 @@
 """Tokenise a corpus into shards, in units that any number of machines can share without talking to each other."""
 
 import functools
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -13,16 +12,32 @@ import numpy as np
 from pydantic import BaseModel
 
 from data.errors import DataError
-from data.prepare import describe_source
+from data.prepare import ALL_HELD_OUT, describe_source
 from data.rows.cache import TARGET, Entry
-from data.rows.encode import REVISION, Encoder
+from data.rows.encode import Encoder
 from data.rows.examples import Examples, Part
 from data.rows.overlap import record_digest, record_digests
 from data.rows.packing import Rows
-from data.rows.source import Listing, check_losses, list_source, own_system_prompts, tally_warnings
+from data.rows.source import Listing, list_source, own_system_prompts
+from data.rows.survey import first_records
 from data.rows.tally import Tally
+from data.rows.verdicts import check_columns, check_fields, check_losses, tally_notes, tally_warnings
 from data.settings import DataSettings
-from data.shards.store import MANIFEST, Folder, Manifest, Packing, Split, digest_of, encode_rows, row_bytes, source_key
+from data.shards.corpus import check_origin
+from data.shards.store import (
+    MANIFEST,
+    Folder,
+    Manifest,
+    Origin,
+    Packing,
+    Split,
+    content_digest,
+    digest_of,
+    encode_rows,
+    location_of,
+    row_bytes,
+    source_key,
+)
 from data.sources.files import File
 from data.text.tokenizer import Tokenizer
 from data.values import counted
@@ -41,6 +56,7 @@ class Result(BaseModel):
     systems: list[str | None]
     compared_with: str | None
     repeated: list[int]
+    probes: str | None = None  # of the source files. Unlike their stamps, it is the same for a copy of them.
 
 
 @dataclass(frozen=True)
@@ -54,8 +70,14 @@ def _facts(files: list[File]) -> list[dict[str, Any]]:
         return list(pool.map(lambda file: file.system.info(file.path), files))
 
 
-def _stamps(files: list[File]) -> str:
-    return digest_of([REVISION, [[str(facts.get(name)) for name in ("size", *STAMPS)] for facts in _facts(files)]])
+def _stamps(files: list[File], settings: DataSettings) -> str:
+    stamps = [[str(facts.get(name)) for name in ("size", *STAMPS)] for facts in _facts(files)]
+    return digest_of([settings.applied_revision, stamps])
+
+
+def _probes(files: list[File]) -> str:
+    with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+        return digest_of(list(pool.map(File.probe, files)))
 
 
 def _units(files: list[File]) -> list[Unit]:
@@ -97,7 +119,7 @@ class _ShardWriter:
         rows = Rows(examples, **self._packing._asdict(), seed=0)
         members = ([sequences[index] for index in rows.members(row)] for row in range(rows.per_epoch))
         content = encode_rows(members, rows.per_epoch, rows.length)
-        name = f"{self._prefix}.{len(self.split.shards)}.{hashlib.sha256(content).hexdigest()[:16]}.bin"
+        name = f"{self._prefix}.{len(self.split.shards)}.{content_digest(content)}.bin"
         self._folder.write(name, content)
         is_used, targets = np.zeros(max(self._special_ids, default=0) + 2, bool), 0
         for first in range(0, len(sequences), 256):
@@ -107,6 +129,10 @@ class _ShardWriter:
         self.seen.update(token for token in self._special_ids if is_used[token])
         counts = Counter(sorted(lengths.tolist()))
         self.split.extend(Split(shards=[(name, rows.per_epoch)], lengths=counts, targets=targets))
+
+
+def _is_private(listing: Listing) -> bool:
+    return not all(file.is_public() for file in listing.files)
 
 
 def _add(total: Tally, tally: Tally, first_file: int) -> None:
@@ -121,16 +147,23 @@ def _add(total: Tally, tally: Tally, first_file: int) -> None:
 
 
 class Preparation:
-    """`evaluation` are the examples of the files in `data.eval`, which each unit is searched for."""
+    """`evaluation` are the examples of the files in `data.eval`, which are left out of the shards."""
 
     def __init__(
         self, root: Folder, settings: DataSettings, tokenizer: Tokenizer, packing: Packing, evaluation: Examples | None
     ) -> None:
         self._settings, self._tokenizer, self._packing = settings, tokenizer, packing
         self._compared_with = evaluation.fingerprint if evaluation else None
-        self._evaluation = record_digests(evaluation) if evaluation else []
-        listings = {source_key(source, settings, tokenizer, packing): list_source(source) for source in settings.train}
-        self._sources = [(root / key, listing, _units(listing.files)) for key, listing in listings.items()]
+        self._evaluation = [x for part in evaluation.parts for x in record_digests(part.entry)] if evaluation else []
+        self._sources = []
+        keyed = {source_key(each, settings, tokenizer, packing, self._compared_with): each for each in settings.train}
+        for key, source in keyed.items():
+            listing = list_source(source, settings, "train")
+            check_columns(first_records(listing.files, source, settings), [x.name for x in listing.files], settings)
+            folder = (root.kept_private() if _is_private(listing) else root) / key
+            if earlier := folder.load(MANIFEST, Manifest):
+                check_origin(earlier, source, settings, root)
+            self._sources.append((folder, listing, _units(listing.files)))
 
     def work(self, part: int, parts: int) -> Iterator[str]:
         """Do what is left of this part's units, and tell of each."""
@@ -149,15 +182,31 @@ class Preparation:
             kept = f"kept {tally.records - tally.lost:,} of {counted(tally.records, 'example')}"
             yield f"{done:,}/{total:,} {unit.files[-1].name}: {kept}, {result.train.tokens:,} tokens to train on"
 
-    def _is_done(self, folder: Folder, unit: Unit, sizes: dict[str, int]) -> bool:
-        result = folder.load(f"{unit.name}.json", Result) if f"{unit.name}.json" in sizes else None
-        if not result or result.stamps != _stamps(unit.files):
-            return False
+    def _result(self, folder: Folder, unit: Unit, sizes: dict[str, int]) -> Result | None:
+        """If the unit has one, and all of its shards are there."""
+        if not (result := folder.load(f"{unit.name}.json", Result) if f"{unit.name}.json" in sizes else None):
+            return None
         shards = result.train.shards + result.held_out.shards
-        return all(sizes.get(name) == rows * row_bytes(self._packing.length) for name, rows in shards)
+        return (
+            result if all(sizes.get(name) == rows * row_bytes(self._packing.length) for name, rows in shards) else None
+        )
+
+    def _is_done(self, folder: Folder, unit: Unit, sizes: dict[str, int]) -> bool:
+        """Of one of this part's own units, whose shards are read to be sure of them."""
+        result = self._result(folder, unit, sizes)
+        if not result or result.stamps != _stamps(unit.files, self._settings):
+            return False
+        return all(folder.is_intact(name) for name, _ in result.train.shards + result.held_out.shards)
+
+    def _is_written(self, folder: Folder, unit: Unit, sizes: dict[str, int]) -> bool:
+        """Of any part's unit. That part may have read its own copy of the files, with other times of change."""
+        if not (result := self._result(folder, unit, sizes)):
+            return False
+        return result.stamps == _stamps(unit.files, self._settings) or result.probes == _probes(unit.files)
 
     def _tokenise(self, folder: Folder, listing: Listing, unit: Unit) -> Result:
-        stamps, share, wanted, found = _stamps(unit.files), self._settings.held_out_share, set(self._evaluation), set()
+        stamps, share = _stamps(unit.files, self._settings), self._settings.held_out_share
+        wanted, found = set(self._evaluation), set()
         train, held_out = (
             _ShardWriter(folder, unit.name + kind, self._packing, list(self._tokenizer.added)) for kind in ("", ".eval")
         )
@@ -165,14 +214,15 @@ class Preparation:
         for sequences in encoder.encode(unit.files):
             # A record is held out by its content, so all copies of it are on one side.
             digest = record_digest(sequences) if share or wanted else 0
-            (held_out if digest < share * 2**64 else train).add(sequences)
             if digest in wanted:
                 found.add(digest)
+            if digest not in wanted or self._settings.is_lenient:
+                (held_out if digest < share * 2**64 else train).add(sequences)
         train.flush()
         held_out.flush()
         encoder.tally.special_ids = sorted(train.seen | held_out.seen)
         systems = own_system_prompts(unit.files, listing.source, self._settings)
-        if _stamps(unit.files) != stamps:
+        if _stamps(unit.files, self._settings) != stamps:
             raise DataError(f"{unit.files[0].name} changed while it was being read. Run again once it is complete.")
         result = Result(
             stamps=stamps,
@@ -182,23 +232,31 @@ class Preparation:
             systems=sorted(systems, key=repr),
             compared_with=self._compared_with,
             repeated=[index for index, digest in enumerate(self._evaluation) if digest in found],
+            probes=_probes(unit.files),
         )
         folder.save(f"{unit.name}.json", result)
         return result
 
     def finish(self) -> int:
-        """Write the manifest of each source that is complete. Returns the files that other parts have yet to do."""
-        waiting = 0
+        """Write the manifests, once all is prepared. Returns the files that other parts have yet to do."""
+        waiting, manifests, tallies = 0, {}, []
         for folder, listing, units in self._sources:
             with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
-                are_done = pool.map(functools.partial(self._is_done, folder, sizes=folder.sizes()), units)
+                are_done = pool.map(functools.partial(self._is_written, folder, sizes=folder.sizes()), units)
                 missing = sum(len(unit.files) for unit, is_done in zip(units, are_done, strict=True) if not is_done)
             if not missing:
-                self._write_manifest(folder, listing, units)
+                manifests[folder], tally = self._manifest(folder, listing, units)
+                tallies.append((listing.source, tally))
             waiting += missing
+        if not waiting:
+            check_fields(tallies, self._settings)
+            if not any(manifest.train.shards for manifest in manifests.values()):
+                raise DataError(ALL_HELD_OUT)
+            for folder, manifest in manifests.items():
+                folder.save(MANIFEST, manifest)
         return waiting
 
-    def _write_manifest(self, folder: Folder, listing: Listing, units: list[Unit]) -> None:
+    def _manifest(self, folder: Folder, listing: Listing, units: list[Unit]) -> tuple[Manifest, Tally]:
         train, held_out, tally, systems, repeated = Split(), Split(), Tally(), set[str | None](), set[int]()
         compared, first_file = set(), 0
         with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
@@ -213,14 +271,16 @@ class Preparation:
                 compared.add(result.compared_with)
                 first_file += len(unit.files)
         path, names = listing.source.path, [file.name for file in listing.files]
+        check_columns(tally, names, self._settings)
         check_losses(tally, path, names, self._settings)
-        if not train.shards:
-            raise DataError(f"data.eval holds out all of {path}. Lower that fraction, or name a file.")
+        notes = listing.notes + tally_notes(tally, path, names)
+        if repeated and not self._settings.is_lenient:
+            notes.append(f"{path}: the copies of {counted(len(repeated), 'example')} of data.eval are left out.")
         warnings = listing.warnings + tally_warnings(tally, path, names, self._settings)
         if tally.faults:
             lines = "".join(f"{names[file]}:{line}: {cause}\n" for (file, line), cause in tally.faults)
             folder.write("skipped.txt", lines.encode(errors="backslashreplace"))
-            warnings.append(f"The skipped examples of {path} are listed in skipped.txt, beside its manifest.")
+            notes.append(f"The skipped examples of {path} are listed in skipped.txt, beside its manifest.")
         examples = train.lengths.total() + held_out.lengths.total()
         manifest = Manifest(
             train=train,
@@ -234,5 +294,8 @@ class Preparation:
             warnings=warnings,
             compared_with=compared.pop() if len(compared) == 1 else None,
             repeated=sorted(repeated),
+            notes=notes,
+            origin=Origin(location=location_of(listing.source), probe=listing.files[0].probe()),
+            is_private=_is_private(listing),
         )
-        folder.save(MANIFEST, manifest)
+        return manifest, tally

@@ -22,7 +22,7 @@ def prompt_ids(
         raise BadExample("the prompt has no message")
     messages, tools = tokenizer.respell([tokenizer.with_system(messages), read_tools(respelled_tools(tools))])
     if tokenizer.chat_template is None and not tools:
-        bos = tokenizer.roles["bos_token"] if tokenizer.adds_bos else ""
+        bos = "".join(map(tokenizer.token, tokenizer.prefix_ids))
         text = bos + "".join(message["content"] for message in messages).removeprefix(bos)
     else:
         template = tokenizer.template(has_tools=bool(tools), variables=variables)
@@ -38,16 +38,28 @@ def answer_start(example: Tokenized) -> int | None:
     return max((index for index in range(1, len(targets)) if targets[index] and not targets[index - 1]), default=None)
 
 
-def example_prompt(example: Any, tokenizer: Tokenizer, tools: Sequence[Any] = ()) -> list[int]:
+def chat_prompt(
+    tokenizer: Tokenizer, messages: list[Any], tools: list[Any], variables: dict[str, Any], is_lenient: bool = False
+) -> list[int]:
+    """As `prompt_ids`, but a prompt in the data that has been through the chat template is taken as it is."""
+    if not is_lenient and len(messages) == 1 and not tools and tokenizer.is_rendered(messages[0]["content"]):
+        check_text(messages[0]["content"])
+        return tokenizer.encode(messages[0]["content"])
+    return prompt_ids(tokenizer, messages, tools, variables)
+
+
+def example_prompt(
+    example: Any, tokenizer: Tokenizer, tools: Sequence[Any] = (), is_lenient: bool = False
+) -> list[int]:
     """Without its final answer. `tools` replace its own."""
     if isinstance(example, Chat):
         is_answered = example.messages and example.messages[-1]["role"] == "assistant"
         messages = example.messages[:-1] if is_answered else example.messages
-        return prompt_ids(tokenizer, messages, list(tools) or example.tools, example.variables)
+        return chat_prompt(tokenizer, messages, list(tools) or example.tools, example.variables, is_lenient)
     if isinstance(example, Tokenized):
         tokenizer.check_ids(example.ids)
         return _not_empty(example.ids[: answer_start(example)])
-    return prompt_ids(tokenizer, [{"role": "user", "content": example}], list(tools))
+    return chat_prompt(tokenizer, [{"role": "user", "content": example}], list(tools), {}, is_lenient)
 
 
 def _not_empty(ids: list[int]) -> list[int]:

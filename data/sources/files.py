@@ -1,13 +1,16 @@
 """A data file, and what its ending says of it."""
 
 import hashlib
+import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from data.errors import DataError
 
@@ -19,7 +22,7 @@ DOCUMENTS = (
     ".php .pl .lua .r .jl .hs .ml .ex .exs .erl .clj .lisp .dart .zig .f90 .v .sv .vhd .sol .proto .tf .sh .bash .ps1"
 )
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-BLOCK = 1 << 20
+BLOCK, PROBED_BYTES = 1 << 20, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,20 @@ class File:
                 f"{self.name}: cannot be read as {''.join(suffixes(self.path)) or 'text'} ({error}). "
                 "Check that the file is complete and that its ending matches its content."
             ) from None
+
+    def probe(self) -> str:
+        """A digest of its size and both its ends. It is the same for a copy, and quick however large the file."""
+        with self.open() as stream:
+            start, size = stream.read(PROBED_BYTES), stream.seek(0, os.SEEK_END)
+            stream.seek(max(0, size - PROBED_BYTES))
+            return hashlib.sha256(str(size).encode() + start + stream.read()).hexdigest()[:24]
+
+    def is_public(self) -> bool:
+        """Whether every user of this machine may read it. Of a file in a bucket that is unknown."""
+        if not isinstance(self.system, LocalFileSystem):
+            return False
+        path = Path(self.path).resolve()
+        return bool(path.stat().st_mode & stat.S_IROTH) and all(x.stat().st_mode & stat.S_IXOTH for x in path.parents)
 
     def identity(self) -> list[str]:
         """All that decides which records the file gives."""

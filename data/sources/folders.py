@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -24,8 +25,17 @@ LINKED = "behind a link to a folder, which a pattern does not follow"
 AS_DOCUMENTS = "With data.documents: true, each text, Markdown or source file is one example."
 
 
-def find_files(location: str, documents: bool = False) -> tuple[list[File], list[str]]:
-    """The data files in order of name, and warnings on their choice."""
+Role = Literal["train", "eval"]
+
+
+class Found(NamedTuple):
+    files: list[File]  # in order of name
+    notes: list[str]  # on what was left out
+    warnings: list[str]
+
+
+def find_files(location: str, documents: bool = False, role: Role | None = None) -> Found:
+    """Where the files are of several splits, a `role` takes only its own."""
     try:
         system, path = fsspec.core.url_to_fs(location, use_listings_cache=False)
         if system.isfile(path):
@@ -33,7 +43,7 @@ def find_files(location: str, documents: bool = False) -> tuple[list[File], list
                 raise DataError(
                     f"{location}: unknown format. Its name must end in {', '.join(FORMATS)}.{_hint(location, [path])}"
                 )
-            return [File(location, system, path)], []
+            return Found([File(location, system, path)], [], [])
         is_glob = glob.has_magic(path) and not system.isdir(path)
         named = re.split(r"[*?[]", path)[0] if is_glob else path  # a hidden folder that is spelled out is meant
         found = {each for match in (system.glob(path) if is_glob else [path]) for each in _files_under(system, match)}
@@ -53,16 +63,24 @@ def find_files(location: str, documents: bool = False) -> tuple[list[File], list
             f"{location}: no data file is there. A relative path starts at the working folder, "
             f"and names must end in {', '.join(FORMATS)}.{_hint(location, sorted(found))}"
         )
-    warnings = [
-        f"left out {counted(len(files), 'file')} {reason}, first {files[0]}.{'' if documents else _hint('', files)}"
+    if role and not documents:
+        held = [each for each in paths if SPLIT.search(each[named.rfind("/") if is_glob else len(named) :])]
+        if 0 < len(held) < len(paths):
+            rest = sorted(set(paths).difference(held))
+            paths, others = (rest, held) if role == "train" else (held, rest)
+            left_out["of a test or validation split" if role == "train" else "of no test or validation split"] = others
+    said = {
+        reason: f"{location}: left out {counted(len(files), 'file')} {reason}, first {files[0]}."
+        + ("" if documents else _hint("", files))
         for reason, files in left_out.items()
         if reason and files
-    ]
-    if not documents:
-        warnings += _doubts([each[named.rfind("/") if is_glob else len(named) :].lstrip("/") for each in paths])
+    }
+    warnings = [said.pop(LINKED)] if LINKED in said else []
+    if not documents and (texts := sum(suffixes(each)[0] == ".txt" for each in paths)) > 1:
+        warnings.append(f"{location}: each line of its {texts:,} .txt files is an example. {AS_DOCUMENTS}")
     remote = "://" in location
     files = [File(system.unstrip_protocol(path) if remote else path, system, path) for path in paths]
-    return files, [f"{location}: {warning}" for warning in warnings]
+    return Found(files, list(said.values()), warnings)
 
 
 def _files_under(system: fsspec.AbstractFileSystem, path: str) -> Iterator[str]:
@@ -122,19 +140,6 @@ def _saved_files(system: fsspec.AbstractFileSystem, folder: str) -> set[str]:
         return set()
     with File(path, system, path).open() as stream:
         return {f"{folder}/{each['filename']}" for each in json.load(stream).get("_data_files", ())}
-
-
-def _doubts(names: list[str]) -> list[str]:
-    """`names` are relative to the source."""
-    doubts = []
-    if 0 < len(held := [name for name in names if SPLIT.search(name)]) < len(names):
-        doubts.append(
-            f"{counted(len(held), 'file')} of a test or validation split, first {held[0]}, would be trained on with "
-            f"the other {len(names) - len(held):,} under data.train. Name each split's own files."
-        )
-    if (texts := sum(suffixes(name)[0] == ".txt" for name in names)) > 1:
-        doubts.append(f"each line of its {texts:,} .txt files is an example. {AS_DOCUMENTS}")
-    return doubts
 
 
 def _hint(location: str, unread: list[str]) -> str:

@@ -31,6 +31,7 @@ FORMS: dict[Use, tuple[dict[str, str], ...]] = {
         {"text": "text"},
         {"messages": "contents"},  # Vertex
         FACTORY_SIDES,
+        {"prompt": "user", "response": "assistant"},
     ),
     "pairs": (
         *(sides | prompt for sides in (SIDES, OPENAI_SIDES, FACTORY_SIDES) for prompt in (*PROMPTS, {})),
@@ -46,6 +47,7 @@ FORMS: dict[Use, tuple[dict[str, str], ...]] = {
         {"text": "text"},
         {"messages": "contents"},
         {"messages": "chosen_messages"},
+        {"prompt": "user"},
     ),
 }
 
@@ -70,12 +72,11 @@ OPTIONAL: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 # Columns that are objects of further columns, if they have this one: OpenAI's in pairs, and Bedrock's.
 ENVELOPES = {"input": "messages", "toolconfig": "tools"}
 
-ANSWERS = ("label", "labels", "target", "answer", "response", "completion", "output", "summary")
 REJECTED = ("rejected", "rejected_response", "rejected_messages")
 
 
 def find_columns(
-    present: Mapping[str, str], fields: Mapping[str, str], taken: set[str], use: Use
+    present: Mapping[str, str], fields: Mapping[str, str], taken: set[str], use: Use, is_lenient: bool
 ) -> dict[str, str] | None:
     """The record's own name for each field that it has. `present` has those names by their lower case.
 
@@ -92,12 +93,10 @@ def find_columns(
     for field, (beside, usual) in OPTIONAL.items():
         if field == "input" and mapped.get("prompt", "instruction") != "instruction":
             continue  # The user has said what the prompt is.
-        if (
-            field == "is_good"
-            and use != "labelled"
-            and (use != "answers" or columns.get("prompt", "prompt") != "prompt")
-        ):
-            usual = ("kto_tag",) * (use == "answers")  # Beside a question, a label is more likely its class.
+        # Under KTO a label says whether an answer is good. Elsewhere it may as well be the example's class.
+        trusts_label = is_lenient and use == "answers" and columns.get("prompt", "prompt") == "prompt"
+        if field == "is_good" and use != "labelled" and not trusts_label:
+            usual = ("kto_tag",) if use == "answers" else ()
         choices = [fields[field]] if field in fields else [name for name in usual if name not in taken]
         free = [name for name in choices if name in present and name not in columns.values()]
         if free and columns.keys() & beside:
@@ -108,8 +107,6 @@ def find_columns(
 def advice_on_unread(name: str, columns: Mapping[str, str]) -> str:
     """For a column whose name shows what its author meant."""
     spelled = name.strip().lower()
-    if spelled in ANSWERS and columns.get("text", "").strip().lower() == "text":
-        return f"to train it as the answer to the text, set data.fields: {{prompt: text, response: {spelled}}}"
     if spelled in REJECTED and "rejected" not in columns:
         return "rejected answers are read with objective: dpo"
     if spelled.removesuffix("s") in ("image", "video", "audio"):

@@ -6,21 +6,25 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from data.errors import BadExample, DataError
-from data.settings import Source, Use
+from data.settings import DataSettings, Source, Use
 from data.sources.chats import read_chat, read_pair
 from data.sources.forms import ENVELOPES, FIELDS, advice_on_unread, find_columns
 from data.sources.masks import read_tokens
 from data.sources.padding import is_padded, without_nulls
 from data.sources.patterns import Pattern
+from data.sources.task_columns import LABELS, doubt_of_label, doubtful_columns
+from data.sources.turns import UNTRAINED_INPUT
 from data.text.example import Chat, Pair, Tokenized
-from data.text.messages import read_text
-from data.values import as_flag, brief, is_filled
+from data.text.messages import REASONING_KEYS, read_text
+from data.values import as_flag, as_label, brief, is_filled
 
 # Kinds of note. The unread ones are followed by a name.
 UNREAD = UNREAD_COLUMN, UNREAD_KEY, UNREAD_PART = "the unread column ", "the unread key ", "the unread part of a file "
+DOUBTFUL, ABSENT = "the doubtful column ", "no column "  # each is followed by a name too
+PADDED = "null keys that a table's other rows left in it"
 MARKED_BAD = "an answer labelled false, which is left out"
 ANSWER_FIELDS = ("response", "chosen", "rejected")
-SOLUTIONS = ("answer", "solution", "response", "completion", "output", "target", "label")
+SOLUTIONS = ("answer", "solution", "response", "completion", "output", "target", "assistant", "label")
 
 
 class Layout(NamedTuple):
@@ -31,10 +35,11 @@ class Layout(NamedTuple):
     envelopes: list[tuple[str, str]]
     unread: list[tuple[str, str, str]]  # a column, the kind of its note, and advice
     absent: list[str]  # what `data.fields` or `data.format` names in vain
+    doubts: dict[str, str]  # unread columns that may carry the task, with the remedy for each
 
 
 class RecordReader:
-    def __init__(self, source: Source, use: Use) -> None:
+    def __init__(self, source: Source, use: Use, is_lenient: bool = False) -> None:
         if unknown := {*source.fields, *source.format} - set(FIELDS):
             raise DataError(f"data.fields has no key {min(unknown)!r}. Its keys are {', '.join(FIELDS)}.")
         self._answer_source = source
@@ -42,8 +47,9 @@ class RecordReader:
             asked = (
                 {k: x for k, x in each.items() if k not in ANSWER_FIELDS} for each in (source.fields, source.format)
             )
-            source = Source(source.path, source.weight, *asked)  # type: ignore[arg-type]
-        self._source, self._use = source, use
+            source = dataclasses.replace(source, fields=next(asked), format=next(asked))
+        self._source, self._use, self._is_lenient = source, use, is_lenient
+        self._named = {*self._answer_source.fields, *self._answer_source.format}
         # A field that is built counts as a column, under a name that no real one has in lower case.
         self._patterns = {f"FORMAT {field}": Pattern(field, text) for field, text in source.format.items()}
         self._fields = {field: column.strip().lower() for field, column in source.fields.items()}
@@ -68,11 +74,7 @@ class RecordReader:
             raise record
         if not isinstance(record, dict):
             raise BadExample(f"an example must be an object with named columns, not {brief(record)}")
-        layout = self._layout(tuple(record))
-        for name, inner in layout.envelopes:
-            if isinstance(record[name], dict) and inner in record[name]:
-                record = record[name] | {key: value for key, value in record.items() if key != name}
-                layout = self._layout(tuple(record))
+        record, layout = self._opened(record)
         columns = layout.columns
         # Vertex's name for a conversation is that of a plain text in many corpora.
         if columns is None or (columns.get("messages") == "contents" and not _is_list(record["contents"])):
@@ -80,8 +82,9 @@ class RecordReader:
         for name, kind, advice in layout.unread:
             if is_filled(record[name]):
                 notes[kind] = advice
-        if layout.absent:
-            notes["a column of data.fields missing"] = layout.absent[0]
+        for name, remedy in self._doubts(record, layout).items():
+            notes[DOUBTFUL + name] = f"{self._columns_shown(record).replace('its', 'Its', 1)}.\n{remedy}"
+        notes.update((ABSENT + name, "") for name in layout.absent)
         if self._patterns:
             cells = {column: record[layout.present[column]] for column in self._needed}
             if empty := [column for column, cell in cells.items() if cell in (None, "")]:
@@ -95,18 +98,62 @@ class RecordReader:
         notes.update((UNREAD_COLUMN + brief(columns[field]), "") for field in values if is_filled(values[field]))
         return example
 
+    def _opened(self, record: dict[str, Any]) -> tuple[dict[str, Any], Layout]:
+        """The record with the contents of any envelope as its own columns, and its layout."""
+        layout = self._layout(tuple(record))
+        for name, inner in layout.envelopes:
+            if isinstance(record[name], dict) and inner in record[name]:
+                record = record[name] | {key: value for key, value in record.items() if key != name}
+                layout = self._layout(tuple(record))
+        return record, layout
+
+    def _doubts(self, record: dict[str, Any], layout: Layout) -> dict[str, str]:
+        doubts, columns = (
+            {name: x for name, x in layout.doubts.items() if is_filled(record[name])},
+            layout.columns or {},
+        )
+        if self._use == "answers" and columns.keys() & {"prompt", "messages"}:
+            for name, _, _ in layout.unread:
+                is_label = name.strip().lower() in LABELS and is_filled(record[name])
+                if is_label and (remedy := doubt_of_label(name, record[name], columns, self._named)):
+                    doubts[name] = remedy
+        return doubts
+
     def is_good(self, record: dict[str, Any]) -> bool:
         """Of a labelled record that `read` has accepted."""
-        return bool(_as_label(record[(self._layout(tuple(record)).columns or {})["is_good"]]))
+        record, layout = self._opened(record)
+        return bool(as_label(record[(layout.columns or {})["is_good"]]))
+
+    def has_plain_prompt(self, record: dict[str, Any]) -> bool:
+        """Whether it is in what TRL calls the standard form: a column named `prompt` that holds text."""
+        column = (self._layout(tuple(record)).columns or {}).get("prompt", "")
+        return column.strip().lower() == "prompt" and isinstance(record[column], str)
+
+    def _cells(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The filled ones, by their names in lower case."""
+        cells = {name.strip().lower(): value for name, value in record.items()}
+        return {name: x for name, x in cells.items() if x is not None and not (isinstance(x, str) and not x.strip())}
 
     def answer(self, record: dict[str, Any]) -> Any:
         """What a record that is read as a prompt gives as its answer, in a column, or None."""
-        cells = {name.strip().lower(): value for name, value in record.items()}
-        if text := self._answer_source.format.get("response"):
+        cells, source = self._cells(record), self._answer_source
+        if text := source.format.get("response"):
             pattern = Pattern("response", text)
             return pattern.fill({column: cells.get(column) for column in pattern.columns})
-        named = self._answer_source.fields.get("response", "").strip().lower()
-        return next((cells[name] for name in ([named] if named else SOLUTIONS) if cells.get(name) is not None), None)
+        named = source.fields.get("response", "").strip().lower()
+        usual = [name for name in SOLUTIONS if name not in source.ignore and name != self._fields.get("is_good")]
+        return next((cells[name] for name in ([named] if named else usual) if name in cells), None)
+
+    def false_label(self, record: dict[str, Any]) -> str | None:
+        """Of a record that is read as a prompt: the column that says false or 0 and may be a label, if any."""
+        cells, source = self._cells(record), self._answer_source
+        names = [self._fields["is_good"]] if "is_good" in self._fields else ["kto_tag", "label"]
+        free = (name for name in names if name not in source.ignore and name not in self._answer_columns)
+        return next((name for name in free if as_label(cells.get(name)) is False), None)
+
+    def is_known_label(self, column: str) -> bool:
+        """Whether it is known to say if an answer is good, as opposed to a class that is called `label`."""
+        return column in ("kto_tag", self._fields.get("is_good"))
 
     def _example(self, values: dict[str, Any], notes: dict[str, str]) -> Chat | Tokenized | Pair | None:
         """What is left in `values` afterwards was not read."""
@@ -118,16 +165,16 @@ class RecordReader:
                 "name their columns: data.fields: {prompt: ..., response: chosen}"
             )
         if self._use == "labelled":
-            if _as_label(label := values.pop("is_good", None)) is None:
+            if as_label(label := values.pop("is_good", None)) is None:
                 raise BadExample(f"objective: kto needs a label column that is true or false, not {brief(label)}")
-        elif (is_good := as_flag(values.get("is_good"))) is not None:
+        elif (is_good := (as_flag if self._is_lenient else as_label)(values.get("is_good"))) is not None:
             del values["is_good"]
             if not is_good:
-                notes[MARKED_BAD] = "rename the label's column to train on it"
+                notes[MARKED_BAD] = "as its label says"
                 values.clear()
                 return None
         if is_padded(values.values()):
-            notes["null keys that a table's other rows left in it"] = "removed"
+            notes[PADDED] = "removed"
             values.update({field: without_nulls(value) for field, value in values.items() if isinstance(value, list)})
         keys: set[str] = set()
         if (
@@ -140,28 +187,51 @@ class RecordReader:
         example = read_pair(values, keys) if self._use == "pairs" else read_chat(values, keys)
         if self._use == "labelled" and isinstance(example, Chat):  # the label is for the last answer
             example = dataclasses.replace(example, prompt_turns=max(example.prompt_turns, len(example.messages) - 1))
-        notes.update((UNREAD_KEY + brief(key), "") for key in sorted(keys))
+        if UNTRAINED_INPUT in keys:
+            notes[UNTRAINED_INPUT] = ""
+        unread = sorted(key for key in keys - {UNTRAINED_INPUT} if key.lower() not in self._source.ignore)
+        notes.update((UNREAD_KEY + brief(key), "") for key in unread)
+        for chat in example if isinstance(example, Pair) else [example]:
+            if self._source.ignore and isinstance(chat, Chat):
+                self._drop_ignored_keys(chat)
         return example
 
+    def _drop_ignored_keys(self, chat: Chat) -> None:
+        """Reasoning is kept under several names, any of which stands for all."""
+        ignored = set(self._source.ignore) - {"role", "content"}
+        if ignored.intersection(REASONING_KEYS):
+            ignored.update(REASONING_KEYS)
+        for message in chat.messages:
+            for key in [key for key in message if key.lower() in ignored]:
+                del message[key]
+
     def _find_layout(self, names: tuple[str, ...]) -> Layout:
+        wanted = {*self._fields.values(), *self._needed}
+        names = tuple(name for name in names if name.strip().lower() not in self._source.ignore - wanted)
         present = {name.strip().lower(): name for name in names}
         envelopes = [(present[name], inner) for name, inner in ENVELOPES.items() if name in present]
         taken = self._needed | self._answer_columns
-        columns = find_columns(present | {name: name for name in self._patterns}, self._fields, taken, self._use)
+        built = {name: name for name in self._patterns}
+        columns = find_columns(present | built, self._fields, taken, self._use, self._is_lenient)
         if columns is None or not self._needed <= present.keys():
-            return Layout(present, None, envelopes, [], sorted(self._needed - present.keys()))
+            return Layout(present, None, envelopes, [], sorted(self._needed - present.keys()), {})
         used = set(columns.values())
         used |= {present[each] for name in used & self._patterns.keys() for each in self._patterns[name].columns}
         unread = [(n, UNREAD_COLUMN + brief(n), advice_on_unread(n, columns)) for n in names if n not in used]
+        spare = [name for name in names if name not in used and name.strip().lower() not in self._answer_columns]
+        doubts = doubtful_columns(spare, columns, self._named, self._use)
         unread *= self._use != "prompts"  # reward functions get every column
         absent = [name for name in self._fields.values() if name not in present and name not in self._patterns]
-        return Layout(present, columns, envelopes, unread, absent)
+        return Layout(present, columns, envelopes, unread, absent, doubts)
+
+    def _columns_shown(self, record: dict[str, Any]) -> str:
+        """Examples with the same columns get the same words, so that they are reported as one fault."""
+        shown = (f"{brief(name)} ({brief(value)})" for name, value in list(record.items())[:20])
+        return self._shown.setdefault(tuple(record), f"its columns are {', '.join(shown) or 'none'}")
 
     def _unknown_columns(self, record: dict[str, Any], layout: Layout) -> str:
         """Which column is which is the user's to say: a guess would be pasted, and train the wrong thing."""
-        shown = (f"{brief(name)} ({brief(value)})" for name, value in list(record.items())[:20])
-        # Examples with the same columns get the same words, so that they are reported as one fault.
-        found = self._shown.setdefault(tuple(record), f"its columns are {', '.join(shown) or 'none'}")
+        found = self._columns_shown(record)
         if layout.absent:
             return f"data.format names the column {brief(layout.absent[0])}, which the example lacks; {found}"
         if self._use == "prompts":
@@ -189,13 +259,12 @@ class RecordReader:
         )
 
 
+def reader_for(source: Source, settings: DataSettings) -> RecordReader:
+    return RecordReader(source, settings.use, settings.is_lenient)
+
+
 def _is_answer(turn: Any) -> bool:
     return isinstance(turn, dict) and turn.get("role") == "assistant"
-
-
-def _as_label(value: Any) -> bool | None:
-    """Elsewhere a 0 or a 1 is more likely a class."""
-    return {"0": False, "1": True}.get(str(value).strip().removesuffix(".0"), as_flag(value))
 
 
 def _is_list(value: Any) -> bool:

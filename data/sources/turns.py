@@ -25,6 +25,7 @@ READ_KEYS = {
     "tool": {"role", "content", "tool_call_id", "name"},
 }
 REPLY_BLOCKS = {name for name, kind in BLOCKS.items() if kind == "reply"} - {"tool_result"}  # which is a type
+UNTRAINED_INPUT = "a user's, system's or tool's turn that is marked not to be trained"
 TOO_MANY = f"the conversation has more than {MAX_MESSAGES:,} messages"
 
 
@@ -65,6 +66,8 @@ def _pop_flags(turn: Message, role: str | None, unread: set[str]) -> bool | None
                 said.append(flag == FLAGS[key])
             elif flag == FLAGS[key]:
                 unread.add(key)  # Only `data.loss_on` trains other turns.
+            else:
+                unread.add(UNTRAINED_INPUT)
     return all(said) if said else None
 
 

@@ -1,6 +1,7 @@
 """The table of examples in an Excel workbook."""
 
 import itertools
+import re
 import warnings
 import zipfile
 from collections import defaultdict
@@ -16,6 +17,7 @@ from data.values import brief
 MAX_UNPACKED = 200_000_000  # bytes
 MAX_CELLS = 20_000_000  # up to the last in each row, which a few bytes can put anywhere
 MAX_ROWS = 1 << 20  # as in Excel
+ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # how a workbook stores a control character, such as a line break
 TOO_LARGE = "Save the sheet as CSV UTF-8."
 
 
@@ -101,7 +103,7 @@ def _shown(cell: Any) -> str | NoText:
     if cell.data_type == "e":
         return NoText(f"the error {cell.value}")
     if isinstance(cell.value, str):
-        return cell.value.replace("_x000D_", "\r").replace("\r\n", "\n")  # the first is Excel's escape
+        return ESCAPE.sub(lambda match: chr(int(match[1], 16)), cell.value).replace("\r\n", "\n")
     if isinstance(cell.value, bool):
         return str(cell.value).upper()
     is_plain = cell.number_format in ("General", "@") or (cell.number_format == "0" and type(cell.value) is int)

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import functools
 import itertools
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,16 +17,24 @@ from data.errors import BadExample, DataError
 from data.settings import DataSettings
 from data.text.example import Chat, Pair, Tokenized
 from data.text.messages import Message, reasoning
+from data.text.replies import opened_thought
 from data.text.tokenizer import Tokenizer
-from data.text.tools import doubts
-from data.text.turns.context import unseen_context
+from data.text.tools import UNOFFERED, doubts
+from data.text.turns.context import EARLIER_UNSEEN, LAST_UNSEEN, has_reasoning, thinking_switch, unseen_context
 from data.text.turns.fitting import fitted
 from data.text.turns.layout import Unproved, any_of
 from data.text.turns.targets import LeftOut, Turn
-from data.values import brief, check_text
+from data.values import MAX_CHARACTERS, brief, check_text
 
-Notes = dict[str, str]  # what is worth a warning in one example: {kind: detail}
+Notes = dict[str, str]  # what is worth telling of one example: {kind: detail}
 
+LOST_REASONING = "reasoning that the template leaves out"
+SWITCHED = "the template's switch set to fit its answer, as "  # followed by JSON
+BY_ANSWER = "answers that are trained one at a time, since the template rewrites earlier ones"
+PROMPTLESS_PAIR = "no prompt but the text that both sides start with"
+HARMLESS_TOKEN = "a special token spelled in user or tool text, where it is never a target"
+LATE_TEXT = "text beside a call, which the template writes after the tool's reply"
+MOST_CHARACTERS_BY_ANSWER = 8 * MAX_CHARACTERS
 INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
@@ -39,10 +48,28 @@ class Draft:
     trained: list[Turn] = field(default_factory=list)
     muted: list[Turn] = field(default_factory=list)
     needs_eos: bool = True  # False for a text that already ends with a stop token
+    has_next: bool = False  # the next draft is of the same record
 
 
 def _is_blank(message: Message) -> bool:
     return not (message["content"].strip() or "tool_calls" in message or reasoning(message))
+
+
+def _left_out(messages: list[Message], text: str, trained: list[Turn]) -> Notes:
+    """The parts of the trained answers that are not in their turns."""
+    found = {}
+    for index, group in itertools.groupby(trained, lambda turn: turn.message):
+        message, spans = messages[index], list(group)
+        inline = INLINE_REASONING.match(message["content"])
+        beside_call = message["content"].rpartition(">")[2] if "tool_calls" in message else ""
+        for kind, part in [
+            (LOST_REASONING, reasoning(message)),
+            (LOST_REASONING, inline[1] if inline else ""),
+            ("text beside a call that the template leaves out", beside_call),
+        ]:
+            if all(text.find(part.strip(), turn.start, turn.end) < 0 for turn in spans):
+                found[kind] = f"message {index + 1}"
+    return found
 
 
 class Drafter:
@@ -51,32 +78,82 @@ class Drafter:
         self._special = any_of(token.content for token in tokenizer.added.values() if token.special)
 
     def drafts(self, example: Chat | Tokenized | Pair | str, notes: Notes) -> list[Draft]:
-        """Two for a pair, and none for an empty example."""
+        """Two for a pair, several for a chat that is trained an answer at a time, and none for an empty example."""
         if isinstance(example, Pair):
-            return self._draft_pair(example, notes)
-        return [draft] if (draft := self._draft(example, notes)) else []
-
-    def _draft(self, example: Chat | Tokenized | str, notes: Notes) -> Draft | None:
-        if isinstance(example, Chat):
+            drafts = self._draft_pair(example, notes)
+        elif isinstance(example, Chat):
             trains_all = self._settings.loss_on == "all"
             has_answer = any(not _is_blank(m) for m in example.messages if trains_all or m["role"] == "assistant")
-            return self._draft_chat(example, notes) if has_answer else None
-        if isinstance(example, Tokenized):
+            drafts = self._draft_answers(self._with_system(example), notes) if has_answer else []
+        elif isinstance(example, Tokenized):
             self.tokenizer.check_ids(example.ids)
-            return Draft(given=example) if example.ids else None
-        return self._draft_text(example) if example.strip() else None
+            drafts = [Draft(given=example)] if example.ids else []
+        else:
+            drafts = [self._draft_text(example)] if example.strip() else []
+        for draft in drafts[:-1]:
+            draft.has_next = True
+        return drafts
+
+    def _draft_answers(self, chat: Chat, notes: Notes) -> list[Draft]:
+        """Each answer is trained after the very text that the model will be prompted with for it."""
+        own: Notes = {}
+        drafts = [self._draft_switched(chat, own)[0]]
+        answers = sorted({turn.message for turn in drafts[0].trained})
+        is_rewritten = own.keys() & {EARLIER_UNSEEN, LOST_REASONING} and answers != [len(chat.messages) - 1]
+        if is_rewritten and not self._settings.is_lenient and self._settings.loss_on != "all":
+            if len(answers) * len(drafts[0].text) > MOST_CHARACTERS_BY_ANSWER:
+                raise BadExample("it is too long to be trained an answer at a time, as this template needs; divide it")
+            own = {BY_ANSWER: f"{len(answers)} answers"}
+            openings = (replace(chat, messages=chat.messages[: n + 1], prompt_turns=n) for n in answers)
+            drafts = [self._draft_switched(each, own)[0] for each in openings]
+        self._refuse_mistaught(drafts[-1], own)
+        notes.update(own)
+        return drafts
+
+    def _draft_switched(self, chat: Chat, notes: Notes) -> tuple[Draft, dict[str, Any]]:
+        """With the template's switch for thinking set as its last answer needs. Also returns the row's variables."""
+        own: Notes = {}
+        draft, variables = self._draft_chat(chat, own), chat.variables
+        is_opened = bool(draft.trained and opened_thought(draft.trained[-1].prefill))
+        is_odd = LAST_UNSEEN in own or (is_opened and not has_reasoning(chat.messages[-1]))
+        if is_odd and not self._settings.is_lenient:
+            template = self.tokenizer.template(has_tools=bool(chat.tools), variables=variables)
+            switch = thinking_switch(self.tokenizer.finder(template).layout, has_reasoning(chat.messages[-1]))
+            if switch and switch[0] not in variables:
+                own, variables = {SWITCHED + json.dumps(dict([switch])): ""}, variables | dict([switch])
+                draft = self._draft_chat(replace(chat, variables=variables), own)
+        notes.update(own)
+        return draft, variables
+
+    def _refuse_mistaught(self, draft: Draft, notes: Notes) -> None:
+        if self._settings.is_lenient:
+            return
+        if LOST_REASONING in notes:
+            raise BadExample(
+                f"the chat template leaves out the reasoning of {notes[LOST_REASONING]}. To train it, set "
+                "tokenizer.chat_template to one that writes it, such as llama3 or chatml. To do without it, set "
+                "data.ignore: [reasoning_content], or take it out of the text"
+            )
+        prefill = draft.trained[-1].prefill if draft.trained else ""
+        if LAST_UNSEEN in notes and opened_thought(prefill):  # the answer would be taken for a thought
+            raise BadExample(
+                f"its answer would be trained in one context and asked for in another: {notes[LAST_UNSEEN]}"
+            )
 
     def _draft_pair(self, pair: Pair, notes: Notes) -> list[Draft]:
         """An empty answer is kept: ending at once is a choice to prefer or reject."""
-        chosen, rejected = (
-            self._draft_chat(side, notes) if isinstance(side, Chat) else self._draft_text(side) for side in pair
-        )
+        if isinstance(pair.chosen, Chat) and isinstance(pair.rejected, Chat):
+            chosen, variables = self._draft_switched(self._with_system(pair.chosen), notes)
+            self._refuse_mistaught(chosen, notes)
+            rejected = self._draft_chat(replace(self._with_system(pair.rejected), variables=variables), notes)
+        else:
+            chosen, rejected = (self._draft_text(str(side)) for side in pair)
         if chosen.is_chat:
             start = min(chosen.trained[0].start, rejected.trained[0].start)
             if chosen.text[:start] != rejected.text[:start]:
                 raise BadExample("the chat template writes the prompt differently for the two answers")
         else:
-            notes["no prompt but the text that both sides start with"] = "trained without the chat template"
+            notes[PROMPTLESS_PAIR] = "trained without the chat template"
         if chosen.text == rejected.text:
             notes["two equal answers, which teach nothing"] = "kept"
         return [chosen, rejected]
@@ -97,16 +174,33 @@ class Drafter:
                 stops |= tokenizer.finder(tokenizer.template(has_tools=has_calls)).layout.final_stops(has_calls)
         return tuple(stops & {token.content for token in tokenizer.added.values()})
 
+    def _with_system(self, chat: Chat) -> Chat:
+        if len(messages := self.tokenizer.with_system(chat.messages)) == len(chat.messages):
+            return chat
+        muted = frozenset(index + 1 for index in chat.muted)
+        return replace(chat, messages=messages, muted=muted, prompt_turns=chat.prompt_turns + 1)
+
+    def _check_trainable(self, chat: Chat, messages: list[Message], tools: list[Any]) -> None:
+        trained = [each for n, each in enumerate(messages) if n >= chat.prompt_turns and n not in chat.muted]
+        if tools and (name := doubts(trained, tools).get(UNOFFERED)):
+            raise BadExample(
+                f"it would train {UNOFFERED} ({name}). Add the tool to its tools, or give that turn a weight of 0"
+            )
+        if any(each["role"] == "user" and self.tokenizer.is_rendered(each["content"]) for each in messages[:2]):
+            raise BadExample(
+                "its prompt has been through the chat template already. Set "
+                "tokenizer.chat_template=raw, or give messages"
+            )
+
     def _draft_chat(self, chat: Chat, notes: Notes) -> Draft:
-        if len(messages := self.tokenizer.with_system(chat.messages)) > len(chat.messages):
-            muted = frozenset(index + 1 for index in chat.muted)
-            chat = replace(chat, messages=messages, muted=muted, prompt_turns=chat.prompt_turns + 1)
         messages, tools = self.tokenizer.respell([chat.messages, chat.tools])
         trains_all = self._settings.loss_on == "all"
         template = self.tokenizer.template(has_tools=bool(tools), variables=chat.variables)
         finder = self.tokenizer.finder(template)
         finder.check_tool_support(messages, tools)
         faults = doubts(messages, tools)
+        if not self._settings.is_lenient:
+            self._check_trainable(chat, messages, tools)
         if faults and self._settings.check_tools == "strict":
             raise BadExample("; ".join(f"it has {kind} ({detail})" for kind, detail in faults.items()))
         served, messages, text = fitted(finder.layout, messages, tools)
@@ -119,36 +213,32 @@ class Drafter:
             if isinstance(error, LeftOut):
                 notes["a message that the template leaves out"] = error.which
             turns = []
-        notes.update(faults | self._oddities(served, tools, text, turns))
+        notes.update(faults | self._oddities(served, tools, turns))
         if unread := [name for name in chat.variables if name not in template.reads]:
             notes["a template variable that the chat template never reads"] = ", ".join(map(brief, unread))
         answers = [turn for turn in turns if trains_all or turn.message >= chat.prompt_turns]
         if self._settings.loss_on == "last":
             answers = [turn for turn in answers if turn.message == answers[-1].message]
         trained = [turn for turn in answers if turn.message not in chat.muted]
+        notes.update(_left_out(served, text, trained))
         notes.update(unseen_context(finder.layout, self.tokenizer.encode, served, tools, text, trained))
         return Draft(text, None, True, trained, [turn for turn in turns if turn.message in chat.muted])
 
-    def _oddities(self, messages: list[Any], tools: list[Any], text: str, turns: list[Turn]) -> Notes:
+    def _oddities(self, messages: list[Any], tools: list[Any], turns: list[Turn]) -> Notes:
         found = {}
         inputs = [message["content"] for message in messages if message["role"] != "assistant"]
         if token := self._special.search("\n".join([*inputs, str(tools)])):
-            harmless = ", where it is never a target" * (self._settings.loss_on != "all")
-            found[f"a special token spelled in user or tool text{harmless}"] = token[0]
+            is_trained = self._settings.loss_on == "all"
+            found["a special token spelled in user or tool text" if is_trained else HARMLESS_TOKEN] = token[0]
         if any(message["role"] == "user" and not message["content"] for message in messages):
             found["an empty prompt"] = "kept"
         for index, group in itertools.groupby(turns, lambda turn: turn.message):
             message, spans = messages[index], list(group)
-            beside_call = message["content"].rpartition(">")[2] if "tool_calls" in message else ""
-            inline = INLINE_REASONING.match(message["content"])
-            parts = (reasoning(message), inline[1] if inline else "", beside_call)
             place = f"message {index + 1}"
             if _is_blank(message):
                 found["an empty answer, which teaches the model to stop at once"] = place
-            if any(all(text.find(part.strip(), turn.start, turn.end) < 0 for turn in spans) for part in parts):
-                found["reasoning, or text beside a call, that the template leaves out"] = place
             if len(spans) > 1:
-                found["text beside a call, which the template writes after the tool's reply"] = place
+                found[LATE_TEXT] = place
             if (stop := spans[0].stop) and self.tokenizer.backend.token_to_id(stop) is None:
                 found["turns that end in several tokens; add the ending in tokenizer.special_tokens"] = stop
         return found

@@ -28,21 +28,40 @@ MAX_FAILED_CALLS = 16
 STRING = r"""(?s:"{3}(?:[^\\]|\\.)*?"{3}|'{3}(?:[^\\]|\\.)*?'{3}|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
 GEMMA_STRING = r'<\|"\|>((?s:.*?))<\|"\|>'
 NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+Tools = list[dict[str, Any]] | None
 CONSTANTS = {"True": True, "true": True, "False": False, "false": False, "None": None, "null": None}
+JSON_TYPES: dict[type, tuple[str, ...]] = {
+    bool: ("boolean",),
+    int: ("integer", "number"),
+    float: ("number",),
+    list: ("array",),
+    dict: ("object",),
+    type(None): ("null",),
+}
 
 
-def parse_reply(text: str) -> Message:
-    """`text` is without its stop token. As in OpenAI's form, a call's `arguments` are a JSON string."""
+def opened_thought(prompt: str) -> str:
+    """The marker with which a prompt ends by opening a thought, if it does."""
+    return next((opening for _, opening, _ in THOUGHTS if prompt.rstrip().endswith(opening)), "")
+
+
+def parse_reply(text: str, tools: Tools = None, opened: str = "") -> Message:
+    """`text` is without its stop token. As in OpenAI's form, a call's `arguments` are a JSON string.
+
+    `tools` are those that the prompt offered, if that is known, and `opened` is its `opened_thought`.
+    """
     if HARMONY_HEADER.match(text):
         return _from_channels(text)
     thoughts = {}
     for key, opening, closing in THOUGHTS:
         thought, closed, rest = text.lstrip().partition(closing)
-        # The generation prompt may have opened the block, but a call's argument may also spell its end.
-        if closed and (thought.startswith(opening) or (opening not in thought and closing in _split_calls(text)[0])):
+        # A prompt that we have not seen may have opened the block, but a call's argument may also spell its end.
+        was_opened = closed and opening not in thought and closing in _split_calls(text, tools)[0]
+        # A thought that never ends leaves no answer, and a call inside it was only considered.
+        if thought.startswith(opening) or opened == opening or was_opened:
             thoughts[key], text = thought.removeprefix(opening).strip(), rest.lstrip("\n")
             break
-    return _message(*_split_calls(text), thoughts)
+    return _message(*_split_calls(text, tools), thoughts)
 
 
 def _from_channels(text: str) -> Message:
@@ -70,13 +89,13 @@ def _message(content: str, calls: list[dict[str, Any]], thoughts: dict[str, str]
     return message
 
 
-def _split_calls(text: str) -> tuple[str, list[dict[str, Any]]]:
+def _split_calls(text: str, tools: Tools) -> tuple[str, list[dict[str, Any]]]:
     content, calls = [], []
     position = failures = 0
     for start in CALL_START.finditer(text):
-        if start.start() < position:
+        if start.start() < position or (tools == [] and not start[0]):  # with no tools, bare JSON is an answer
             continue
-        reader = _Reader(text, start.end())
+        reader = _Reader(text, start.end(), tools)
         try:
             calls += [_checked(call) for call in reader.calls(start[0])]
         except (ValueError, SyntaxError, RecursionError, BadExample):
@@ -86,6 +105,21 @@ def _split_calls(text: str) -> tuple[str, list[dict[str, Any]]]:
             content.append(text[position : start.start()])
             position = reader.position
     return "".join(content) + text[position:], calls
+
+
+def _declared_types(tools: Tools, tool: str, argument: str) -> set[str]:
+    """None, where the schema lacks the argument or is malformed."""
+    try:
+        function = next(each["function"] for each in tools or () if each["function"]["name"] == tool)
+        schema = function["parameters"]["properties"][argument]
+        types: set[str] = set()
+        for each in [schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())]:
+            stated = each.get("type", [])
+            types.update([stated] if isinstance(stated, str) else stated)
+            types.update("string" for choice in each.get("enum", ()) if isinstance(choice, str))
+        return types
+    except (StopIteration, LookupError, TypeError, AttributeError):
+        return set()
 
 
 def _checked(value: Any) -> dict[str, Any]:
@@ -100,8 +134,8 @@ def _checked(value: Any) -> dict[str, Any]:
 class _Reader:
     """Python's parser cannot serve: an argument may be named `from`, and a tool `get-time`."""
 
-    def __init__(self, text: str, position: int) -> None:
-        self._text, self.position, self._has_bare_keys = text, position, False
+    def __init__(self, text: str, position: int, tools: Tools) -> None:
+        self._text, self.position, self._tools, self._has_bare_keys = text, position, tools, False
 
     def calls(self, opening: str) -> list[Any]:
         readers = {
@@ -119,19 +153,20 @@ class _Reader:
             call = self._json()
         elif self._take("<function="):  # Qwen 3.5
             name = self._expect(r"[^<>\n]++>")[:-1]
-            call = {"name": name, "arguments": self._untyped(r"<parameter=([^<>\n]++)>\n?", "</parameter>", "\n")}
+            arguments = self._untyped(name, r"<parameter=([^<>\n]++)>\n?", "</parameter>", "\n")
+            call = {"name": name, "arguments": arguments}
             self._expect("</function>")
         else:  # GLM
             name = self._expect(r"[\w.-]++")
             call = {
                 "name": name,
-                "arguments": self._untyped(r"<arg_key>([^<]++)</arg_key>\s*+<arg_value>", "</arg_value>"),
+                "arguments": self._untyped(name, r"<arg_key>([^<]++)</arg_key>\s*+<arg_value>", "</arg_value>"),
             }
         self._expect("</tool_call>")
         return [call]
 
-    def _untyped(self, opening: str, closing: str, padding: str = "") -> dict[str, Any]:
-        """Arguments whose strings have no quotes. One that spells another JSON value is taken to be that."""
+    def _untyped(self, tool: str, opening: str, closing: str, padding: str = "") -> dict[str, Any]:
+        """Arguments whose strings have no quotes. Only the tool's schema tells a postcode from a number."""
         arguments = {}
         while match := self._take(opening):
             end = self._text.index(closing, self.position)
@@ -140,7 +175,9 @@ class _Reader:
                 value = CONSTANTS[text] if text in CONSTANTS else json.loads(text, parse_constant=str)
             except ValueError:
                 value = text
-            arguments[match[2]] = text if isinstance(value, str) else value
+            types = _declared_types(self._tools, tool, match[2])
+            is_text = "string" in types and not types.intersection(JSON_TYPES.get(type(value), ()))
+            arguments[match[2]] = text if is_text or isinstance(value, str) else value
         return arguments
 
     def _gemma_call(self) -> list[Any]:

@@ -71,11 +71,6 @@ def _borrow(folder: epath.Path, settings: Settings, backend: tokenizers.Tokenize
     ]
     backend.add_tokens(lacking)
     warnings = []
-    if lacking:
-        warnings.append(
-            "The borrowed chat template writes special tokens that this tokenizer lacks: "
-            f"{' '.join(token.content for token in lacking)}. They are added, and the model has yet to learn them."
-        )
     if roles := sorted(read & named_tokens(its_settings).keys() - named_tokens(settings).keys()):
         warnings.append(
             f"The borrowed chat template writes {' and '.join(roles)}, which this tokenizer does not have. "

@@ -9,10 +9,13 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-OPENING, CLOSING = "{#- podtune defaults, version 1 #}\n", "{#- end of podtune defaults #}\n"
+OPENING, CLOSING = "{#- podtune defaults, version 2 #}\n", "{#- end of podtune defaults #}\n"
 NULL = "{%- set null = none %}\n"
 LINE = re.compile(r"\{%- if [^%]+ %\}\{%- set (\w+) = (.*?)(?: \+ messages)? %\}\{%- endif %\}\n")
-NO_SYSTEM = "not messages or messages[0]['role'] not in ['system', 'developer']"
+# vLLM passes the developer's role on to a template that spells it in quotes, and else makes it the system's. So these
+# lines never spell it, not even in a value.
+NO_SYSTEM = "not messages or messages[0]['role'] not in ['system', 'devel' ~ 'oper']"
+ROLE, ESCAPED_ROLE = "developer", "\\u0064eveloper"
 
 
 class Defaults(NamedTuple):
@@ -37,7 +40,8 @@ def with_defaults(template: str, defaults: Defaults, roles: Collection[str]) -> 
 
 def split_defaults(text: str) -> tuple[str, Defaults]:
     """Lines that were edited beyond their values stay in the template, and act there."""
-    if not (block := re.match(f"{re.escape(OPENING)}(.*?\n){re.escape(CLOSING)}", text, re.DOTALL)):
+    opening = re.escape(OPENING).replace("2", "[12]")
+    if not (block := re.match(f"{opening}(.*?\n){re.escape(CLOSING)}", text, re.DOTALL)):
         return text, Defaults({}, None)
     template, roles = text[block.end() :], re.findall(r"^\{%- if true %\}\{%- set (\w+)", block[1], re.MULTILINE)
     try:
@@ -46,7 +50,13 @@ def split_defaults(text: str) -> tuple[str, Defaults]:
     except (ValueError, LookupError, TypeError, RecursionError):
         return text, Defaults({}, None)
     defaults = Defaults(variables, system)
-    return (template, defaults) if with_defaults(template, defaults, roles) == text else (text, Defaults({}, None))
+    is_as_written = _spelled_out(with_defaults("", defaults, roles)) == _spelled_out(block[0])
+    return (template, defaults) if is_as_written else (text, Defaults({}, None))
+
+
+def _spelled_out(lines: str) -> str:
+    """Without the first line, and with the role in full. Version 1 wrote it so, and so may a user who edits a value."""
+    return lines.partition("\n")[2].replace("'devel' ~ 'oper'", f"'{ROLE}'").replace(ESCAPED_ROLE, ROLE)
 
 
 def _line(condition: str, name: str, value: str) -> str:
@@ -55,4 +65,4 @@ def _line(condition: str, name: str, value: str) -> str:
 
 def _literal(value: Any) -> str:
     # Jinja would not join the two halves of an escaped emoji. YAML may have made a date of what is meant as text.
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return json.dumps(value, ensure_ascii=False, default=str).replace(ROLE, ESCAPED_ROLE)

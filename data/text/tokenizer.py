@@ -3,6 +3,7 @@
 import datetime
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -16,7 +17,7 @@ from etils import epath
 from data.errors import BadExample, DataError
 from data.text import tokenizer_files as files
 from data.text import vocabularies
-from data.text.special_tokens import FLAGS, adds_bos, apply_settings, named_tokens, spelling
+from data.text.special_tokens import FLAGS, adds_bos, apply_settings, listed_tokens, named_tokens, spelling
 from data.text.template import BUILTIN_TOKENS, OFFER, Template, builtin_template
 from data.text.template_choice import choose_templates
 from data.text.template_defaults import Defaults, split_defaults, with_defaults
@@ -40,6 +41,9 @@ class Tokenizer:
         warnings: list[str],
         sentencepiece: bytes | None,
     ) -> None:
+        probe = backend.encode("a")
+        added_before = list(itertools.takewhile(bool, probe.special_tokens_mask))
+        self._processor, self._processor_prefix = backend.post_processor, probe.ids[: len(added_before)]
         # We place BOS and EOS ourselves, and a post-processor may also trim the offsets that targets rest on.
         backend.post_processor = None
         self.backend = backend
@@ -52,6 +56,12 @@ class Tokenizer:
             for role in ("bos_token", "eos_token", "pad_token")
         )
         self.adds_bos = adds_bos(settings)
+        # What opens a text. GLM's is two tokens.
+        self.prefix_ids = [self.bos_id] if self.adds_bos and self.bos_id is not None else []
+        if self.prefix_ids and self.prefix_ids == self._processor_prefix[:1]:
+            self.prefix_ids = self._processor_prefix
+        self._published: Settings = settings.get(files.PUBLISHED_KEY, {})
+        self.has_response_template = any(map(self._published.get, ("response_template", "response_schema")))
         self._spellings: dict[str, str] = settings.get(files.SPELLINGS_KEY, {})
         self._spelled = any_of(self._spellings)
         self.chat_template = templates.get("default")
@@ -98,6 +108,20 @@ class Tokenizer:
             return messages
         return [{"role": "system", "content": self.defaults.system}, *messages]
 
+    def is_rendered(self, text: str) -> bool:
+        """Whether a text has been through the chat template: it opens with a special token and prompts an answer."""
+        if self.chat_template is None or not self._added_spellings.match(text):
+            return False
+        header = self.finder(self.template(has_tools=False)).layout.after_user.header.strip()
+        return bool(self._added_spellings.search(header)) and header in text
+
+    def defused(self, text: str) -> str:
+        """With a zero-width space inside each control token that it spells, so that it stays plain text."""
+
+        # Some vocabularies also add runs of white space and plain words.
+        controls = any_of(each.content for each in self.added.values() if each.special or each.content[0] in "<[")
+        return controls.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
+
     @functools.cached_property
     def _added_spellings(self) -> re.Pattern[str]:
         return any_of(token.content for token in self.added.values())
@@ -128,10 +152,10 @@ class Tokenizer:
         text = self.backend.to_str() + json.dumps(rules, sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def save(self, folder: str | os.PathLike[str], *, eos_id: int | None = None, system: str | None = None) -> None:
-        """Write the files that transformers 4 and 5 and llama.cpp load, with another EOS or system prompt if given."""
+    def save(self, folder: str | os.PathLike[str], *, eos_id: int | None = None) -> None:
+        """Write the files that transformers 4 and 5 and llama.cpp load, with another EOS if given."""
         roles = self.roles if eos_id is None else self.roles | {"eos_token": self.token(eos_id)}
-        system = self.respell(self.defaults.system if system is None else system)
+        system = self.respell(self.defaults.system)
         templates = {}
         for name, template in self._templates.items():
             text = template.source
@@ -140,10 +164,13 @@ class Tokenizer:
                 text = f"{{% set eos_token = {self._variables.get('eos_token', '')!r} %}}\n{text}"
             variables = {key: value for key, value in self.defaults.variables.items() if key in template.settable}
             templates[name] = with_defaults(text, Defaults(variables, system), roles)
+        if len(self.prefix_ids) > 1 and not self._published.get("bos_token"):  # it was only implied by the prefix
+            roles = {role: token for role, token in roles.items() if role != "bos_token"}
         config: Settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",  # The one class that takes tokenizer.json as it is.
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
+            **self._kept_settings(),
             "model_max_length": self._max_length,
             files.SPELLINGS_KEY: self._spellings or None,
             "chat_template": self._config_templates(templates),
@@ -153,7 +180,9 @@ class Tokenizer:
             **(self._sentencepiece_settings() if self._sentencepiece else {}),
         }
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        if self.adds_bos:
+        if self._processor_prefix == self.prefix_ids and self._processor_holds():
+            backend.post_processor = self._processor
+        elif self.adds_bos:
             bos = self.roles["bos_token"]
             backend.post_processor = tokenizers.processors.TemplateProcessing(
                 single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, self.bos_id)]
@@ -162,6 +191,8 @@ class Tokenizer:
             "tokenizer.json": backend.to_str(),
             "tokenizer_config.json": json.dumps({k: v for k, v in config.items() if v is not None}, indent=2),
         }
+        if self._sentencepiece and (beyond := self._beyond_the_pieces()):  # Ollama reads them only from this file
+            contents["added_tokens.json"] = json.dumps(beyond, indent=2)
         for name, text in templates.items():
             contents[files.TEMPLATE_FILE if name == "default" else f"{files.TEMPLATE_FOLDER}/{name}.jinja"] = text
         for name, text in contents.items():
@@ -171,15 +202,44 @@ class Tokenizer:
         if self._sentencepiece:
             (epath.Path(folder) / files.SENTENCEPIECE_FILE).write_bytes(self._sentencepiece)
 
-    def _sentencepiece_settings(self) -> Settings:
-        """llama.cpp takes the pieces from tokenizer.model, and these in place of the rest of tokenizer.json."""
-        added = {
-            index: {"content": token.content} | {flag: getattr(token, flag) for flag in FLAGS}
+    def _processor_holds(self) -> bool:
+        """It spells out the tokens that it adds, and `tokenizer.special_tokens` may have renamed one."""
+        if self._processor is None:
+            return False
+        added = self._processor.process(self.backend.encode(""))
+        return added.tokens == list(map(self.token, added.ids))
+
+    def _added_tokens(self) -> Settings:
+        return {
+            str(index): {"content": token.content} | {flag: getattr(token, flag) for flag in FLAGS}
             for index, token in sorted(self.added.items())
         }
+
+    def _beyond_the_pieces(self) -> dict[str, int]:
+        pieces = self.backend.get_vocab_size(with_added_tokens=False)
+        return {token.content: index for index, token in sorted(self.added.items()) if index >= pieces}
+
+    def _kept_settings(self) -> Settings:
+        """The source's own tokenizer_config.json, but for what would contradict the files or name code to run."""
+        kept = {key: value for key, value in self._published.items() if key not in named_tokens(self._published)}
+        # transformers 4 does not know what version 5 calls its general class.
+        if kept.pop("auto_map", None) or kept.get("tokenizer_class") in (None, "TokenizersBackend"):
+            kept.pop("tokenizer_class", None)
+        for key in ("backend", "is_local", "local_files_only", "name_or_path", "model_specific_special_tokens"):
+            kept.pop(key, None)
+        listed = dict.fromkeys(map(spelling, listed_tokens(self._published)))
+        kept["additional_special_tokens"] = [x for x in listed if self.backend.token_to_id(x) is not None] or None
+        if "added_tokens_decoder" in kept:
+            kept["added_tokens_decoder"] = self._added_tokens()
+        if "add_bos_token" in kept:
+            kept["add_bos_token"] = self.adds_bos
+        return {key: value for key, value in kept.items() if not key.endswith("_file")}
+
+    def _sentencepiece_settings(self) -> Settings:
+        """llama.cpp takes the pieces from tokenizer.model, and these in place of the rest of tokenizer.json."""
         opens_a_word = self.token(self.encode("a")[0]).startswith(vocabularies.SPACE)
         return {
-            "added_tokens_decoder": added,
+            "added_tokens_decoder": self._added_tokens(),
             "add_bos_token": self.adds_bos,
             "add_prefix_space": None if opens_a_word else False,
         }
@@ -232,6 +292,9 @@ def load_tokenizer(
         template_vars = {**saved.variables, **template_vars}
         system = saved.system if system is None else system
     warnings += more_warnings + borrowing
+    if chat_template is not None:  # they say how to read what the tokenizer's own template has a model write
+        published = settings.get(files.PUBLISHED_KEY, {})
+        settings[files.PUBLISHED_KEY] = {key: x for key, x in published.items() if not key.startswith("response_")}
     sentencepiece = None if source == "bytes" else files.read_sentencepiece(epath.Path(source), backend, warnings)
     date = date or datetime.date.today()
     return Tokenizer(backend, settings, templates, Defaults(template_vars, system), date, warnings, sentencepiece)

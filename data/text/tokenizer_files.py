@@ -17,6 +17,7 @@ MERGES_FILE = "merges.txt"  # it stands for the pair, since Eole has a vocab.jso
 VOCABULARY_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, "bpe.model", MERGES_FILE)
 TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATE_FOLDER = "additional_chat_templates"
+PUBLISHED_KEY = "as published"  # among the settings: tokenizer_config.json, for an export to keep
 SPELLINGS_KEY = "corpus_spellings"
 EOLE_NEWLINE = "｟newline｠"
 
@@ -54,6 +55,12 @@ def read_tokenizer(source: epath.Path, override: Settings) -> tuple[Tokenizer, S
     file = source
     if is_folder(source):
         file = next((source / name for name in VOCABULARY_FILES if (source / name).exists()), source)
+        if file == source and (source / "tekken.json").exists():
+            raise DataError(
+                f"{source}: its only tokenizer is Mistral's tekken.json, which podtune cannot read. "
+                "As tokenizer.source, "
+                "name a model of the same family that has a tokenizer.json, or a copy that transformers has saved."
+            )
         if file == source:
             raise DataError(f"{source}: holds none of {', '.join(VOCABULARY_FILES)}. Set tokenizer.source.")
     settings = _folder_settings(file.parent)
@@ -63,7 +70,10 @@ def read_tokenizer(source: epath.Path, override: Settings) -> tuple[Tokenizer, S
         raise
     except Exception as error:  # The tokenizers library raises plain `Exception`.
         raise DataError(f"{file}: cannot be read as a tokenizer ({error}). Use its tokenizer.json.") from None
-    return backend, implied | settings
+    published = _optional(file.parent / "tokenizer_config.json")
+    if file.name != "tokenizer.json":  # we have built that file, and only the general class takes it as it is
+        published.pop("tokenizer_class", None)
+    return backend, implied | settings | {PUBLISHED_KEY: published}
 
 
 def read_sentencepiece(source: epath.Path, backend: Tokenizer, warnings: list[str]) -> bytes | None:

@@ -9,6 +9,7 @@ from data.values import brief, check_nesting, structure
 
 Object = dict[str, Any]
 
+UNOFFERED = "a call to a tool that is not offered"
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
@@ -119,7 +120,7 @@ def doubts(messages: list[Object], tools: list[Object]) -> dict[str, str]:
     for message in messages if tools else ():
         for call in message.get("tool_calls", ()):
             if call["function"]["name"] not in offered:
-                found["a call to a tool that is not offered"] = brief(call["function"]["name"])
+                found[UNOFFERED] = brief(call["function"]["name"])
     return found
 
 

@@ -36,6 +36,22 @@ def is_users(name: str) -> bool:
     return not any(fnmatch.fnmatchcase(name, pattern) for pattern in MODEL_FILES)
 
 
+def _is_free(names: list[str]) -> bool:
+    return not names or (UNFINISHED in names and not any(name in names for name in COMMIT_FILES))
+
+
+def foreign_contents(dest: epath.Path) -> list[str]:
+    """What keeps a folder from being replaced: all that it holds if it is no model, and else its other subfolders."""
+    if _is_free(names := file_names(dest)):
+        return []
+    is_orbax = (dest / orbax.DESCRIPTION).exists()
+    is_model = is_orbax or (
+        any(name in CONFIGS for name in names) and any(name.endswith(".safetensors") for name in names)
+    )
+    own_folders = ("model", "weights") if is_orbax else ("additional_chat_templates",)
+    return [name for name in names if not is_model or (name not in own_folders and is_folder(dest / name))]
+
+
 def check_destination(dest: epath.Path, sources: list[str], overwrite: bool) -> None:
     """Refuses a destination whose replacement could lose anything but an earlier copy of a model."""
     if any(resolve(source).is_relative_to(dest) for source in sources):
@@ -44,21 +60,12 @@ def check_destination(dest: epath.Path, sources: list[str], overwrite: bool) -> 
         raise ModelError(f"{dest} is a file. Name a new folder.")
     if not is_remote(dest) and (os.path.ismount(dest) or os.fspath(dest) == os.getcwd()):
         raise ModelError(f"{dest} is the working folder or a mount point. Name a new folder inside it.")
-    names = file_names(dest)
-    if not names or (UNFINISHED in names and not any(name in names for name in COMMIT_FILES)):
-        return
-    is_orbax = (dest / orbax.DESCRIPTION).exists()
-    is_model = is_orbax or (
-        any(name in CONFIGS for name in names) and any(name.endswith(".safetensors") for name in names)
-    )
-    own_folders = ("model", "weights") if is_orbax else ("additional_chat_templates",)
-    others = [name for name in names if not is_model or (name not in own_folders and is_folder(dest / name))]
-    if others:
+    if others := foreign_contents(dest):
         raise ModelError(
             f"{dest} exists, and is not just a converted model: it holds {some_of(others, 3)}. Even "
             "--overwrite will not replace it. Name another destination, or remove it yourself."
         )
-    if not overwrite:
+    if not (overwrite or _is_free(file_names(dest))):
         raise ModelError(f"{dest} exists. Add --overwrite to replace it.")
 
 

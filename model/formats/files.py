@@ -18,6 +18,8 @@ def configure_buckets() -> None:
     """Settings of the storage libraries, which must precede the process's first use of a bucket."""
     # Where TensorFlow is installed, epath would open a bucket's files through it, and those lack `readinto`.
     os.environ.setdefault("EPATH_USE_TF", "0")
+    # gcsfs's experimental client, its default, goes through gRPC and cannot be tested against an emulator.
+    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
     # gcsfs would answer from its first listing of a folder for ever, and so miss what other hosts write.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
 
@@ -46,10 +48,15 @@ def files_within(folder: epath.Path) -> Iterator[str]:
         yield from (f"{name}/{inner}" for inner in files_within(folder / name)) if is_folder(folder / name) else [name]
 
 
-def write_whole(path: epath.Path, content: str | bytes) -> None:
-    """A reader sees the old content or the new. An object in a bucket is always replaced at once."""
+def write_whole(path: epath.Path, content: str | bytes, is_private: bool = False) -> None:
+    """A reader sees the old content or the new. An object in a bucket is always replaced at once.
+
+    On a disk, only its owner may read a private file. In a bucket, the bucket's own rules decide.
+    """
     staged = path if is_remote(path) else path.with_name(f".{path.name}.{os.getpid()}")
     with staged.open("wb") as file:
+        if is_private and staged != path:
+            os.chmod(staged, 0o600)
         file.write(content.encode() if isinstance(content, str) else content)
         if staged != path:  # or a power cut could leave the new name on an empty file
             file.flush()

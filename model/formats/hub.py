@@ -19,6 +19,7 @@ SMALL_FILES = [
     *PROCESSOR_FILES,
     "config.json",
     "adapter_config.json",
+    "hf_quant_config.json",
     "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
@@ -30,11 +31,14 @@ SMALL_FILES = [
     "chat_template.json",
     "vocab.json",
     "merges.txt",
+    "tekken.json",
     "bpe.model",
     "spiece.model",
     "sentencepiece.bpe.model",
     "additional_chat_templates/*.jinja",
 ]
+# tokenizer.json makes these needless, so transformers may have filled the cache without them.
+OTHER_VOCABULARIES = ("vocab.json", "merges.txt", "tekken.json")
 # huggingface_hub retries some requests for a file, but neither its listings nor a 5xx for a file's content.
 PAUSES_SECONDS = (2, 8, 30)
 # By name, since its HTTP library changes between versions. Failing to connect at all is not among them.
@@ -115,9 +119,14 @@ def _download(repository: str, revision: str | None, patterns: list[str], *, qui
 
 
 def _whole_snapshot(repository: str, revision: str | None, patterns: list[str], *, is_retry: bool) -> epath.Path:
-    from huggingface_hub import snapshot_download, utils
+    from huggingface_hub import errors, snapshot_download, utils
 
-    folder = epath.Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+    try:
+        folder = epath.Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+    except errors.LocalEntryNotFoundError as error:  # there is no network, and the cache lacks some of the files
+        if _passing_fault(error) or not (cached := getattr(error, "snapshot_path", None)):
+            raise
+        folder = epath.Path(cached)
     try:
         names = _file_names(repository, folder.name)
     except Exception as error:
@@ -125,7 +134,8 @@ def _whole_snapshot(repository: str, revision: str | None, patterns: list[str], 
             raise
         return folder  # without a network, what is cached has to do
     for name in utils.filter_repo_objects(names, allow_patterns=patterns):
-        if not (folder / name).exists():
+        is_spare = name in OTHER_VOCABULARIES and (folder / "tokenizer.json").exists()
+        if not (is_spare or (folder / name).exists()):
             raise _PartialSnapshot(f"{name} did not arrive")
     return folder
 

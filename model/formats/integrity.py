@@ -49,13 +49,15 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _root(error: BaseException) -> BaseException:
-    return _root(error.__cause__) if error.__cause__ else error
+def root_cause(error: BaseException) -> BaseException:
+    return root_cause(error.__cause__) if error.__cause__ else error
 
 
 def reason(error: BaseException) -> str:
-    text = str(_root(error)).partition(" [")[0].partition("\n")[0][:300]  # tensorstore appends its whole specification
-    return text or type(_root(error)).__name__
+    text = (
+        str(root_cause(error)).partition(" [")[0].partition("\n")[0][:300]
+    )  # tensorstore appends its whole specification
+    return text or type(root_cause(error)).__name__
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -75,10 +77,14 @@ def is_passing(error: BaseException) -> bool:
     )
 
 
+def has_status(error: BaseException) -> bool:
+    return re.match(_STATUS, str(root_cause(error))) is not None
+
+
 def is_damage(error: BaseException) -> bool:
     """Of an error in reading. Only a missing file, or content that does not parse or add up, counts."""
-    root = _root(error)
+    root = root_cause(error)
     if status := re.match(_STATUS, str(root)):
         return status[1] in _OF_THE_BYTES.split()
-    malformed = (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, AssertionError)
-    return isinstance(root, malformed) and not str(root).startswith("Bad Request") and not is_passing(error)
+    is_malformed = isinstance(root, FileNotFoundError | ValueError)
+    return is_malformed and not str(root).startswith("Bad Request") and not is_passing(error)

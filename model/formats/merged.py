@@ -7,7 +7,7 @@ import numpy as np
 from etils import epath
 
 from model.errors import ModelError
-from model.formats import orbax
+from model.formats import kept, orbax
 from model.formats.expert_tensors import spans_by_part
 from model.formats.files import Settings
 from model.formats.fingerprint import fingerprint
@@ -42,6 +42,10 @@ class MergedModel(orbax.OrbaxModel):
             if self._base.pinned == self.pinned:
                 raise ModelError("It names itself as its base.")
             found = fingerprint(self._base, self.base_fingerprint)
+            for earlier in kept.earlier_exports(self.base):  # its base's run may have been extended since
+                if found != self.base_fingerprint:
+                    self._base = self._open_model(earlier, max_positions=self.architecture.max_positions)
+                    found = fingerprint(self._base, self.base_fingerprint)
         except ModelError as error:
             raise ModelError(f"{self.pinned} is an adapter, and its base cannot be read. {error}\n{remedy}") from error
         if found != self.base_fingerprint:

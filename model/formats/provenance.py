@@ -34,7 +34,7 @@ LONGEST_LINEAGE = 32
 class Counts(BaseModel):
     examples: int
     tokens: int
-    targets: int
+    targets: int  # 0 where the model trains on its own answers
 
 
 class Provenance(BaseModel):
@@ -48,6 +48,7 @@ class Provenance(BaseModel):
     data: dict[str, Counts] = {}
     scores: dict[int, dict[str, float]] = {}  # on held-out data, by step
     reasoning: bool | None = None  # whether its trained answers had any, if that is known
+    needs_system_prompt: bool = False  # all of its conversations had one that the chat template lacks
 
     def as_file(self) -> bytes:
         return f"{self.model_dump_json(indent=2)}\n".encode()

@@ -1,19 +1,24 @@
 """What a run's folder says about one of its checkpoints. The folder may be gone or damaged, and nothing here fails."""
 
+import contextlib
 import json
 import logging
 import math
+import os
 import zlib
 from typing import Any
 
 from etils import epath
 
 from model.errors import ModelError
-from model.formats.files import Settings
+from model.formats import kept
+from model.formats.files import Settings, is_remote
 from model.formats.integrity import is_intact
 from model.formats.orbax import PROGRESS
 
 log = logging.getLogger(__name__)
+
+KEPT = "kept.txt"  # in a checkpoint that is never pruned: the reason, and then the copies of its exports
 
 
 def run_of(checkpoint: str) -> epath.Path | None:
@@ -22,9 +27,10 @@ def run_of(checkpoint: str) -> epath.Path | None:
 
 
 def run_around(folder: str) -> epath.Path | None:
-    """The run whose folder holds this model, such as its hf/."""
+    """The run whose folder holds this model, such as its hf/ or a checkpoint."""
     parent = epath.Path(folder).parent
-    return parent if (parent / "run.json").exists() else None
+    run = parent.parent.parent if parent.parent.name == kept.FOLDER else run_of(folder) or parent
+    return run if (run / "run.json").exists() else None
 
 
 def recorded(run: epath.Path, *keys: str) -> dict[str, Any]:
@@ -43,37 +49,45 @@ def recorded(run: epath.Path, *keys: str) -> dict[str, Any]:
 
 
 def export_of(checkpoint: str) -> str | None:
-    """The run's hf/, if that was exported from this checkpoint."""
+    """A path that will always hold this checkpoint as a Hugging Face folder, if its run exported it."""
     if not (run := run_of(checkpoint)):
         return None
     exported = recorded(run, "exported")
     is_same = exported.get("step") == int(epath.Path(checkpoint).name) and "hf" in str(exported.get("formats"))
-    return str(run / "hf") if is_same and (run / "hf/config.json").exists() else None
+    if is_same and kept.is_export(run / "hf"):
+        return lasting(str(run / "hf"))
+    with contextlib.suppress(OSError):
+        for name in (epath.Path(checkpoint) / KEPT).read_text().splitlines():
+            if name.endswith("/hf") and (run / name).exists():
+                return str(run / name)
+    return None
 
 
-def exported_from(source: str) -> epath.Path | None:
-    """The checkpoint behind a run's hf/."""
-    if (folder := epath.Path(source)).name != "hf" or not folder.exists():
-        return None
-    checkpoint = folder.parent / "checkpoints" / str(recorded(folder.parent, "exported").get("step"))
-    return checkpoint if checkpoint.exists() else None
+def lasting(source: str) -> str:
+    """For a run's hf/ or adapter/, its copy that an extension of the run leaves alone. Any other source stays."""
+    folder = epath.Path(source if is_remote(source) else os.path.abspath(os.path.expanduser(source)))
+    try:
+        return str(kept.keep(folder)) if kept.is_export(folder) else source
+    except OSError as error:
+        log.warning("%s could not be kept apart (%s). Do not extend its run while you build on it.", source, error)
+        return source
 
 
-def _verified_metrics(run: epath.Path, step: int) -> bytes:
+def verified_metrics(run: epath.Path, step: int) -> bytes:
     """The run's file if it starts as the checkpoint says, or else the checkpoint's copy. Version 1 says nothing."""
     checkpoint = run / "checkpoints" / str(step)
     try:
         if not is_intact(progress := Settings.read(checkpoint / PROGRESS, optional=True).values):
             raise ValueError
     except (ValueError, ModelError):
-        log.warning("%s is damaged, so the model card's scores are not verified.", checkpoint / PROGRESS)
+        log.warning("%s is damaged, so the run's metrics are not verified.", checkpoint / PROGRESS)
         progress = {}
     original, copy = run / "metrics.jsonl", checkpoint / "progress/metrics.jsonl"
     for path in (original, copy) if original.exists() else (copy,):
         content = path.read_bytes()
         if progress.get("metrics_checksum") in (None, zlib.crc32(content[: progress.get("metrics_bytes")])):
             if path == copy and original.exists():
-                log.warning("%s is damaged, so the model card's scores are from the checkpoint's copy.", original)
+                log.warning("%s is damaged, so the checkpoint's copy of it is read.", original)
             return content
     raise ValueError
 
@@ -83,7 +97,7 @@ def held_out_scores(run: epath.Path, last_step: int) -> dict[int, dict[str, floa
     path = run / "metrics.jsonl"
     scores: dict[int, dict[str, float]] = {}
     try:
-        lines, is_damaged = _verified_metrics(run, last_step).splitlines(), False
+        lines, is_damaged = verified_metrics(run, last_step).splitlines(), False
     except (OSError, ValueError, TypeError, ModelError) as error:
         lines, is_damaged = [], not isinstance(error, FileNotFoundError)
     for text in lines:

@@ -1,6 +1,6 @@
 """From what a user names as a model to the reader of its format."""
 
-import logging
+import functools
 import os
 from dataclasses import replace
 
@@ -16,8 +16,6 @@ from model.formats.merged import MergedModel
 from model.formats.shards import refuse_pickles
 from model.formats.stored import StoredModel
 
-log = logging.getLogger(__name__)
-
 
 def locate(source: str) -> tuple[epath.Path, hub.Snapshot | None]:
     """The folder that `source` names, and its commit if it is on the Hub."""
@@ -28,9 +26,18 @@ def locate(source: str) -> tuple[epath.Path, hub.Snapshot | None]:
     return snapshot.folder, snapshot
 
 
-def open_model(source: str, *, max_positions: int | None = None) -> StoredModel:
-    """Opens a Hub id, a folder of any format, a run or a checkpoint, without touching the weights."""
-    model = _open_folder(*locate(source), max_positions)
+def open_model(source: str, *, max_positions: int | None = None, as_base: bool = False) -> StoredModel:
+    """Opens a Hub id, a folder of any format, a run or a checkpoint, without touching the weights.
+
+    `as_base` says that an adapter which lies in the same folder is taken care of.
+    """
+    folder, snapshot = locate(source)
+    if not as_base and (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
+        raise ModelError(
+            f"{source} holds both a model and an adapter, which transformers would apply to it. To train on with both, "
+            "name it as model.source and as lora.init. For the model alone, move adapter_config.json away."
+        )
+    model = _open_folder(folder, snapshot, max_positions)
     if max_positions is not None:
         model.architecture = replace(model.architecture, max_positions=max_positions)
     return model
@@ -55,15 +62,14 @@ def _as_path(source: str) -> epath.Path:
 
 
 def _latest_step(path: epath.Path) -> epath.Path:
-    """A run's newest complete checkpoint, or its best if it exported that. Any other path stays as it is."""
+    """A run's newest complete checkpoint, or the one that it exported. Any other path stays as it is."""
     checkpoints = path if path.name == "checkpoints" else path / "checkpoints"
     if not is_folder(checkpoints) or any((path / name).exists() for name in ("config.json", orbax.DESCRIPTION)):
         return path
     if not (steps := orbax.complete_steps(checkpoints)):
         raise ModelError(f"The run {path} has no complete checkpoint yet.")
     exported = runs.recorded(checkpoints.parent, "exported")
-    is_best = exported.get("checkpoint") == "best" and exported.get("step") in steps
-    return checkpoints / str(exported["step"] if is_best else steps[-1])
+    return checkpoints / str(exported["step"] if exported.get("step") in steps else steps[-1])
 
 
 def _open_folder(folder: epath.Path, snapshot: hub.Snapshot | None, max_positions: int | None) -> StoredModel:
@@ -71,12 +77,9 @@ def _open_folder(folder: epath.Path, snapshot: hub.Snapshot | None, max_position
         raise ModelError(f"{folder} is a file. Name the folder that holds the model and its config.json.")
     if (folder / orbax.DESCRIPTION).exists():
         description = orbax.read_description(folder)
-        if description.values.get("adapter"):
-            return MergedModel(folder, description, open_model)
-        return orbax.OrbaxModel(folder, description, open_model)
+        kind = MergedModel if description.values.get("adapter") else orbax.OrbaxModel
+        return kind(folder, description, functools.partial(open_model, as_base=True))
     if (folder / "config.json").exists():
-        if (folder / "adapter_config.json").exists():
-            log.warning("%s also holds an adapter, which is not applied. To apply it, name it as lora.init.", folder)
         config = Settings.read(folder / "config.json")
         if is_eole(config):
             return EoleModel(folder, config, snapshot, max_positions)

@@ -2,10 +2,9 @@ import itertools
 
 import pytest
 
-from data.prepare import prepare
 from data.settings import DataSettings, Source
 from data.text.tokenizer import load_tokenizer
-from tests.data.support import installed_file, json_lines
+from tests.data.support import installed_file, json_lines, prepare
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
+from data.prepare import Corpus, list_sources, tokenise
 from data.settings import DataSettings
 from data.text.drafts import Drafter
 from data.text.example import Chat
@@ -63,6 +64,10 @@ TOOL_CHAT = [system("Be brief."), user("Rain?"), calling(WEATHER), reply("wet"),
 
 def json_lines(records):
     return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def prepare(settings, tokenizer, cache, mirror=None, **options):
+    return Corpus(settings, tokenizer, tokenise(list_sources(settings), settings, tokenizer, cache, mirror, **options))
 
 
 def plain(corpus):

@@ -11,12 +11,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from data.errors import DataError
-from data.prepare import prepare
 from data.rows import cache
 from data.rows.encode import Encoder
 from data.settings import DataSettings, Source
 from data.text.tokenizer import load_tokenizer
-from tests.data.support import plain, quick, trained
+from tests.data.support import plain, prepare, quick, trained
 
 GOOD = {"prompt": "Q", "response": "A"}  # 23 tokens
 STORED = Path(__file__).with_name("cache_v1")

@@ -10,7 +10,7 @@ from model.errors import ModelError
 from model.formats import peft as our_peft
 from model.formats import stored
 from model.formats.fingerprint import fingerprint
-from model.formats.peft import open_adapter
+from model.formats.peft_reader import open_adapter
 from model.formats.source import open_model
 from model.lora import PROJECTIONS, Adapter
 from model.ops.quantize import round_trip

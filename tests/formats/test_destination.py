@@ -14,7 +14,7 @@ from data.text.tokenizer import load_tokenizer
 from model.errors import ModelError
 from model.formats import destination, hf, stored
 from model.formats.files import file_names
-from model.formats.peft import open_adapter
+from model.formats.peft_reader import open_adapter
 from model.formats.source import open_model
 from model.lora import Adapter
 from tests.formats.support import TINY, assert_identical, read_all, write_checkpoint, write_model

@@ -17,7 +17,7 @@ from huggingface_hub import constants, hf_api
 
 from model.errors import ModelError, Unreachable
 from model.formats.hub import PAUSES_SECONDS
-from model.formats.peft import open_adapter
+from model.formats.peft_reader import open_adapter
 from model.formats.source import open_model
 from model.lora import Adapter
 from tests.formats.support import TINY, assert_identical, read_all, read_json, write_checkpoint, write_model

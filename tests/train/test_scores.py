@@ -18,7 +18,7 @@ from tests.formats.support import in_transformers, read_all, read_json
 from tests.train import oracles
 from tests.train.support import Hosts, chats, column, metrics, pairs, results, write_config, write_lines
 from train import api
-from train.answers.functions import load_scores
+from train.answers.functions import UNSCORED, Loader
 from train.answers.matches import MATCHES
 from train.answers.reply import Reply
 from train.answers.saved import read_answers
@@ -97,15 +97,16 @@ async def later(n, prompts):
     [
         (parsed, ["0.5", "null", "true"], [0.5, None, 1], None),
         (later, ["", ""], [1, 2], None),
-        (parsed, ["1", "{"], [1, 0], "parsed failed on 1 of 2 answers, which count as 0. The first is a.jsonl:2"),
-        (parsed, ["NaN", "1"], [0, 1], "a.jsonl:1, whose answer is 'NaN': ValueError: it returned nan"),
-        (parsed, ['"1"', "[1]"], [None, None], "so it has no value"),
+        (parsed, ["1", "{"], [1, UNSCORED], "1 of 2 answers, which rank with the lowest. The first is a.jsonl:2"),
+        (parsed, ["NaN", "1", "-Infinity", "-1e308"], [None, 1, UNSCORED, UNSCORED], None),
+        (parsed, ["1e200", "1"], [UNSCORED, 1], "a.jsonl:1, whose answer is '1e200': ValueError: it returned 1e+200"),
+        (parsed, ['"1"', "[1]"], [None, None], "So it has no value"),
         (lambda **_: 1.0, ["a"], [None], "not a list with a number for each"),
         (lambda **_: [1.0], ["a", "b"], [1, 1], "failed on all of them together"),
     ],
 )
 def test_a_users_function_never_fails_the_run(function, texts, values, warning, caplog):
-    assert load_scores("eval.scores", [function])[0](replies(*texts), 0, 0) == values
+    assert Loader().scores("eval.scores", [function])[0].or_nothing(replies(*texts), 0, 0) == values
     assert warning in caplog.text if warning else not caplog.text
 
 
@@ -113,7 +114,9 @@ def test_trls_own_reward_functions_work_unchanged():
     from trl.rewards import get_soft_overlong_punishment, think_format_reward
 
     found = replies("<think>Hm.</think>Yes", "Yes")
-    format_score, length_score = load_scores("eval.scores", [think_format_reward, get_soft_overlong_punishment(5, 4)])
+    format_score, length_score = Loader().scores(
+        "eval.scores", [think_format_reward, get_soft_overlong_punishment(5, 4)]
+    )
     assert format_score(found, 0, 0) == [1, 0] and length_score(found, 0, 0) == [-1, -0.5]
 
 

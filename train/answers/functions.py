@@ -1,6 +1,5 @@
 """Functions that score answers: the built-in ones, and the user's own, which are called as TRL calls a reward."""
 
-import asyncio
 import copy
 import difflib
 import functools
@@ -8,73 +7,111 @@ import inspect
 import logging
 import math
 import numbers
+import re
 import reprlib
-import sys
 import types
-import zlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from data.questions import Question
+from data.text.messages import Message
+from data.values import brief
+from train.answers import user_code
 from train.answers.matches import MATCHES
 from train.answers.reply import Reply
-from train.config.load import sample_path
-from train.console import working
+from train.console import ABOUT_THE_MODEL, working
 from train.errors import ConfigError
 from train.hosts.cluster import Cluster
 from train.hosts.watchdog import waived
 
 log = logging.getLogger(__name__)
 
-Value = float | None  # None where the score does not apply
+Value = float | None  # None where the score does not apply, and UNSCORED where it should have
+UNSCORED = -math.inf
+LARGEST = 1e30  # past this, the squares of rewards and their gradients overflow
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+WITHHELD = ("prompt", "completion")  # the columns that TRL keeps from a reward function
+RESERVED = ("loss", "token_accuracy", "truncated", "std", "failures", "reward_margin", "reward_accuracy")
 
 
-def awaited(result: Any) -> Any:
-    if not inspect.iscoroutine(result):
-        return result
-    with ThreadPoolExecutor(1) as pool:  # a notebook's own thread already runs a loop
-        return pool.submit(asyncio.run, result).result()
+class NoValues(Exception):
+    """A function failed on every answer."""
 
 
-class Score(NamedTuple):
+@dataclass(frozen=True)
+class Score:
     name: str
-    function: Callable[..., Any] | None  # None for a built-in one
+    function: Callable[..., Any] | None = None  # None for a built-in one
+    source: str = field(default="", compare=False)  # of the function
+    is_reward: bool = field(default=False, compare=False)
+    warned: set[str] = field(default_factory=set, compare=False)
+
+    def reads(self, column: str) -> bool:
+        if not self.function:
+            return False
+        is_named = re.search(f"[\"']{re.escape(column)}[\"']", self.source)
+        return column in inspect.signature(self.function).parameters or bool(is_named)
 
     def check(self, key: str, questions: Sequence[Question]) -> None:
         """Refuses a score that could never have a value."""
         if not self.function:
-            given = [
-                x.expected
-                for x in questions
-                if x.expected and (self.name != "tool_match" or "tool_calls" in x.expected)
-            ]
-            if all(MATCHES[self.name](each, each) is None for each in given):
-                raise ConfigError(
-                    f"{key}: {self.name} has nothing to compare with in the data's answers, such as that of "
-                    f"{questions[0].place}. Choose another score."
-                )
+            self._check_expected(key, questions)
             return
+        columns = dict.fromkeys(name for question in questions for name in question.columns)
         try:
-            names = {*ALWAYS_GIVEN, *(name for question in questions for name in question.columns)}
-            inspect.signature(self.function).bind(**self._taken(dict.fromkeys(names)))
+            inspect.signature(self.function).bind(**self._taken(dict.fromkeys([*ALWAYS_GIVEN, *columns])))
         except TypeError as error:
-            columns = dict.fromkeys(name for question in questions for name in question.columns)
             raise ConfigError(
                 f"{key}: {self.name} cannot be called: {error}. It is given prompts, completions, completion_ids "
                 f"and the data's columns, which are {', '.join(columns)}."
             ) from None
 
-    def _arguments(self, replies: Sequence[Reply], state: Any) -> dict[str, Any]:
+    def _check_expected(self, key: str, questions: Sequence[Question]) -> None:
+        for question in questions:
+            if label := question.false_label:
+                raise ConfigError(
+                    f"{key}: {self.name} would reward the answer of {question.place}, whose "
+                    f"{brief(label)} is false. If "
+                    f"that marks a bad answer, set data.fields: {{label: {label}}}. If not, set data.ignore: [{label}]."
+                )
+        given = [
+            x.expected for x in questions if x.expected and (self.name != "tool_match" or "tool_calls" in x.expected)
+        ]
+        if all(MATCHES[self.name](each, each) is None for each in given):
+            raise ConfigError(
+                f"{key}: {self.name} has nothing to compare with in the data's answers, such as that of "
+                f"{questions[0].place}. Choose another score."
+            )
+
+    def check_on_text(self, key: str, reply: Reply) -> None:
+        """Refuses a function that was written for messages, where it would get strings."""
+        if not (self.function and reply.question.is_text):
+            return
+
+        def mistakes_them(each: Reply) -> bool:
+            try:
+                self._call(self._arguments([each], 0, 1), 1)
+            except user_code.FAILURES as error:
+                return isinstance(error, TypeError | AttributeError)
+            return False
+
+        if mistakes_them(reply) and not mistakes_them(replace(reply, question=replace(reply.question, is_text=False))):
+            raise ConfigError(
+                f"{key}: {self.name} treats prompts or completions as messages, but these prompts are plain text, for "
+                'which it gets strings, as in TRL. Use `completion` in place of `completion[0]["content"]`, '
+                "or give the prompts as lists of messages."
+            )
+
+    def _arguments(self, replies: Sequence[Reply], step: int, steps: int) -> dict[str, Any]:
         names = dict.fromkeys(name for reply in replies for name in reply.question.columns)
         given: dict[str, Any] = {name: [reply.question.columns.get(name) for reply in replies] for name in names}
         own = (
             [reply.question.prompt for reply in replies],
             [reply.completion for reply in replies],
             [reply.answer.ids for reply in replies],
-            state,
+            types.SimpleNamespace(global_step=step, max_steps=steps),
             *[_not_logged] * 2,
         )
         return self._taken(given | dict(zip(ALWAYS_GIVEN, own, strict=True)))
@@ -82,42 +119,66 @@ class Score(NamedTuple):
     def _taken(self, given: dict[str, Any]) -> dict[str, Any]:
         assert self.function
         taken = inspect.signature(self.function).parameters
-        takes_all = any(each.kind == each.VAR_KEYWORD for each in taken.values())
-        return {name: value for name, value in given.items() if takes_all or name in taken}
+        if not any(each.kind == each.VAR_KEYWORD for each in taken.values()):
+            return {name: value for name, value in given.items() if name in taken}
+        return {name: x for name, x in given.items() if not (self.is_reward and name in WITHHELD) or self.reads(name)}
 
     def _call(self, arguments: dict[str, Any], count: int) -> list[Value]:
         assert self.function
-        found = awaited(self.function(**copy.deepcopy(arguments)))  # it may change what it is given
+        with user_code.printing_to_stderr():
+            found = user_code.awaited(self.function(**copy.deepcopy(arguments)))  # it may change what it is given
         values = found.tolist() if hasattr(found, "tolist") else found
         if not isinstance(values, list | tuple) or len(values) != count:
             raise ValueError(f"it returned {reprlib.repr(found)}, not a list with a number for each completion")
         return list(map(_as_value, values))
 
+    def _verdict(self, answer: Message, question: Question) -> Value:
+        """A list of texts in the data is one JSON value, and otherwise the answers that are all right."""
+        if not question.expected:
+            return None
+        accepted = [question.expected, *(() if self.name == "json_match" else question.also_accepted)]
+        verdicts = [x for each in accepted if (x := MATCHES[self.name](answer, each)) is not None]
+        return float(any(verdicts)) if verdicts else None
+
     def __call__(self, replies: Sequence[Reply], step: int, steps: int) -> list[Value]:
-        """An answer that the function fails on gets 0, since leaving it out would flatter the model."""
+        """Raises `NoValues` if the function fails on all of them."""
         if not self.function:
-            found = (
-                MATCHES[self.name](x.message, x.question.expected) if x.question.expected else None for x in replies
-            )
-            return [None if each is None else float(each) for each in found]
-        arguments = self._arguments(replies, types.SimpleNamespace(global_step=step, max_steps=steps))
+            return [self._verdict(each.message, each.question) for each in replies]
+        arguments = self._arguments(replies, step, steps)
         try:
             return self._call(arguments, len(replies))
-        except (Exception, SystemExit) as error:
-            failures = {"all of them together": error}
+        except user_code.FAILURES as error:
+            together = f"{type(error).__name__}: {error}"
         values: list[Value] = []
-        alone = {}
+        failures = []
         for index, reply in enumerate(replies):
             try:
                 values += self._call({k: [x[index]] if isinstance(x, list) else x for k, x in arguments.items()}, 1)
-            except (Exception, SystemExit) as error:
-                values.append(0.0)
-                alone[index] = f"{reply.question.place}, whose answer is {reprlib.repr(reply.text)}", error
-        place, cause = next(iter(alone.values() or failures.items()))
-        outcome = "so it has no value" if len(alone) == len(replies) else "which count as 0"
-        count = f"{len(alone):,} of {len(replies):,} answers, {outcome}. The first is " if alone else ""
-        log.warning("%s failed on %s%s: %s: %s", self.name, count, place, type(cause).__name__, cause)
-        return [None] * len(replies) if len(alone) == len(replies) else values
+            except user_code.FAILURES as error:
+                values.append(UNSCORED)
+                answer = reprlib.repr(reply.text)
+                failures.append(f"{reply.question.place}, whose answer is {answer}: {type(error).__name__}: {error}")
+        if not failures:
+            self._warn_once("together", f"{self.name} failed on all answers together, but on none alone: {together}")
+            return values
+        said = f"{self.name} failed on {len(failures):,} of {len(replies):,} answers"
+        if len(failures) == len(replies):
+            raise NoValues(f"{said}. The first is {failures[0]}")
+        self._warn_once("alone", f"{said}, which rank with the lowest. The first is {failures[0]}")
+        return values
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self.warned:
+            self.warned.add(kind)
+            log.warning("%s", message, extra=ABOUT_THE_MODEL)
+
+    def or_nothing(self, replies: Sequence[Reply], step: int, steps: int) -> list[Value]:
+        """For a measurement, which is not worth stopping a run for."""
+        try:
+            return self(replies, step, steps)
+        except NoValues as error:
+            self._warn_once("all", f"{error}\nSo it has no value.")
+            return [None] * len(replies)
 
 
 def _not_logged(*_: Any, **__: Any) -> None:
@@ -125,18 +186,27 @@ def _not_logged(*_: Any, **__: Any) -> None:
 
 
 def _as_value(given: Any) -> Value:
+    """NaN is None, as in TRL. A number that stands for minus infinity says that the answer cannot be scored."""
     number = given.item() if getattr(given, "shape", None) == () else given
-    if number is not None and not (isinstance(number, numbers.Real) and math.isfinite(number)):
-        raise ValueError(f"it returned {reprlib.repr(given)}, not a finite number or None")
-    return None if number is None else float(number)
+    if number is None or (isinstance(number, float) and math.isnan(number)):
+        return None
+    if not isinstance(number, numbers.Real) or float(number) > LARGEST:
+        raise ValueError(f"it returned {reprlib.repr(given)}, not None or a number below {LARGEST:g}")
+    return UNSCORED if float(number) < -LARGEST else float(number)
 
 
-def values_of(
-    scores: Sequence[Score], replies: Sequence[Reply], cluster: Cluster, position: tuple[int, int]
-) -> dict[str, list[Value]]:
-    """On every host. Only the first calls the functions, which may be costly or differ from call to call."""
+def on_first_host(cluster: Cluster, work: Callable[[], Any]) -> Any:
+    """Only the first host calls the user's functions, which may be costly or differ from call to call."""
     with working("scoring the answers"), waived():
-        return cluster.share({score.name: score(replies, *position) for score in scores if cluster.is_first})[0]
+        return cluster.on_first(work)
+
+
+def with_lowest(values: Sequence[Value]) -> list[Value]:
+    """Each answer that could not be scored has the lowest of the others. Leaving it out would flatter the model."""
+    scored = {value for value in values if value is not None and value != UNSCORED}
+    # One positive value, as from a check that gives 1 or raises, says nothing of what a bad answer gets.
+    lowest = min([*scored, 0.0] if len(scored) == 1 else scored, default=None)
+    return [lowest if value == UNSCORED else value for value in values]
 
 
 def mean(values: Sequence[Value]) -> Value:
@@ -144,43 +214,36 @@ def mean(values: Sequence[Value]) -> Value:
     return math.fsum(known) / len(known) if known else None
 
 
-def _module(key: str, file: str) -> types.ModuleType:
-    path = Path(sample_path(file)).expanduser().absolute()
-    if not path.is_file():
-        raise ConfigError(f"{key}: there is no file {path}.")
-    module = types.ModuleType(f"podtune_scores_{zlib.crc32(bytes(path)):x}")
-    module.__file__, sys.modules[module.__name__] = str(path), module  # dataclasses look their module up
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # so that it can import the files beside it, as a script can
-    try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        raise ConfigError(f"{key}: importing {file} failed: {type(error).__name__}: {error}") from None
-    return module
+class Loader:
+    """Makes scores from built-in names, `FILE.py:FUNCTION` and functions. It imports each file once."""
 
+    def __init__(self) -> None:
+        self._modules: dict[Path, types.ModuleType] = {}
+        self._named: dict[str, Score] = {}
 
-def load_scores(key: str, given: Sequence[str | Callable[..., Any]]) -> list[Score]:
-    """From built-in names, `FILE.py:FUNCTION` and functions. `key` is the setting that names them."""
-    module = functools.cache(functools.partial(_module, key))
+    def scores(self, key: str, given: Sequence[str | Callable[..., Any]]) -> list[Score]:
+        """`key` is the setting that names them."""
+        scores = [self._load(key, each) for each in given]
+        names = [*RESERVED, *(score.name for score in scores)]
+        for score in scores:  # a reward may also be named as a score, and is then measured once
+            if names.count(score.name) > 1 or self._named.setdefault(score.name, score) != score:
+                raise ConfigError(f"{key}: two metrics would be named {score.name}. Rename or remove one.")
+        return scores
 
-    def load(each: str | Callable[..., Any]) -> Score:
-        if callable(each):
-            inner = each.func if isinstance(each, functools.partial) else each
-            return Score(getattr(inner, "__name__", type(inner).__name__), each)
-        file, _, name = each.rpartition(":")
+    def _load(self, key: str, given: str | Callable[..., Any]) -> Score:
+        if callable(given):
+            inner = given.func if isinstance(given, functools.partial) else given
+            return Score(getattr(inner, "__name__", type(inner).__name__), given, user_code.source_of(given))
+        file, _, name = given.rpartition(":")
         if not file.endswith(".py"):
-            if each.lower() in MATCHES:
-                return Score(each.lower(), None)
-            nearest = difflib.get_close_matches(each.lower(), MATCHES, cutoff=0)[0]
-            raise ConfigError(
-                f"{key}: {each} is neither FILE.py:FUNCTION nor one of {', '.join(MATCHES)}. Did you mean {nearest}?"
+            if given.lower() in MATCHES:
+                return Score(given.lower())
+            hint = "".join(
+                f" Did you mean {each}?" for each in difflib.get_close_matches(given.lower(), MATCHES, 1, 0.5)
             )
-        if not callable(function := getattr(module(file), name, None)):
+            raise ConfigError(f"{key}: {given} is neither FILE.py:FUNCTION nor one of {', '.join(MATCHES)}.{hint}")
+        if (path := user_code.module_path(file)) not in self._modules:
+            self._modules[path] = user_code.import_file(key, path)
+        if not callable(function := getattr(self._modules[path], name, None)):
             raise ConfigError(f"{key}: {file} has no function {name}.")
-        return Score(name, function)
-
-    scores = list(map(load, given))
-    names = ["loss", "token_accuracy", "std", "reward_margin", "reward_accuracy", *(score.name for score in scores)]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise ConfigError(f"{key}: two metrics would be named {repeated[0]}. Rename or remove one.")
-    return scores
+        return Score(name, function, user_code.source_of_file(self._modules[path]))

@@ -6,19 +6,12 @@ Both are assistant messages, so a model's reasoning is no part of what is compar
 import json
 import re
 from collections.abc import Callable
-from decimal import Decimal
-from fractions import Fraction
 from typing import Any
 
 from data.text.messages import Message
+from train.answers.numbers import final_expression, normalised, value_of
 
 FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
-# A sign counts only where it cannot be a dash between two words or numbers.
-NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-−]\\?[$€£]?)?(?:"
-    r"(?:\\[dt]?frac\{)?(?P<over>\d{1,99})(?:/|\}\{)(?P<under>[1-9]\d{0,99})"
-    r"|(?P<plain>(?:\d{1,3}(?:,\d{3}){1,33}(?!\d)|\d{1,99})(?:\.\d{1,99})?|(?<![\w.])\.\d{1,99}))"
-)
 
 
 def _comparable(value: Any) -> Any:
@@ -39,16 +32,6 @@ def _json(message: Message) -> list[Any]:
         return []
 
 
-def _number(message: Message) -> Fraction | None:
-    """The first after the last `####` or `\\boxed`, and without those the last."""
-    *marked, rest = re.split(r"####(?= *[-−$€£]*[\d.,/]+\W*$)|\\boxed", message["content"], flags=re.MULTILINE)
-    if not (found := list(NUMBER.finditer(rest))):
-        return None
-    match = found[0 if marked else -1]
-    size = Fraction(Decimal((match["plain"] or match["over"]).replace(",", ""))) / int(match["under"] or 1)
-    return -size if match["sign"] else size
-
-
 def _calls(message: Message) -> list[Any]:
     functions = (call["function"] for call in message.get("tool_calls", ()))
     return [(each["name"], _comparable(each["arguments"])) for each in functions]
@@ -63,7 +46,13 @@ def json_match(answer: Message, expected: Message) -> bool | None:
 
 
 def number_match(answer: Message, expected: Message) -> bool | None:
-    return None if (wanted := _number(expected)) is None else _number(answer) == wanted
+    if not (wanted := final_expression(expected["content"])):
+        return None
+    if not (said := final_expression(answer["content"])):
+        return False
+    if (value := value_of(wanted)) is not None and value == value_of(said):
+        return True
+    return normalised(said) in (normalised(wanted), normalised(expected["content"]))
 
 
 def tool_match(answer: Message, expected: Message) -> bool | None:

@@ -40,7 +40,7 @@ def greedy_answerer(plan: Plan, inputs: Inputs, scoring: Scoring | None, samples
     except ConfigError:
         if scoring:
             raise
-        log.warning("The chips have no room to answer sample prompts beside the model, so log.samples is left out.")
+        log.info("The chips have no room to answer sample prompts beside the model, so log.samples is left out.")
         return None
 
 

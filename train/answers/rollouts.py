@@ -12,7 +12,7 @@ from model.sampling.answers import empty_answers
 from train import console
 from train.answers.answerer import Answerer
 from train.answers.reply import Reply
-from train.answers.tools import Tools, tool_reply
+from train.answers.tools import ToolResult, Tools, tool_reply
 from train.hosts.cluster import Cluster
 from train.hosts.watchdog import waived
 from train.step import Arrays
@@ -23,6 +23,7 @@ class Rollouts:
     tokenizer: Tokenizer
     cluster: Cluster
     tools: Tools = ()
+    is_private: bool = False  # the data, and so the files of answers
 
     def answer(
         self,
@@ -54,11 +55,14 @@ class Rollouts:
     def _after_tools(self, replies: list[Reply], stop_ids: Set[int]) -> list[Reply]:
         """Those that go on. Only the first host calls the tools."""
         calling = [reply for reply in replies if reply.answer.stopped and "tool_calls" in reply.message]
-        calls = [reply.message["tool_calls"] for reply in calling] if self.cluster.is_first else []
+        calls = [reply.message["tool_calls"] for reply in calling]
         with waived():
-            results = self.cluster.share([[tool_reply(self.tools, call) for call in each] for each in calls])[0]
-        for reply, messages in zip(calling, results, strict=True):
-            reply.add_tool_turns(messages, self._ids_after(reply, messages, stop_ids))
+            shared = self.cluster.on_first(
+                lambda: [[tool_reply(self.tools, x, self.tokenizer) for x in each] for each in calls]
+            )
+        for reply, own in zip(calling, shared, strict=True):
+            results = [ToolResult(*each) for each in own]
+            reply.add_tool_turns(results, self._ids_after(reply, [each.message for each in results], stop_ids))
         return [reply for reply in calling if not reply.answer.is_done]
 
     def _ids_after(self, reply: Reply, results: list[Message], stop_ids: Set[int]) -> list[int] | None:

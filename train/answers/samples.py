@@ -72,7 +72,9 @@ def write_samples(inputs: Inputs, answered: list[Answer], moment: str, output: e
         for (prompt, expected, _), answer in zip(questions, answers, strict=True)
     ]
     try:
-        write_whole(output / FILE, json.dumps({"version": VERSION, "samples": samples}, indent=2))
+        write_whole(
+            output / FILE, json.dumps({"version": VERSION, "samples": samples}, indent=2), inputs.corpus.is_private
+        )
     except Exception as error:
         log.warning("%s could not be written (%s), so it may be missing or damaged.", output / FILE, error)
     for number, each in enumerate(samples if moment == "after" else (), 1):
@@ -80,11 +82,12 @@ def write_samples(inputs: Inputs, answered: list[Answer], moment: str, output: e
         for name in filter(each.__contains__, ("prompt", "before", "after", "expected")):
             say(f"  {name + ':':<10}{each[name][-200:] if name == 'prompt' else each[name][:300]!r}")
     should_stop = any(
-        is_chat and len(expected) <= NEW_TOKENS and expected[-1] in stop_ids for _, expected, is_chat in questions
+        is_chat and 2 * len(expected) <= NEW_TOKENS and expected[-1] in stop_ids for _, expected, is_chat in questions
     )
     if moment == "after" and should_stop and not any(answer[-1] in stop_ids for answer in answers):
         log.warning(
-            "No sample answer stopped within %d tokens, though an expected one does. The model may not have learned "
+            "No sample answer stopped within %d tokens, though an expected one does in half that. "
+            "The model may not have learned "
             "to end its turn: train for longer, and with LoRA name the end-of-turn token in lora.also_train.",
             NEW_TOKENS,
         )

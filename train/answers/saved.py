@@ -32,11 +32,11 @@ def answers_file(output: epath.Path, moment: int | str) -> epath.Path:
     return output / FOLDER / f"{moment}.jsonl"
 
 
-def write_answers(path: epath.Path, answers: Sequence[ScoredAnswer]) -> None:
+def write_answers(path: epath.Path, answers: Sequence[ScoredAnswer], is_private: bool) -> None:
     with warning_on_failure(f"{path} could not be written"):
         lines = "".join(json.dumps(each.model_dump(), ensure_ascii=False, default=str) + "\n" for each in answers)
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, lines.encode(errors="backslashreplace"))
+        write_whole(path, lines.encode(errors="backslashreplace"), is_private)
 
 
 def read_answers(output: epath.Path, step: int | str) -> list[ScoredAnswer]:

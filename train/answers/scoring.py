@@ -1,5 +1,7 @@
 """Held-out prompts, answered greedily and scored."""
 
+import json
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,9 +9,9 @@ import numpy as np
 from etils import epath
 
 from data.questions import Question, held_out_questions
-from train import console
+from data.text.messages import Message, reasoning
 from train.answers.answerer import Answerer
-from train.answers.functions import Score, Value, mean, values_of
+from train.answers.functions import Score, Value, mean, on_first_host, with_lowest
 from train.answers.rewards import Rewards
 from train.answers.rollouts import Rollouts
 from train.answers.saved import write_answers
@@ -37,17 +39,28 @@ class Scoring:
     ) -> dict[str, Value]:
         """Each score's mean, on every host. `position` is the update and the run's number of them."""
         replies = rollouts.answer(answerer, weights, self.questions, self.limit, tick)
-        values = values_of(self.scores, replies, rollouts.cluster, position)
+        values = on_first_host(
+            rollouts.cluster, lambda: {x.name: x.or_nothing(replies, *position) for x in self.scores}
+        )
         if self.rewards:
             values |= {"reward": [None if np.isnan(x) else float(x) for x in self.rewards.total(values)]}
+        values = {name: with_lowest(each) for name, each in values.items()}
         if rollouts.cluster.is_first:
             saved = [each.saved({name: x[index] for name, x in values.items()}) for index, each in enumerate(replies)]
-            write_answers(file, saved)
-        if cut := sum(not reply.answer.stopped for reply in replies):
-            console.say(
-                f"{cut:,} of {len(replies):,} held-out answers were cut at the limit of {self.limit} new tokens."
-            )
-        return {f"eval_{name}": mean(each) for name, each in values.items()}
+            write_answers(file, saved, rollouts.is_private)
+        truncated = sum(not reply.answer.stopped for reply in replies) / len(replies)
+        return {f"eval_{name}": mean(each) for name, each in values.items()} | {"eval_truncated": truncated}
+
+    @property
+    def evidence(self) -> dict[str, int]:
+        """For each metric, a checksum of all that its value depends on besides the weights."""
+        asked = [[each.ids, each.expected, each.columns] for each in self.questions]
+        shared = zlib.crc32(json.dumps([self.limit, asked], default=str).encode())
+        found = {f"eval_{score.name}": zlib.crc32(score.source.encode(), shared) for score in self.scores}
+        if self.rewards:
+            parts = [found[f"eval_{score.name}"] for score in self.rewards.scores]
+            found["eval_reward"] = zlib.crc32(str([parts, self.rewards.weights]).encode())
+        return found
 
 
 def with_rewards(scores: list[Score], rewards: Rewards | None) -> list[Score]:
@@ -55,14 +68,23 @@ def with_rewards(scores: list[Score], rewards: Rewards | None) -> list[Score]:
     return list({score.name: score for score in (*scores, *(rewards.scores if rewards else ()))}.values())
 
 
+def written(message: Message) -> str:
+    """As a model might have written it."""
+    thought = f"<think>{reasoning(message)}</think>" if reasoning(message) else ""
+    calls = (f"<tool_call>{json.dumps(call['function'])}</tool_call>" for call in message.get("tool_calls", ()))
+    return thought + message["content"] + "".join(calls)
+
+
 def prepare_scoring(config: Config, scores: list[Score], rewards: Rewards | None, inputs: Inputs) -> Scoring | None:
     if not (scores := with_rewards(scores, rewards)) or config.data.eval is None:
         return None
-    asks_for_calls = Score("tool_match", None) in scores and not config.method.samples
+    asks_for_calls = Score("tool_match") in scores and not config.method.samples
     if not inputs.corpus.held_out_parts:
         raise ConfigError("eval.scores needs held-out records, which shards do not keep. Name a file as data.eval.")
-    if not (questions := held_out_questions(inputs.corpus, inputs.tokenizer, config.eval.prompts, asks_for_calls)):
+    if not (questions := held_out_questions(inputs.corpus, inputs.tokenizer, config.held_out_prompts, asks_for_calls)):
         raise ConfigError("eval.scores needs prompts with answers in data.eval, which holds none. Remove the scores.")
     for score in scores:
         score.check("grpo.rewards, on data.eval" if rewards and score in rewards.scores else "eval.scores", questions)
-    return Scoring(scores, rewards, questions, config.eval.max_new_tokens)
+    expected = (each.expected for each in questions if each.expected)
+    longest = max((len(inputs.tokenizer.encode(written(each))) for each in expected), default=0)
+    return Scoring(scores, rewards, questions, config.answer_limit(longest))

@@ -2,15 +2,20 @@
 
 import inspect
 import json
+import logging
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from pydantic import TypeAdapter
 
 from data.text.messages import Message
-from train.answers.functions import awaited
+from data.text.tokenizer import Tokenizer
+from train.answers.user_code import FAILURES, awaited, printing_to_stderr
 from train.errors import ConfigError
 
+log = logging.getLogger(__name__)
+
+MOST_CHARACTERS = 1_000_000  # in a reply
 Tools = Sequence[Callable[..., Any]]
 FAILURE = '{"error": '  # how the reply to a call that failed begins
 
@@ -34,14 +39,26 @@ def tool_schemas(tools: Tools) -> tuple[dict[str, Any], ...]:
     return tuple(schemas)
 
 
-def tool_reply(tools: Tools, call: dict[str, Any]) -> Message:
-    """A failure is told to the model, which may learn from it."""
+class ToolResult(NamedTuple):
+    message: Message  # for the model, with JSON
+    as_in_trl: Message  # for reward functions, with Python's spelling
+
+
+def tool_reply(tools: Tools, call: dict[str, Any], tokenizer: Tokenizer) -> ToolResult:
+    """A failure is told to the model, which may learn from it. A reply is text, whatever control token it spells."""
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     try:
         if not (tool := next((each for each in tools if each.__name__ == name), None)):
-            raise LookupError(f"there is no tool {name}")
-        result = awaited(tool(**arguments))
+            raise LookupError(f"Tool {name} not found.")
+        with printing_to_stderr():
+            result = awaited(tool(**arguments))
         content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-    except (Exception, SystemExit) as error:
+        if len(content) > MOST_CHARACTERS:
+            log.warning("The tool %s replies with over %s characters. Make it shorter.", name, f"{MOST_CHARACTERS:,}")
+            raise ValueError(f"the reply has {len(content):,} characters, too many to read")
+    except FAILURES as error:
+        result = {"error": str(error)}
         content = json.dumps({"error": f"{type(error).__name__}: {error}"}, ensure_ascii=False)
-    return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": content}
+    content = tokenizer.defused(content.encode(errors="replace").decode())
+    message = {"role": "tool", "name": name, "tool_call_id": call["id"], "content": content}
+    return ToolResult(message, {"role": "tool", "name": name, "content": str(result)})

@@ -9,14 +9,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import fsspec
 from etils import epath
 from rich.console import Console
 from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from data.sources.files import File
 from model.formats.files import file_names, is_remote, write_whole
 from model.formats.orbax import complete_steps
+from model.formats.runs import verified_metrics
 from train.answers.changes import Table, changed_answers
 from train.answers.saved import read_answers
 from train.config.load import load_config
@@ -27,7 +30,7 @@ from train.output import resume
 from train.output.charts import Line, chart, curve, page
 from train.output.checkpoint import Progress, read_progress
 from train.output.health import LAST_UPDATES
-from train.output.metrics import held_out_values, read_metrics, with_speed
+from train.output.metrics import held_out_values, parse_metrics, read_metrics, with_speed
 
 log = logging.getLogger(__name__)
 
@@ -90,10 +93,16 @@ def _open(name: str) -> PastRun:
     )
     with warning_on_failure(f"The settings of {name} that may change on a resume are shown at their defaults"):
         config = resume.with_settings(load_config(str(folder / "config.yaml"), {}), record.resolved)
+    steps = complete_steps(folder / "checkpoints")
     with warning_on_failure(f"The best update and the wall time of {name} are unknown"):
-        for step in complete_steps(folder / "checkpoints")[-1:]:
+        for step in steps[-1:]:
             progress = read_progress(folder / "checkpoints" / str(step))
-    return PastRun(name, folder, record, config, with_speed(read_metrics(folder)), progress)
+    try:
+        lines = parse_metrics(verified_metrics(folder, steps[-1])) if steps else read_metrics(folder)
+    except (ValueError, FileNotFoundError):
+        log.warning("The metrics of %s are damaged, so its results are left out.", name)
+        lines = []
+    return PastRun(name, folder, record, config, with_speed(lines), progress)
 
 
 def _side_by_side(each: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -110,6 +119,12 @@ def _table(title: str, names: Sequence[str], rows: dict[str, list[Any]]) -> Tabl
 
     filled = {name: row for name, row in rows.items() if any(value is not None for value in row)}
     return [[title, *names], *([name, *(shown(name, value) for value in row)] for name, row in filled.items())]
+
+
+def _has_public_report(run: PastRun) -> bool:
+    """A run's report is as private as its data."""
+    system, path = fsspec.url_to_fs(str(run.folder / "report.html"))
+    return system.exists(path) and File(path, system, path).is_public()
 
 
 def _page(runs: Sequence[PastRun], tables: list[Table], notes: list[str]) -> bytes:
@@ -142,7 +157,9 @@ def compare_runs(names: Sequence[str], as_json: bool, html: Path | None) -> None
     tables = [_table("Setting", names, settings), _table("Result", names, results)]
     if html:
         try:
-            write_whole(epath.Path(html.expanduser()), _page(runs, tables, notes))
+            write_whole(
+                epath.Path(html.expanduser()), _page(runs, tables, notes), not all(map(_has_public_report, runs))
+            )
         except OSError as error:
             raise ConfigError(f"--html: {html} cannot be written ({error.strerror}). Name another file.") from None
     if as_json:

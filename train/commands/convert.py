@@ -16,8 +16,9 @@ from model.errors import ModelError
 from model.formats import destination, eole, generation, hf, orbax, peft, provenance
 from model.formats.eole.config import write_config as eole_config_for
 from model.formats.files import some_of
-from model.formats.hf.card import model_card
+from model.formats.hf.card import adapter_card, model_card
 from model.formats.merged import MergedModel
+from model.formats.peft_reader import open_adapter
 from model.formats.source import open_model
 from model.formats.stored import DTYPES, StoredModel, Stream, export_dtypes
 from train.console import inert
@@ -90,9 +91,12 @@ def write_model(
 
     dtypes = export_dtypes(specs, dtype) if dtype else model.dtypes
     dtype = dtype or model.dtype
+    template, (variables, system) = (tokenizer.chat_template, tokenizer.defaults) if tokenizer else (None, ({}, None))
     if to == "hf":
-        template, defaults = (tokenizer.chat_template, tokenizer.defaults) if tokenizer else (None, ({}, None))
-        card = model_card(str(target), model.architecture, dtype, template or "", origin, *defaults)
+        card = model_card(str(target), model.architecture, dtype, template or "", origin, variables, system is not None)
+        small_files["README.md"] = card.encode(errors="replace")
+    elif to == "peft" and isinstance(model, MergedModel):
+        card = adapter_card(model.architecture, model.adapter, template or "", origin)
         small_files["README.md"] = card.encode(errors="replace")
     size = sum(spec.size * DTYPES[dtypes[name]].itemsize for name, spec in specs.items())
     size += sum(tensor.nbytes for tensor in model.untouched()) if to in ("hf", "orbax") else 0
@@ -106,7 +110,7 @@ def write_model(
         WRITERS[to](folder, stream)
         # Nothing is published that we could not read back.
         if to == "peft":
-            peft.open_adapter(str(folder), model.architecture)
+            open_adapter(str(folder), model.architecture)
         else:
             open_model(str(folder)).fetch()
         if folder != target:  # something may have appeared there meanwhile

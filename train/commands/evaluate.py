@@ -1,17 +1,24 @@
-"""`podtune eval`: the loss and the scores of `model.source` on `data.eval`."""
+"""`podtune eval`: the loss and the scores of a run's model, or of `model.source`, on `data.eval`."""
 
 import contextlib
 import dataclasses
 import datetime
+import hashlib
 import logging
 import math
+import os
+import shlex
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 
 from data.errors import DataError
 from data.questions import held_out_questions
-from model.formats.peft import open_adapter
+from model.formats import runs
+from model.formats.files import file_names, is_remote
+from model.formats.peft_reader import open_adapter
+from model.formats.stored import StoredModel
 from model.lora import NOTHING_TRAINED, Adapter
 from model.weights import Reader
 from train.answers.planning import greedy_answerer, training_answerer
@@ -20,53 +27,82 @@ from train.answers.saved import answers_file
 from train.answers.scoring import prepare_scoring
 from train.answers.tools import tool_schemas
 from train.commands.reference import frozen_model, reference_model, score
+from train.config.load import config_text, load_config
 from train.config.schema import Config
 from train.console import say
 from train.errors import ConfigError
 from train.feeds.sampled import Explorer
 from train.feeds.stored import one_pass
 from train.hosts.process import cache_programs
-from train.inputs.prepare import Inputs, cache_folder, open_reference, open_source, output_folder, prepare_inputs
+from train.inputs.prepare import Inputs, open_reference, open_source, prepare_inputs
+from train.inputs.settings import cache_folder, output_folder, programs_folder
+from train.inputs.sources import refuse_merged_adapter
+from train.inputs.starting_model import TOKEN_RULE
 from train.learner import teacher_weights
-from train.output.held_out import FOLDER, kept_sources
+from train.output.held_out import kept_sources
 from train.output.references import References, read_references
-from train.output.resume import read_record
+from train.output.resume import FILE, Record, read_record
 from train.plan.allocation import start_allocation
-from train.run import Custom
+from train.run import Custom, reads_column
 
 log = logging.getLogger(__name__)
 
 
+def config_of_run(source: str, overrides: Mapping[str, Any]) -> Config:
+    """For scoring a run's model, or one of its checkpoints or exports, on that run's held-out data."""
+    path = epath.Path(source if is_remote(source) else os.path.abspath(os.path.expanduser(source)))
+    if not (run := path if (path / FILE).exists() else runs.run_around(str(path))):
+        raise ConfigError(f"{source} is not a run: it has no {FILE}. To score any model, give --config FILE.")
+    model = {"output": str(run), "model.source": str(path), "model.architecture": None}
+    if path.name == "adapter":
+        model["model.source"] = str(run)
+    return load_config(str(run / "config.yaml"), model | dict(overrides))
+
+
+def _is_the_runs_own(config: Config, stored: StoredModel | None) -> bool:
+    output = output_folder(config)
+    return bool(
+        stored
+        and runs.run_around(stored.pinned) == epath.Path(output if is_remote(output) else os.path.abspath(output))
+    )
+
+
 def _stored_adapter(config: Config, inputs: Inputs) -> tuple[Adapter, tuple[Adapter, Reader] | None]:
     """`lora.init`, on its base as that is trained. The rest of `lora` describes an adapter that is yet to be made."""
-    is_the_runs_own = inputs.stored and epath.Path(inputs.stored.pinned).is_relative_to(output_folder(config))
-    if not (config.lora and config.lora.init) or is_the_runs_own:  # the run's own model has it merged in already
+    refuse_merged_adapter(config)
+    if not (config.lora and config.lora.init) or _is_the_runs_own(config, inputs.stored):  # that has it merged in
         return NOTHING_TRAINED, None
-    say(f"Adapter: {config.lora.init}")
-    stored = open_adapter(config.lora.init, inputs.architecture)
+    stored = open_adapter(config.lora.init, inputs.architecture, inputs.stored.read if inputs.stored else None)
     return dataclasses.replace(stored.adapter, quantize=config.lora.quantize), (stored.adapter, stored.read)
 
 
-def _inputs(config: Config, output: epath.Path, tools: tuple[Any, ...]) -> Inputs:
-    is_share, model = isinstance(config.data.eval, float), open_source(config)
-    is_kept = is_share and (output / FOLDER).exists()
-    record = read_record(output) if is_kept or config.method.has_reference else None
-    date = record.date if record else datetime.date.today()  # a run's stored scores depend on its date
+def _inputs(config: Config, record: Record | None, **options: Any) -> Inputs:
+    """A run's stored scores depend on its date, and its split on the rules that it began with."""
+    output, model = output_folder(config), open_source(config)
+    date, revision = (record.date, record.revision) if record else (datetime.date.today(), None)
 
     def from_files(sources: Any) -> Inputs:
         """The training data is not needed."""
         only = config.replace({"data.train": sources, "data.eval": sources})
-        return prepare_inputs(only, *model, date, publish=False, reads_shards=False, tools=tools)
+        return prepare_inputs(only, *model, date, False, revision, reads_shards=False, measures_only=True, **options)
 
-    if not is_share:
+    if not isinstance(config.data.eval, float):
         return from_files(config.data.eval)
     kept = kept_sources(output, record, config) if record else []
     with contextlib.suppress(*[DataError] * bool(kept)):
-        inputs = prepare_inputs(config, *model, date, publish=False, tools=tools)
+        inputs = prepare_inputs(config, *model, date, False, revision, **options)
         if not (record and kept) or inputs.corpus.fingerprint == record.contents["data"]:
             return inputs
     say(f"data.eval={config.data.eval} would not give the run's held-out examples now, so its own copy is used.")
     return from_files(kept)
+
+
+def _answers_file(config: Config, record: Record | None, is_own: bool) -> epath.Path:
+    """Another model's answers must not pass for those of the run in the output folder."""
+    if is_own or not record:
+        return answers_file(output_folder(config), "eval")
+    name = hashlib.sha256(config_text(config).encode()).hexdigest()[:16]
+    return epath.Path(cache_folder(config) / "records" / f"answers_{name}.jsonl")
 
 
 def evaluate(config: Config, custom: Custom) -> dict[str, Any]:
@@ -79,23 +115,32 @@ def evaluate(config: Config, custom: Custom) -> dict[str, Any]:
     scores, rewards = custom.functions(config)
     allocation, output = start_allocation(config.run.stall_timeout), output_folder(config)
     with allocation.stage("preparing the model and the data", on_cpu=True):
-        inputs = _inputs(config, output, tool_schemas(custom.tools))
+        record = read_record(output) if FILE in file_names(output) else None
+        config = record.with_its_defaults(config) if record else config
+        inputs = _inputs(config, record, tools=tool_schemas(custom.tools), is_in_use=reads_column(scores, rewards))
+        config, is_own = inputs.config, _is_the_runs_own(config, inputs.stored)
         reference, scoring = open_reference(config, inputs), prepare_scoring(config, scores, rewards, inputs)
         adapter, earlier = _stored_adapter(config, inputs)
     rows = inputs.eval_rows
     assert rows
+    name = inputs.stored.pinned if inputs.stored else "random weights"
+    name += f" with the adapter {config.lora.init}" if earlier and config.lora else ""
+    say(f"Model: {name}")
+    if record and not is_own and config.model.source == record.resolved["model"]["source"]:
+        say(f"That is what the run started from. For what it learned: podtune eval {shlex.quote(str(output))}")
     for line in inputs.corpus.summary():
         say(f"Data: {line}")
-    for warning in dict.fromkeys(inputs.corpus.warnings(trains=False)):
+    for warning in inputs.corpus.warnings():
         log.warning("%s", warning)
-    cache_programs(cache_folder(config) / "programs")
+    cache_programs(programs_folder(config))
     with allocation.stage("fetching the weights", on_cpu=True, is_shown=False):
         for stored in filter(None, (inputs.stored, reference)):
             stored.fetch()
+    token_rule = record.token_rule if record else TOKEN_RULE
     known = References(rows) if config.method.has_reference else None
     if known and reference:
         with allocation.stage("scoring with the reference model") as watchdog:
-            scorer = reference_model(config, inputs, reference, allocation, rows.per_epoch)
+            scorer = reference_model(config, inputs, reference, allocation, rows.per_epoch, token_rule)
             score(known, scorer, range(rows.per_epoch), watchdog.progress)
             del scorer  # the two models need not fit together
     with allocation.stage("compiling and loading the model"):
@@ -103,28 +148,31 @@ def evaluate(config: Config, custom: Custom) -> dict[str, Any]:
             raise ConfigError(
                 f"The reference scores in {output} are damaged. Name the model that gave them as dpo.reference."
             )
-        model, plan = frozen_model(config, inputs, inputs.stored, allocation, rows.per_epoch, adapter, earlier)
+        # As the run measures them: its own model as it is, and any other as it would stand before the first update.
+        rule = None if is_own else token_rule
+        model, plan = frozen_model(config, inputs, inputs.stored, allocation, rows.per_epoch, adapter, earlier, rule)
         model.weights |= teacher_weights(model.step, reference)
         answerer = greedy_answerer(plan, inputs, scoring, [])
     with allocation.stage("evaluating") as watchdog:
         if known and (unknown := known.unknown_rows(rows.per_epoch)):
-            log.warning(
-                "%s has no reference for this data, so the model is compared with itself. Set dpo.reference.",
-                config.output,
-            )
+            if is_own:
+                raise ConfigError(
+                    f"{output} has no reference scores for this data. Name its starting model as dpo.reference."
+                )
+            say("With no dpo.reference, the model is its own reference, as at the start of a run.")
             score(known, model, unknown, watchdog.progress)
-        rollouts, batches = Rollouts(inputs.tokenizer, allocation.cluster, custom.tools), None
+        rollouts, batches = Rollouts(inputs.tokenizer, allocation.cluster, custom.tools, inputs.corpus.is_private), None
         if not config.method.samples:
             batches = one_pass(rows, model.step, known.values if known else None)
         elif not rewards:
-            asked = held_out_questions(inputs.corpus, inputs.tokenizer, config.eval.prompts)
+            asked = held_out_questions(inputs.corpus, inputs.tokenizer, config.held_out_prompts)
             explorer = training_answerer(config, plan, inputs, len(asked))
             batches = Explorer(config, rollouts, explorer, asked).held_out(model, watchdog.progress)
         results = model.evaluate(batches or (), watchdog.progress)
         if scoring and answerer:
-            file = answers_file(output, "eval")
+            file = _answers_file(config, record, is_own)
             results |= scoring.run(rollouts, answerer, model.weights, file, watchdog.progress)
             say(f"The answers are in {file}.")
     if not math.isfinite(results.get("eval_loss", 0)):
         log.warning("The loss is not finite. The model's weights may be damaged.")
-    return results
+    return {"model": name} | results

@@ -10,20 +10,22 @@ from etils import epath
 
 from data.rows.survey import EXAMPLES_SEARCHED, has_reasoning
 from model.errors import ModelError
-from model.formats import provenance
-from model.formats.destination import is_users
-from model.formats.files import files_within
+from model.formats import kept, provenance
+from model.formats.destination import foreign_contents, is_users
+from model.formats.files import files_within, some_of
 from model.formats.integrity import file_checksum
 from model.formats.orbax import describe, replace_description
 from model.formats.source import open_model
 from model.lora import Adapter, dither_seeds
 from train.commands.convert import write_model
 from train.commands.finished import EXPORTS, export_facts
-from train.console import say
-from train.errors import may_pass
+from train.console import repeat_warnings, say
+from train.errors import ConfigError, may_pass
 from train.inputs.fingerprints import EXPERT_FORM, UNTOUCHED
-from train.output.best import exported_step
+from train.output.best import exported_step, warn_of_the_export
 from train.output.checkpoint import Progress
+from train.output.health import warn_if_diverged
+from train.output.metrics import held_out_values, read_metrics
 from train.run import Run
 
 
@@ -33,7 +35,7 @@ def model_files(run: Run, adapter: Adapter | None) -> Iterator[Path]:
     inputs, settings = run.inputs, run.config.export
     original = inputs.stored.original if inputs.stored else None
     with tempfile.TemporaryDirectory() as folder:
-        inputs.tokenizer.save(folder, eos_id=next(iter(inputs.corpus.stop_ids), None), system=inputs.system)
+        inputs.tokenizer.save(folder, eos_id=next(iter(inputs.corpus.stop_ids), None))
         Path(folder, provenance.FILE).write_bytes(_provenance(run).as_file())
         describe(
             epath.Path(folder),
@@ -55,19 +57,33 @@ def model_files(run: Run, adapter: Adapter | None) -> Iterator[Path]:
 def _provenance(run: Run) -> provenance.Provenance:
     """What holds for every checkpoint. The step and the scores are added when one is converted."""
     stored, corpus = run.inputs.stored, run.inputs.corpus
+    room = corpus.settings.answer_room  # tokens that only hold the place of each prompt's answer
     return provenance.Provenance(
         base_model=provenance.base_model_of(stored.pinned) if stored else None,
         run=run.output.name.encode(errors="replace").decode(),
         settings=provenance.shown_settings(run.config.model_dump(mode="json")),
         data={
-            name: provenance.Counts(examples=len(each), tokens=each.tokens, targets=each.target_tokens)
+            name: provenance.Counts(
+                examples=len(each), tokens=each.tokens - room * len(each), targets=0 if room else each.target_tokens
+            )
             for name, each in (("training", corpus.train), ("held out", corpus.eval))
             if each
         },
         reasoning=has_reasoning(corpus.train.spread(EXAMPLES_SEARCHED), run.inputs.tokenizer)
         if corpus.systems and not run.config.method.samples
         else None,
+        needs_system_prompt=run.inputs.shared_system is not None,
     )
+
+
+def check_destinations(run: Run) -> None:
+    """Before training, so that no run ends by finding that it may not export."""
+    for name in run.config.export.formats:
+        if others := foreign_contents(run.output / name):
+            raise ConfigError(
+                f"{run.output / name} holds {some_of(others, 3)}, which is no part of a model, so the run could not "
+                "export there. Move that, or the whole folder, away."
+            )
 
 
 def _write_formats(run: Run, checkpoint: epath.Path, files: Path) -> dict[str, int | None]:
@@ -76,6 +92,8 @@ def _write_formats(run: Run, checkpoint: epath.Path, files: Path) -> dict[str, i
     checksums: dict[str, int | None] = {}
     for name in run.config.export.formats:
         model, folder = open_model(str(checkpoint)), run.output / name
+        if kept.is_export(folder):  # it may have been edited while the run went on
+            kept.keep(folder)
         of_weights = write_model(model, folder, EXPORTS[name][0], None, True, provenance.read_provenance(model.pinned))
         own_files = (file for file in files_within(folder) if not is_users(file.partition("/")[0]))
         checksums |= {f"{name}/{file}": of_weights.get(file) or file_checksum(folder / file) for file in own_files}
@@ -85,7 +103,7 @@ def _write_formats(run: Run, checkpoint: epath.Path, files: Path) -> dict[str, i
 def export(run: Run, progress: Progress, files: Path) -> None:
     """`files` are from `model_files`."""
     settings, best = run.config.export, progress.best
-    step = exported_step(run.config, run.output, best, progress.step)
+    step = exported_step(run.config, best, progress.step)
     checkpoint = run.output / "checkpoints" / str(step)
     try:
         checksums = _write_formats(run, checkpoint, files)
@@ -99,7 +117,15 @@ def export(run: Run, progress: Progress, files: Path) -> None:
     run.record.model_copy(update={"exported": facts, "exported_files": checksums}).write(run.output)
     best_one = f"best model, of update {step} with {run.config.best_metric} {best.value:.4g},"
     where = " and ".join(str(run.output / name) for name in settings.formats) or checkpoint
-    which = best_one if settings.checkpoint == "best" and best.step else "model"
+    which = best_one if step != progress.step or (settings.checkpoint == "best" and best.step) else "model"
+    repeat_warnings()
+    lines = read_metrics(run.output)
+    values = held_out_values(lines).get(run.config.best_metric.removeprefix("eval_"), {})
+    warn_of_the_export(run.config, run.output, best, step, values)
+    if step not in values and run.config.objective != "grpo":  # whose loss says nothing of the model
+        warn_if_diverged([line for line in lines if line["step"] <= step])
+    if step != progress.step and settings.checkpoint == "auto":
+        say(f"The last update is clearly worse than update {step}. To export it even so, set export.checkpoint=last.")
     say(f"{_ending(run, progress)}. The {which} is in {where}.")
 
 

@@ -39,11 +39,6 @@ def is_finished(run: Run) -> bool:
             f"{run.output} holds a finished model but no checkpoint, so this command would start again and replace "
             "it. Name another output, perhaps with that model as model.source."
         )
-    if present and exported["checkpoint"] == "best" and exported["step"] not in run.saved and not finished:
-        raise ConfigError(
-            f"Checkpoint {exported['step']}, the best, is gone, so this command would replace the only copy of that "
-            f"model. Move the exports out of {run.output} first."
-        )
     if finished and run.saved and run.done != last_step_of(run):
         return False
     if finished:

@@ -5,6 +5,7 @@ import datetime
 import functools
 import json
 import logging
+import os
 import secrets
 import sys
 from collections.abc import Callable, Sequence
@@ -14,13 +15,15 @@ import jax
 import numpy as np
 
 from data.errors import DataError
-from data.prompts import read_prompts
+from data.prompts import Prompt, read_prompts
+from data.questions import thought_opened_by
 from data.settings import Source
 from data.sources.asking import prompt_ids
 from data.text.replies import parse_reply
 from data.text.tokenizer import Tokenizer
 from model.decoder import Decoder
 from model.formats import runs
+from model.formats.provenance import read_provenance
 from model.formats.source import open_model
 from model.formats.stored import StoredModel
 from model.pretrained import load_decoder
@@ -31,11 +34,14 @@ from model.sampling.choice import Sampling
 from model.sampling.programs import Programs
 from model.sharding import MeshShape, make_mesh
 from train import console
+from train.cache import cache_at
+from train.config.load import read_settings
 from train.config.schema import Config, DataConfig
 from train.errors import ConfigError
 from train.hosts.process import cache_programs
-from train.inputs.prepare import data_sources, default_cache, tokenizer_for
+from train.inputs.settings import data_sources, tokenizer_for
 from train.inputs.stop_tokens import stop_ids, tokenizer_of
+from train.output.resume import SYSTEM_FILE
 from train.plan.allocation import start_allocation
 from train.plan.chips import GIB
 from train.plan.kernels import Trials, best_kernels
@@ -49,10 +55,24 @@ STREAMED_STEPS = 2
 FIRST_ROOM = 512  # for new tokens. The few answers that outgrow a cache go on in a longer one.
 
 
+def _runs_system(stored: StoredModel) -> str | None:
+    """The one that all of its run's conversations had. The model's own files never hold it."""
+    if (run := runs.run_around(stored.pinned)) and (run / SYSTEM_FILE).exists():
+        try:
+            return (run / SYSTEM_FILE).read_bytes().decode()
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"The run's system prompt cannot be read ({error}). Give one with --system.") from None
+    if read_provenance(stored.pinned).needs_system_prompt:
+        log.warning("This model was trained with a system prompt that it does not hold. Give it with --system.")
+    return None
+
+
 def _tokenizer(stored: StoredModel, source: str, system: str | None, config: Config | None) -> Tokenizer:
     if not config:
-        if not (tokenizer := tokenizer_of(stored.folder, system)):
-            raise ConfigError(f"{source} has no tokenizer. Put its tokenizer.json beside the weights.")
+        if not (tokenizer := tokenizer_of(stored.folder, _runs_system(stored) if system is None else system)):
+            raise ConfigError(
+                f"{source} has no tokenizer that podtune reads. Put its tokenizer.json beside the weights."
+            )
         return tokenizer
     tokenizer = tokenizer_for(config.replace({"data.system": system} if system else {}), stored, datetime.date.today())
     if tokenizer.rows_needed(rows := stored.architecture.vocab_size) > rows:
@@ -118,9 +138,21 @@ class Responder:
         cache = f" and a cache of {demand.length:,} tokens" * (demand.length > 1)
         raise ConfigError(f"This model needs {size}{cache}, more than {self._hardware.name} has. Use a larger machine.")
 
+    def _cache(self) -> str:
+        """That of --config, or else the one that the model's run named, if it is on this machine."""
+        if self._config:
+            return self._config.cache
+        run = runs.run_around(self.stored.pinned)
+        with contextlib.suppress(ConfigError, OSError):
+            if run and os.path.isdir(
+                folder := os.path.expanduser(str(read_settings(str(run / "config.yaml")).get("cache")))
+            ):
+                return folder
+        return "auto"
+
     def _load(self, mesh: MeshShape) -> Decoder:
         self._model.cache_clear()  # a longer cache may need the weights split further, and both copies need not fit
-        cache_programs(default_cache() / "programs")
+        cache_programs(cache_at(self._cache()) / "programs")
         self.stored.fetch()
         with console.working("loading the weights"):
             return load_decoder(
@@ -145,7 +177,7 @@ class Responder:
     def data_sources(self) -> tuple[Source, ...]:
         """Those of --config, or else of the run that made the model. They say how columns become a prompt."""
         data = self._config.data if self._config else None
-        if not data and (run := runs.run_of(self.stored.pinned) or runs.run_around(self.stored.pinned)):
+        if not data and (run := runs.run_around(self.stored.pinned)):
             with contextlib.suppress(ValueError):  # `recorded` has warned of any damage
                 data = DataConfig.model_validate(runs.recorded(run, "resolved", "data"))
         return data_sources(data) if data else ()
@@ -166,9 +198,9 @@ class Responder:
         """Load and compile ahead of answering these."""
         self._ready_for(self._empty_answers(prompts))
 
-    def answer(self, prompts: list[list[int]], show: Callable[[list[int]], None] | None = None) -> list[dict[str, Any]]:
+    def answer(self, prompts: list[Prompt], show: Callable[[list[int]], None] | None = None) -> list[dict[str, Any]]:
         """`ids`, `message` and any `log_probs` for each sample of each prompt. `show` sees the first answer grow."""
-        answers = self._empty_answers(prompts)
+        answers = self._empty_answers([each.ids for each in prompts])
         while left := [answer for answer in answers if not answer.is_done]:
             programs, model = self._ready_for(left)
             if show:
@@ -177,9 +209,14 @@ class Responder:
                 with console.working("answering") as status:
                     extend(programs, model, left, lambda: status.count(answer.is_done for answer in answers))
         return [
-            {"ids": x.ids, "message": parse_reply(self.text(x.ids))}
+            {
+                "ids": x.ids,
+                "message": parse_reply(
+                    self.text(x.ids), prompts[n // self.samples].tools, thought_opened_by(x.prompt, self.tokenizer)
+                ),
+            }
             | ({"log_probs": x.log_probs} if self._gives_log_probs else {})
-            for x in answers
+            for n, x in enumerate(answers)
         ]
 
     def text(self, ids: list[int]) -> str:
@@ -191,7 +228,7 @@ def _out(text: str, end: str = "\n") -> None:
         print(text, end=end, flush=True)
 
 
-def _stream(responder: Responder, prompt: list[int]) -> dict[str, Any]:
+def _stream(responder: Responder, prompt: Prompt) -> dict[str, Any]:
     shown = 0
 
     def show(ids: list[int]) -> None:
@@ -205,15 +242,15 @@ def _stream(responder: Responder, prompt: list[int]) -> dict[str, Any]:
     return answer
 
 
-def _print_answers(responder: Responder, prompts: Sequence[list[int] | DataError], as_json: bool) -> list[Any]:
+def _print_answers(responder: Responder, prompts: Sequence[Prompt | DataError], as_json: bool) -> list[Any]:
     """A bad prompt keeps its place, so that the lines still match the file's examples."""
-    good, samples = [each for each in prompts if isinstance(each, list)], responder.samples
+    good, samples = [each for each in prompts if isinstance(each, Prompt)], responder.samples
     if len(prompts) == samples == 1 and not as_json:
         return [_stream(responder, good[0])]
     found = iter(answers := responder.answer(good))
     for number, prompt in enumerate(prompts, 1):
         for sample in range(1, samples + 1):
-            answer: Any = next(found) if isinstance(prompt, list) else {"error": str(prompt)}
+            answer: Any = next(found) if isinstance(prompt, Prompt) else {"error": str(prompt)}
             label = f"{number}.{sample}" if samples > 1 else number
             if as_json:
                 _out(json.dumps(answer))
@@ -242,5 +279,5 @@ def show_answers(responder: Responder, prompt: str | None, file: str | None, as_
     messages: list[dict[str, Any]] = []
     for text in filter(None, map(str.strip, sys.stdin)) if prompt is None else [prompt]:
         messages.append({"role": "user", "content": text})
-        answer, *_ = _print_answers(responder, [prompt_ids(responder.tokenizer, messages)], as_json)
+        answer, *_ = _print_answers(responder, [Prompt(prompt_ids(responder.tokenizer, messages))], as_json)
         messages.append({"role": "assistant", "content": responder.text(answer["ids"])})

@@ -20,8 +20,7 @@ from train.inputs.stop_tokens import tokenizer_of
 
 log = logging.getLogger(__name__)
 
-SECTIONS = ("output", "seed", "model", "tokenizer", "data", "batch", "optimizer", "run", "lora")
-DEFAULT_LENGTH = 2048
+SECTIONS = ("output", "seed", "model", "tokenizer", "data", "batch", "optimizer", "run", "eval", "lora")
 
 
 def starter_config(source: str | os.PathLike[str]) -> str:
@@ -39,15 +38,20 @@ def starter_config(source: str | os.PathLike[str]) -> str:
         "output": (f"runs/{name}-tuned", "a folder, or gs://bucket/folder"),
         "model.source": (source, f"{model.architecture.parameters:,} parameters"),
         "data.train": ("chats.jsonl", "your file, folder, glob or URL"),
-        "data.eval": (None, "the same, or a share of data.train such as 0.02"),
-        "batch.length": (min(DEFAULT_LENGTH, model.architecture.max_positions), "tokens in a row"),
+        "data.eval": (0.05, "the share that is held out, or a file"),
+        "data.fields": ({}, "if your columns have other names, such as {prompt: Question, response: Reply}"),
+        "batch.length": ("auto", "tokens in a row"),
         "optimizer.learning_rate": ("auto", ""),
         "run.epochs": (1, ""),
+        "eval.scores": ([], "to check held-out answers: exact_match, json_match, number_match or tool_match"),
+        "lora": (None, "null trains every weight; {rank: 16} trains adapters, in far less memory"),
     }
     header = ["Fill in data.train, then run: podtune --config THIS_FILE"]
     if isinstance(model, eole.EoleModel):
         recipe = EoleRecipe(model.config, model.architecture.max_positions)
         entries |= _eole_model_entries(model) | recipe.entries
+        if any(key.startswith("lora.") for key in entries):
+            del entries["lora"]
         if "run.steps" in entries:
             del entries["run.epochs"]
         if recipe.unused:
@@ -78,7 +82,12 @@ def _eole_model_entries(model: eole.EoleModel) -> Entries:
 
 def _tokenizer_entries(model: StoredModel) -> Entries:
     if not (tokenizer := tokenizer_of(model.folder)):
-        return {"tokenizer.source": ("bytes", "A STAND-IN: no tokenizer was found, so name the model's own")}
+        return {
+            "tokenizer.source": (
+                None,
+                "REQUIRED: no tokenizer was found, so name a folder or Hub id with the model's own",
+            )
+        }
     if tokenizer.chat_template:
         return {}
     template = "chatml" if tokenizer.backend.token_to_id("<|eot_id|>") is None else "llama3"

@@ -16,10 +16,11 @@ from model.sampling.choice import Sampling
 from train.answers.answerer import Answerer
 from train.config.load import SHIPPED, read_settings
 from train.config.schema import Config
-from train.config.updates import Updates, as_schedule, stated_rows, trained_rows
+from train.config.updates import Updates, as_schedule, size_key, stated_rows, trained_rows
 from train.console import duration, inert, say, working
 from train.errors import ConfigError
 from train.inputs.duration import known_updates
+from train.inputs.from_data import first_length
 from train.inputs.prepare import open_source, stated_architecture
 from train.inputs.trained_parts import stated_adapter, workload_for
 from train.plan import rates
@@ -37,6 +38,7 @@ from train.workload import Workload
 log = logging.getLogger(__name__)
 
 FORWARD_SHARE = 0.45  # of a pass's time. It is about a third in full, and half with LoRA.
+ASSUMED_HELD_OUT = 1000  # prompts, where all are scored
 ASSUMED_TOKENS_PER_CHIP = 16384  # in an update whose size would come from the data
 
 
@@ -78,7 +80,7 @@ def _model(config: Config) -> tuple[StoredModel | None, Architecture]:
     except ModelError as error:
         if not stated:
             raise
-        log.warning("model.architecture is planned without being checked against model.source. %s", error)
+        log.info("model.architecture is planned without being checked against model.source. %s", error)
         return None, stated
 
 
@@ -86,10 +88,13 @@ def plan_for(config: Config, target: str | None) -> Forecast:
     here = None if target else start_allocation()
     hardware = here.hardware if here else named_hardware(str(target))
     stored, architecture = _model(config)
+    config, updates = known_updates(config, hardware.chips)
+    config = config.replace(first_length(config, architecture))
+    if not isinstance(updates, str) and (too_few := updates.too_few(config.run, size_key(config))):
+        log.warning("%s", too_few)
     workload = workload_for(config, architecture, stated_adapter(config, architecture), hardware.chip.fastest_dtype)
     workload = dataclasses.replace(workload, stored_dtype=stored.dtype) if stored else workload
     warn_of_limits(workload, config.parallel, hardware)
-    updates = known_updates(config, hardware.chips)
     unstated = max(1, ASSUMED_TOKENS_PER_CHIP // workload.length) * hardware.chips
     size = stated_rows(config.batch, hardware.chips) or (unstated if isinstance(updates, str) else updates.usual_rows)
     if config.method.samples:
@@ -114,13 +119,17 @@ def plan_for(config: Config, target: str | None) -> Forecast:
     return Forecast(workload, rows, plan, updates, sampling, size, seconds, config.method.samples, passes)
 
 
+def _scored_prompts(config: Config) -> int:
+    return ASSUMED_HELD_OUT if config.eval.prompts == "all" else config.eval.prompts
+
+
 def _usual_answers(config: Config, prompts: int) -> Answers:
     """Prompts are taken to be as long as they may be, and answers to be half as long as their limit."""
     if config.method.samples:
         limit = config.sampling.max_new_tokens
         return Answers(prompts, config.group, config.max_length - limit, limit, limit / 2)
-    limit = config.eval.max_new_tokens
-    return Answers(config.eval.prompts, 1, config.max_length, limit, limit / 2)
+    limit = config.answer_limit()
+    return Answers(_scored_prompts(config), 1, config.max_length, limit, limit / 2)
 
 
 def _sampling(config: Config, workload: Workload, plan: Plan, prompts: int) -> SamplingPlan | str:
@@ -128,8 +137,8 @@ def _sampling(config: Config, workload: Workload, plan: Plan, prompts: int) -> S
     if config.method.samples:
         demand = Demand(prompts * config.group, config.max_length, prompts * config.max_length)
     else:
-        count = config.eval.prompts
-        demand = Demand(count, config.max_length + config.eval.max_new_tokens, count * config.max_length)
+        count = _scored_prompts(config)
+        demand = Demand(count, config.max_length + config.answer_limit(), count * config.max_length)
     held, hardware = held_by(workload, plan.chosen, plan.hardware.chip.platform), plan.hardware
     if not (layout := plan_sampling(workload.architecture, workload.specs, workload.dtype, hardware, demand, held)):
         return NO_ROOM.format(demand.length)

@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import os
 import re
 
 from data.prepare import check_settings, prepare_evaluation
@@ -12,16 +13,9 @@ from model.formats.orbax import complete_steps
 from train.config.schema import Config
 from train.console import say
 from train.errors import ConfigError
-from train.inputs.prepare import (
-    cache_folder,
-    data_settings,
-    open_source,
-    output_folder,
-    packing_of,
-    prepare_inputs,
-    shards_folder,
-    tokenizer_for,
-)
+from train.inputs.prepare import open_source, prepare_inputs
+from train.inputs.settings import cache_folder, data_settings, output_folder, packing_of, shards_folder
+from train.inputs.shards import shard_rules
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +33,8 @@ def prepare_shards(config: Config, part: int, parts: int) -> None:
         raise ConfigError(f"objective: {config.objective} cannot read shards. `podtune preview` tokenises its data.")
     root, settings = Folder(shards_folder(config), part), data_settings(config)
     check_settings(settings)
+    if os.path.isfile(root.location):
+        raise ConfigError(f"shards: {root.location} is a file. Name a folder.")
     earlier = root.load(PREPARED, Started)
     if not earlier and config.shards is None and complete_steps(output_folder(config) / "checkpoints"):
         raise ConfigError(
@@ -46,9 +42,9 @@ def prepare_shards(config: Config, part: int, parts: int) -> None:
         )
     started = earlier or Started(date=datetime.date.today())
     stored, architecture = open_source(config, only_if_needed=config.tokenizer.source is not None)
-    tokenizer = tokenizer_for(config, stored, started.date)
+    chosen, settings, tokenizer = shard_rules(root, config, stored, architecture, started, prepares=True)
     evaluation = held_out_files(prepare_evaluation(settings, tokenizer, cache_folder(config) / "tokens"))
-    preparation = Preparation(root, settings, tokenizer, packing_of(config), evaluation)
+    preparation = Preparation(root, settings, tokenizer, packing_of(chosen), evaluation)
     if not earlier:
         root.save(PREPARED, started)
     for line in preparation.work(part, parts):
@@ -56,8 +52,8 @@ def prepare_shards(config: Config, part: int, parts: int) -> None:
     if waiting := preparation.finish():
         say(f"This part is done. Others have {waiting:,} more to do, and the last to finish writes the manifest.")
         return
-    inputs = prepare_inputs(config, stored, architecture, started.date, publish=False)
-    for line in inputs.corpus.summary()[1:]:
+    inputs = prepare_inputs(config, stored, architecture, started.date, False, settings.revision)
+    for line in inputs.corpus.summary()[1:] + inputs.notes:
         say(f"Data: {line}")
     for warning in inputs.corpus.warnings() + inputs.warnings:
         log.warning("%s", warning)

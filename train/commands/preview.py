@@ -15,18 +15,17 @@ from data.prepare import Corpus
 from data.questions import Question
 from data.rows.loader import RowSource
 from data.shards.corpus import ShardedCorpus
-from data.text.messages import Message, reasoning
 from data.text.tokenizer import Tokenizer
 from data.values import counted
-from model.sampling.answers import empty_answers
-from train.answers.functions import mean
+from train.answers.functions import mean, with_lowest
 from train.answers.reply import Reply
 from train.answers.rewards import Rewards
+from train.answers.scoring import written
 from train.answers.tools import tool_schemas
 from train.config.schema import Config
 from train.console import inert, say
 from train.inputs.prepare import open_source, prepare_inputs
-from train.run import Custom, training_prompts
+from train.run import Custom, reads_column, training_prompts
 
 log = logging.getLogger(__name__)
 
@@ -36,38 +35,39 @@ TRIED_PROMPTS = 8
 
 
 def preview_config(config: Config, custom: Custom, examples: int | None, as_json: bool) -> None:
-    _, rewards = custom.functions(config)
+    scores, rewards = custom.functions(config)
     stored, architecture = open_source(config, only_if_needed=config.tokenizer.source is not None)
     inputs = prepare_inputs(
-        config, stored, architecture, datetime.date.today(), publish=True, tools=tool_schemas(custom.tools)
+        config,
+        stored,
+        architecture,
+        datetime.date.today(),
+        publish=True,
+        tools=tool_schemas(custom.tools),
+        is_in_use=reads_column(scores, rewards),
     )
     preview(inputs.corpus, inputs.tokenizer, inputs.rows, examples=examples, as_json=as_json)
+    for note in inputs.notes:
+        log.info("%s", note)
+    if (variables := inputs.config.tokenizer.template_vars) != config.tokenizer.template_vars:
+        log.info("tokenizer.template_vars is set to %s, as the answers need.", json.dumps(variables, default=str))
     for warning in inputs.warnings:
         log.warning("%s", warning)
     if rewards and (prompts := training_prompts(config, inputs, rewards)):
         _try_rewards(rewards, prompts.spread(TRIED_PROMPTS), inputs.tokenizer)
 
 
-def _written(message: Message) -> str:
-    """As a model might have written it."""
-    thought = f"<think>{reasoning(message)}</think>" * bool(reasoning(message))
-    calls = (f"<tool_call>{json.dumps(call['function'])}</tool_call>" for call in message.get("tool_calls", ()))
-    return thought + message["content"] + "".join(calls)
-
-
 def _try_rewards(rewards: Rewards, questions: list[Question], tokenizer: Tokenizer) -> None:
     """On the data's own answers, which should do well, and on a wrong one."""
     wrong = "I do not know."
     texts = {repr(wrong): [(each, wrong) for each in questions]}
-    texts["the data's answers"] = [(each, _written(each.expected)) for each in questions if each.expected]
+    texts["the data's answers"] = [(each, written(each.expected)) for each in questions if each.expected]
     for score in rewards.scores:
         means = {}
         for label, cases in filter(lambda item: item[1], texts.items()):
-            answers = empty_answers([question.ids for question, _ in cases], [0] * len(cases))
-            for answer, (_, text) in zip(answers, cases, strict=True):
-                answer.ids = tokenizer.encode(text)
-            replies = [Reply(question, answer, tokenizer) for (question, _), answer in zip(cases, answers, strict=True)]
-            means[label] = mean(score(replies, 0, 1))
+            replies = [Reply.saying(text, question, tokenizer) for question, text in cases]
+            score.check_on_text("grpo.rewards", replies[0])
+            means[label] = mean(with_lowest(score.or_nothing(replies, 0, 1)))
         shown = (f"{'no value' if value is None else f'{value:.4g}'} for {label}" for label, value in means.items())
         say(f"Reward {score.name}, on {counted(len(questions), 'prompt')}: {', '.join(shown)}")
 

@@ -11,11 +11,12 @@ from model.fresh_tokens import FreshTokens
 from model.lora import NOTHING_TRAINED, Adapter
 from model.weights import Adapted, Reader
 from train.config.schema import Config
+from train.console import show_count
 from train.errors import Interrupted
 from train.feeds.stored import MicroBatches, one_pass
 from train.hosts.cluster import RESUME, Cluster
 from train.inputs.prepare import Inputs
-from train.inputs.starting_model import stored_dtype
+from train.inputs.starting_model import TOKEN_RULE, stored_dtype, with_fresh_tokens
 from train.inputs.trained_parts import workload_for
 from train.learner import Evaluator, frozen_weights
 from train.output.references import References
@@ -33,14 +34,21 @@ def frozen_model(
     rows: int,
     adapter: Adapter = NOTHING_TRAINED,
     earlier: tuple[Adapter, Reader] | None = None,
+    token_rule: int | None = TOKEN_RULE,
 ) -> tuple[Evaluator, Plan]:
-    """`earlier` is the stored adapter that gives `adapter` its weights."""
+    """`earlier` is the stored adapter that gives `adapter` its weights.
+
+    With a `token_rule`, tokens that the model never trained get the rows that a run would start them from.
+    """
     architecture, dtype, read, seeds = inputs.architecture, "float32", None, dict[str, int]()
     if stored:
         stored.fetch()
         vocab_size = max(stored.architecture.vocab_size, min(inputs.tokenizer.size, architecture.vocab_size))
         architecture, dtype = dataclasses.replace(stored.architecture, vocab_size=vocab_size), stored_dtype(stored)
-        grown = FreshTokens(stored.read, stored.architecture, (), config.seed)
+        if token_rule:
+            grown = with_fresh_tokens(config, inputs, stored, token_rule)
+        else:
+            grown = FreshTokens(stored.read, stored.architecture, (), config.seed)
         read, seeds = Adapted(grown.read, architecture, adapter, config.seed, earlier).read, dict(stored.dither_seeds)
     # These bear only on training, and a reference may have fewer layers than those named.
     plain = config.replace({"model.freeze": [], "model.matmul_dtype": None})
@@ -52,11 +60,13 @@ def frozen_model(
 
 
 def reference_model(
-    config: Config, inputs: Inputs, reference: StoredModel, allocation: Allocation, rows: int
+    config: Config, inputs: Inputs, reference: StoredModel, allocation: Allocation, rows: int, token_rule: int
 ) -> Evaluator:
     """Quantised as the trained model is, so that it fits where that does, and equals it if they have one source."""
     adapter = dataclasses.replace(NOTHING_TRAINED, quantize=config.lora.quantize if config.lora else None)
-    return frozen_model(config, inputs, reference, allocation, rows, adapter)[0]
+    return frozen_model(
+        config, inputs, reference, allocation, rows, adapter, None, token_rule if token_rule >= 3 else None
+    )[0]
 
 
 def score(known: References, model: Evaluator, span: range, progress: Callable[[], None]) -> None:
@@ -81,6 +91,7 @@ def score_together(
     with cluster.deferring_signals():
         for number, (each, rows) in enumerate(parts, 1):
             score(each, model, rows, progress)
+            show_count(f"{number / len(parts):.0%} done")
             (stop,) = cluster.any(cluster.signalled)
             if cluster.is_first and (stop or number == len(parts) or time.monotonic() > saved_at + SAVE_SECONDS):
                 save()

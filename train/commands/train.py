@@ -24,11 +24,11 @@ from train.answers.planning import greedy_answerer, training_answerer
 from train.answers.rollouts import Rollouts
 from train.answers.samples import empty_samples, write_samples
 from train.answers.saved import remove_answers_after
-from train.commands.export import export, model_files
+from train.commands.export import check_destinations, export, model_files
 from train.commands.finished import is_finished, last_step_of
 from train.commands.reference import reference_model, score_together
 from train.config.schema import Config, ParallelConfig
-from train.console import say
+from train.console import ABOUT_THE_MODEL, say
 from train.errors import warning_on_failure
 from train.feeds import Feed
 from train.feeds.labelled import Labelled, LabelledRows
@@ -36,7 +36,8 @@ from train.feeds.sampled import OwnAnswers, Rewarded
 from train.feeds.stored import StoredRows
 from train.hosts.process import cache_programs
 from train.inputs import fingerprints
-from train.inputs.prepare import cache_folder, output_folder, remote_cache
+from train.inputs.settings import output_folder, programs_folder, remote_cache
+from train.inputs.sources import lasting_sources, named_sources
 from train.inputs.starting_model import StartingModel, stored_dtype
 from train.learner import Evaluator, Learner, frozen_weights, starting_masters, teacher_weights
 from train.loop import Loop
@@ -47,11 +48,11 @@ from train.output.lock import STALE_SECONDS, locked_on_all_hosts
 from train.output.metrics import read_metrics
 from train.output.references import References, read_references, write_references
 from train.output.resume import refuse_changes, version_1_curves_id, write_settings
-from train.output.retention import clear_after, keep_for
+from train.output.retention import clear_after, keep_checkpoint, keep_finished, keep_for
 from train.plan.allocation import Allocation, start_allocation
 from train.plan.chips import GIB
 from train.plan.planner import Plan
-from train.run import Custom, Run, open_run
+from train.run import Custom, Run, holds_a_model, open_run
 from train.step import Arrays, Step
 from train.workload import Workload
 
@@ -73,6 +74,8 @@ def train(given: Config, custom: Custom) -> None:
         run = _open_on_all_hosts(given, custom, output, allocation)
         with allocation.stage("checking the export", on_cpu=True), cluster.together():
             finished = cluster.is_first and is_finished(run)
+            if cluster.is_first and not finished:
+                check_destinations(run)
         if cluster.share(finished)[0]:
             say(f"This run is already finished, after {last_step_of(run)} updates. It is in {output}.")
             if last_step_of(run) < run.updates.steps:
@@ -80,6 +83,8 @@ def train(given: Config, custom: Custom) -> None:
             return
         for line in run.summary:
             say(line)
+        for warning in run.warnings:
+            log.warning("%s", warning, extra=ABOUT_THE_MODEL)
 
         start = StartingModel(run.config, run.inputs, run.record.token_rule)
         with allocation.stage("fetching the weights", on_cpu=True, is_shown=False), cluster.together():
@@ -93,11 +98,11 @@ def train(given: Config, custom: Custom) -> None:
         checkpoints = cleanup.enter_context(contextlib.closing(Checkpoints(output, run.config.run.keep, cluster)))
         learner, progress = _load(run, start, plan, checkpoints, allocation)
         reference = _held_reference(run, start, learner, allocation)
-        run = _begin(run, progress, allocation)
+        run = _begin(run, given, progress, allocation)
 
         if not run.done:
             _sample(run, answerer, learner, "before", allocation)
-        rollouts = Rollouts(run.inputs.tokenizer, cluster, custom.tools)
+        rollouts = Rollouts(run.inputs.tokenizer, cluster, custom.tools, run.inputs.corpus.is_private)
         feed = _feed(run, references, reference, rollouts, explorer)
         began = started - progress.seconds
         loop = Loop(run, allocation, learner, feed, checkpoints, files, rollouts, answerer, progress, began)
@@ -116,7 +121,10 @@ def _open_on_all_hosts(given: Config, custom: Custom, output: epath.Path, alloca
     with allocation.stage("preparing the model and the data", on_cpu=True):
         today = datetime.date.fromisoformat(cluster.share(datetime.date.today().isoformat())[0])
         with cluster.together():
-            run = open_run(given, custom, output, allocation, today)
+            lasting = lasting_sources(given) if cluster.is_first and not holds_a_model(output) else {}
+        lasting = cluster.share(lasting)[0]
+        with cluster.together():
+            run = open_run(given, custom, output, allocation, today, lasting)
         cluster.require_same(run.record.contents | {"model version": run.config.model.source})
         cluster.stop_if_signalled()
     return run
@@ -125,11 +133,8 @@ def _open_on_all_hosts(given: Config, custom: Custom, output: epath.Path, alloca
 def _fetch(run: Run, start: StartingModel, allocation: Allocation) -> tuple[Run, Workload]:
     """Download the starting weights if any are still needed, and make sure that a resumed run has the same."""
     config, stored = run.config, run.inputs.stored
-    for source in filter(
-        None,
-        [config.model.source, config.dpo.reference, config.distill.teacher, config.lora.init if config.lora else None],
-    ):
-        if allocation.cluster.is_first:
+    for key, source in named_sources(config).items():
+        if allocation.cluster.is_first and not key.startswith("tokenizer"):
             keep_for(run.output, source)
     adapter = start.adapter
     workload = run.custom.workload(config, run.inputs.architecture, adapter, allocation.hardware.chip.fastest_dtype)
@@ -146,9 +151,7 @@ def _fetch(run: Run, start: StartingModel, allocation: Allocation) -> tuple[Run,
         [f"the weights of {name} are changed or damaged: they are not those that it started with" for name in changed],
     )
     if adapter and (adapter.token_ids or adapter.also_train):
-        log.warning(
-            "This adapter trains rows of the embedding or head, so vLLM cannot serve it alone. Serve hf/ instead."
-        )
+        log.info("This adapter trains more than LoRA's factors, so vLLM cannot serve it alone. It can serve hf/.")
     record = run.record.model_copy(update={"weights": run.record.weights | found})
     return dataclasses.replace(run, record=record), workload
 
@@ -156,7 +159,7 @@ def _fetch(run: Run, start: StartingModel, allocation: Allocation) -> tuple[Run,
 def _plan(run: Run, workload: Workload, allocation: Allocation) -> tuple[Run, Plan]:
     """On the same hardware, a resumed run keeps its layout, and so finds its compiled programs."""
     config, hardware = run.config, allocation.hardware
-    programs, remote = epath.Path(cache_folder(config) / "programs"), remote_cache(config)
+    programs, remote = epath.Path(programs_folder(config)), remote_cache(config)
     cache_programs(programs)
     if remote:
         with warning_on_failure("Compiled programs could not be fetched"):
@@ -224,7 +227,7 @@ def _feed(
         held_out = LabelledRows(inputs.eval_rows, run.labels[1]) if inputs.eval_rows else None
         return Labelled(LabelledRows(inputs.rows, run.labels[0]), ends, held_out, reference)
     has_loss = inputs.eval_rows and not run.rewards
-    asked = held_out_questions(inputs.corpus, inputs.tokenizer, run.config.eval.prompts) if has_loss else []
+    asked = held_out_questions(inputs.corpus, inputs.tokenizer, run.config.held_out_prompts) if has_loss else []
     assert run.prompts
     answers = OwnAnswers(run.config, rollouts, explorer, asked, run.prompts, inputs.rows, ends)
     return Rewarded(answers, run.rewards, reference, run.output) if run.rewards else answers
@@ -253,7 +256,9 @@ def _reference_scores(run: Run, start: StartingModel, plan: Plan, allocation: Al
 
 def _reference(run: Run, start: StartingModel, plan: Plan, allocation: Allocation) -> Evaluator:
     if run.reference:
-        return reference_model(run.config, run.inputs, run.reference, allocation, run.updates.usual_rows)
+        return reference_model(
+            run.config, run.inputs, run.reference, allocation, run.updates.usual_rows, run.record.token_rule
+        )
     stored, expected = run.inputs.stored, run.record.weights.get("model.source")
     if stored and run.done and not start.adapter and fingerprint(stored, expected) != expected:
         refuse_changes(run.output, ["the weights of model.source are not those that it started with"])
@@ -273,19 +278,24 @@ def _load(
 ) -> tuple[Learner, Progress]:
     step = plan.step
     assert step, "a plan that fits these devices was compiled for them"
+    evidence = run.scoring.evidence if run.scoring else {}
     with allocation.stage("restoring the checkpoint" if run.done else "loading the weights"):
         if run.done:
             masters, progress = checkpoints.restore(step.masters, [run.done] if run.rolls_back else run.saved)
             say(f"Resuming after update {progress.step}.")
             kept, cluster = [number for number in run.saved if number <= progress.step], allocation.cluster
             with cluster.together():
-                best = (
-                    cluster.is_first
-                    and progress.best.resumed(run.config, kept, lambda: read_metrics(run.output)).model_dump()
-                )
-            progress.best = Best.model_validate(cluster.share(best)[0])
+                best = progress.best
+                if cluster.is_first:
+                    best = best.resumed(run.config, evidence, kept, lambda: read_metrics(run.output))
+                    if progress.best.step and progress.best.step != best.step:
+                        keep_checkpoint(run.output, progress.best.step, f"This was the best by {progress.best.metric}.")
+            progress.best = Best.model_validate(cluster.share(best.model_dump())[0])
         else:
-            masters, progress = starting_masters(step, start.read), Progress(best=Best.empty(run.config))
+            masters, progress = (
+                starting_masters(step, start.read),
+                Progress(best=Best.empty(run.config.best_metric, evidence)),
+            )
             jax.block_until_ready(checksums(masters))  # compiled now, so that the first save does not wait for it
     with allocation.stage("loading the weights"):
         names = step.workload.base_dtypes
@@ -294,7 +304,7 @@ def _load(
         return Learner(step, plan.compiled, base, masters, progress.applied), progress
 
 
-def _begin(run: Run, progress: Progress, allocation: Allocation) -> Run:
+def _begin(run: Run, given: Config, progress: Progress, allocation: Allocation) -> Run:
     """Set later checkpoints aside, and record the run in its folder."""
     cluster, resume = allocation.cluster, run.config.run.resume
     goes_on = progress.step and not run.rolls_back
@@ -302,13 +312,17 @@ def _begin(run: Run, progress: Progress, allocation: Allocation) -> Run:
         run.record.curves_id or version_1_curves_id(run.output, run.config) if goes_on else uuid.uuid4().hex[:16]
     )
     changes = {"rolled_back_to": None if resume == "auto" else resume, "exported": None, "curves_id": curves_id}
-    record = run.record.model_copy(update=changes)
+    asked, became = given.flat(), run.config.flat()
+    chosen = {name: [asked[name], value] for name, value in became.items() if asked.get(name, value) != value}
+    record = run.record.model_copy(update=changes | {"chosen": run.record.chosen | chosen})
     # A bucket moves a checkpoint by copying it, which takes time but no work on any host.
     with allocation.stage("setting later checkpoints aside", grace_seconds=MOVE_SECONDS):
         with cluster.together():
             if cluster.is_first:
+                if run.record.exported:
+                    keep_finished(run.output, run.record.exported["step"])
                 clear_after(run.output / "checkpoints", progress.step, "rolled_back" if run.rolls_back else "damaged")
-                write_settings(run.output, record, run.config, run.inputs.corpus.skipped)
+                write_settings(run.output, record, run.config, run.inputs)
                 write_held_out(run.output, run.inputs.corpus, replace=not progress.step)
                 remove_answers_after(run.output, progress.step)
         cluster.stop_if_signalled()

@@ -6,19 +6,20 @@ import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import yaml
 from etils import epath
 from pydantic import BaseModel, ValidationError
 
-from train.config.schema import Config
+from train.config.schema import Config, DpoConfig, GrpoConfig
 from train.config.values import nested_types
 from train.errors import ConfigError
 
 # A wheel holds the shipped configurations inside this package; a checkout, beside it.
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+ALIKE = 0.75
 MAX_BYTES, MAX_DEPTH = 1 << 20, 20
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -130,7 +131,8 @@ def schema_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator
                 yield from schema_keys(kind, f"{prefix}{name}.")
 
 
-def _nearest_key(dotted: str, schema: type[BaseModel]) -> str:
+def _suggestion(dotted: str, schema: type[BaseModel]) -> str:
+    """A key that is spelled much alike. A far-fetched one would mislead, so its section's keys are listed instead."""
     keys = [name for name, _ in schema_keys(schema)]
     parent, _, last = dotted.lower().rpartition(".")
 
@@ -140,7 +142,17 @@ def _nearest_key(dotted: str, schema: type[BaseModel]) -> str:
         spelling = 1.0 if last == initials else difflib.SequenceMatcher(None, last, candidate_last).ratio()
         return spelling + 0.2 * (parent == candidate_parent)
 
-    return max(keys, key=likeness)
+    if likeness(nearest := max(keys, key=likeness)) >= ALIKE:
+        return f"Did you mean {nearest}?"
+    siblings = [name for name in keys if name.rpartition(".")[0] == parent]
+    return f"There are: {', '.join(siblings)}." if siblings else "The manual lists all keys."
+
+
+def _objective_hint(name: str) -> str:
+    for objective, section in (("dpo", DpoConfig), ("grpo", GrpoConfig)):
+        if name in get_args(section.model_fields["loss"].annotation):
+            return f". For {name}, set objective={objective} {objective}.loss={name}"
+    return ""
 
 
 def _explain(error: ValidationError, tree: Any, schema: type[BaseModel]) -> list[str]:
@@ -161,12 +173,14 @@ def _explain(error: ValidationError, tree: Any, schema: type[BaseModel]) -> list
         if any(other.startswith(f"{dotted}.") for other in found):
             continue
         if kinds & {"extra_forbidden", "invalid_key"}:
-            lines.append(f"unknown key {dotted}. Did you mean {_nearest_key(dotted, schema)}?")
+            lines.append(f"unknown key {dotted}. {_suggestion(dotted, schema)}")
         elif "missing" in kinds:
             lines.append(f"{'data.train' if dotted == 'data' else dotted} is required. Add it.")
         else:
             messages = (re.sub("^(Input should be|Value error,) | or instance of .*", "", p["msg"]) for p in problems)
             expected = "expected " + ", or ".join(dict.fromkeys(messages))
+            if dotted == "objective":
+                expected += _objective_hint(str(problems[0]["input"]).lower())
             lines.append(f"{dotted} is {reprlib.repr(problems[0]['input'])}; {expected}." if dotted else f"{expected}.")
     return lines
 

@@ -1,5 +1,6 @@
 """The configuration's schema. Its descriptions are the reference manual."""
 
+import sys
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -25,6 +26,8 @@ from train.config.values import (
     key,
 )
 from train.objectives import METHODS, Method
+
+USUAL_LENGTH, USUAL_ANSWER = 2048, 256  # in tokens
 
 
 class ModelConfig(Section):
@@ -71,6 +74,9 @@ class DataConfig(Section):
         {}, "Your column for messages, tools, system, prompt, response, text, chosen, rejected or label."
     )
     format: Formats | None = key(None, "Build a field from columns, as in `{prompt: '{Subject}: {Body}'}`.")
+    ignore: Annotated[list[Text], NEEDS_NO_BRACKETS] = key(
+        [], "Columns, or keys on turns, that are left unread on purpose."
+    )
     documents: bool = key(False, "Each text, Markdown or source file is one example.")
     system: Text | None = key(None, "A system prompt for the conversations that have none. The export keeps it.")
     mix_by: Literal["examples", "tokens"] = key("examples", "What the weights in `train` are shares of.")
@@ -79,14 +85,18 @@ class DataConfig(Section):
     loss_on: Literal["assistant", "last", "all"] = key("assistant", "Every answer, the final one, or every token.")
     on_error: Literal["fail", "skip"] = key("fail", "Skip leaves bad examples out and lists them in `skipped.txt`.")
     check_tools: Literal["warn", "strict"] = key(
-        "warn", "Strict makes an invalid schema or unknown tool a bad example."
+        "warn", "Strict makes an invalid schema a bad example, as a trained call to an unknown tool always is."
     )
-    max_dropped: Annotated[float, Field(ge=0, le=1)] = key(0.2, "Refuse to train when a larger share is left out.")
+    max_dropped: Annotated[float, Field(ge=0, le=1)] = key(
+        0.2, "Refuse to train when a larger share of the examples or target tokens is left out."
+    )
     shuffle: bool = key(True, "Take the rows in a new order in each epoch.")
 
 
 class BatchConfig(Section):
-    length: Annotated[Count, Field(ge=2, le=2**20)] = key(2048, "Tokens in a row.")
+    length: Auto | Annotated[Count, Field(ge=2, le=2**20)] = key(
+        "auto", "Tokens in a row. Auto is 2,048, or more to keep 99% of the target tokens, within the model's context."
+    )
     global_rows: Count | Schedule | None = key(None, "Rows in an update, or a schedule. Wins over the next two.")
     rows_per_device: Count | None = key(None, "An update has `rows_per_device` x `accumulation` x devices rows.")
     accumulation: Count | Schedule | None = key(None, "A count, or a schedule such as `{0: 8, 1000: 32}`.")
@@ -188,7 +198,9 @@ class LoraConfig(Section):
 
 
 class DpoConfig(Section):
-    beta: Positive = key(0.1, "A larger value keeps the model closer to the reference.")
+    beta: Auto | Positive = key(
+        "auto", "A larger value keeps the model closer to the reference. Auto is 0.1; 2 for SimPO."
+    )
     reference: Text | None = key(None, "A model with the same tokenizer. Null is the starting model.")
     loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = key("sigmoid", "The last two have no reference.")
     sft_weight: Annotated[float, Field(ge=0)] = key(0.0, "Adds the chosen answer's mean loss for each token.")
@@ -201,6 +213,11 @@ class DpoConfig(Section):
         if self.loss != "simpo" and self.gamma != type(self).model_fields["gamma"].default:
             raise ValueError("loss: simpo, since gamma is set")
         return self
+
+    @property
+    def resolved_beta(self) -> float:
+        """SimPO compares means over tokens, which differ far less than sums."""
+        return self.beta if self.beta != "auto" else 2.0 if self.loss == "simpo" else 0.1
 
 
 class KtoConfig(Section):
@@ -248,16 +265,19 @@ class EvalConfig(Section):
     scores: Annotated[list[Text], NEEDS_NO_BRACKETS] = key(
         [], "Of `exact_match`, `json_match`, `number_match` and `tool_match`, or your own as `FILE.py:FUNCTION`."
     )
-    prompts: Count = key(200, "Held-out prompts that are answered, greedily, when there are scores.")
-    max_new_tokens: Annotated[Count, Field(le=2**20)] = key(
-        256, "In each of those answers. For GRPO the default is its own."
+    prompts: Count | Literal["all"] = key(200, "Held-out prompts that are answered, greedily, when there are scores.")
+    max_new_tokens: Auto | Annotated[Count, Field(le=2**20)] = key(
+        "auto", "In each of those answers. Auto is 256, or twice the longest expected one. For GRPO it is its own."
     )
     best: Text = key("eval_loss", "What the best checkpoint is chosen by: this, `token_accuracy` or a score's name.")
     patience: Count | None = key(None, "Stop after this many evaluations without a new best.")
 
 
 class ExportConfig(Section):
-    checkpoint: Literal["last", "best"] = key("last", "The one to export. `eval.best` says which is the best.")
+    checkpoint: Literal["auto", "last", "best"] = key(
+        "auto",
+        "The one to export. Auto is the best, by `eval.best`, where the last is clearly worse, and else the last.",
+    )
     dtype: Literal["bfloat16", "float16", "float32"] = key(
         "bfloat16", "Of the weights in `hf/`. An adapter is float32."
     )
@@ -299,16 +319,10 @@ class Config(Section):
     log: LogConfig = LogConfig()
 
     @model_validator(mode="after")
-    def _held_out_answers_as_long_as_grpos(self) -> Self:
-        if self.objective == "grpo" and "max_new_tokens" not in self.eval.model_fields_set:
-            self.__dict__["eval"] = self.eval.model_copy(update={"max_new_tokens": self.grpo.max_new_tokens})
-        return self
-
-    @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.model.source is None and not (self.model.architecture and self.tokenizer.source):
             raise ValueError("model.source, or else both model.architecture and tokenizer.source")
-        if (self.data.max_length or 0) > self.batch.length:
+        if (self.data.max_length or 0) > self.length:
             raise ValueError(
                 f"data.max_length ({self.data.max_length}) of at most batch.length ({self.batch.length}), "
                 "since an example must fit in a row"
@@ -335,7 +349,8 @@ class Config(Section):
         if self.lora and self.model.freeze:
             raise ValueError("model.freeze or lora, but not both. To adapt fewer layers, set lora.layers")
         for name in METHODS.keys() - {self.objective}:
-            if (section := getattr(self, name, None)) and section != type(section)():
+            # The config.yaml of an earlier release spells out what was then the default of dpo.beta.
+            if (section := getattr(self, name, None)) and section not in (type(section)(), DpoConfig(beta=0.1)):
                 raise ValueError(f"objective: {name}, since {name} is set")
         if self.objective == "distill" and not self.distill.teacher:
             raise ValueError("a model as distill.teacher")
@@ -384,13 +399,33 @@ class Config(Section):
         return self.seed if self.model.rounding == "dithered" else None
 
     @property
+    def length(self) -> int:
+        """`batch.length` or, until the data has decided that, the least that auto gives in a long enough context."""
+        if self.batch.length != "auto":
+            return self.batch.length
+        answers = self.sampling.max_new_tokens + USUAL_LENGTH // 2 if self.method.samples else 0
+        return max(USUAL_LENGTH, self.data.max_length or answers)
+
+    @property
     def max_length(self) -> int:
-        return self.data.max_length or self.batch.length
+        return self.data.max_length or self.length
+
+    @property
+    def held_out_prompts(self) -> int:
+        return sys.maxsize if self.eval.prompts == "all" else self.eval.prompts
+
+    def answer_limit(self, longest_expected: int = 0) -> int:
+        """`eval.max_new_tokens`. Auto leaves an answer room to be wordier than the data's."""
+        if self.eval.max_new_tokens != "auto":
+            return self.eval.max_new_tokens
+        if self.objective == "grpo":
+            return self.grpo.max_new_tokens
+        return max(USUAL_ANSWER, 2 * longest_expected)
 
     @property
     def row_length(self) -> int:
         """Both sides of a preference pair share a row."""
-        return max(self.batch.length, 2 * self.max_length * self.method.pairs)
+        return max(self.length, 2 * self.max_length * self.method.pairs)
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its dotted key, in JSON's types."""
@@ -401,8 +436,8 @@ class Config(Section):
         return settings
 
     def replace(self, changes: dict[str, Any]) -> "Config":
-        tree = self.model_dump()
+        tree = self.model_dump(exclude_unset=True)
         for dotted, value in changes.items():
             section, _, name = dotted.rpartition(".")
-            (tree[section] if section else tree)[name] = value
+            (tree.setdefault(section, {}) if section else tree)[name] = value
         return Config.model_validate(tree)

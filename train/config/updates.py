@@ -69,17 +69,20 @@ class Updates:
         return bool(self.ends[step] % self.rows_per_epoch == 0)
 
     def too_few(self, run: RunConfig, size_key: str = "batch.global_rows") -> str | None:
-        if self.steps >= FEW_UPDATES:
+        """A warning, unless the user has asked for so few."""
+        if self.steps >= FEW_UPDATES or run.steps:
             return None
-        if run.steps:
-            remedy = f"run.steps={FEW_UPDATES}"
-        elif self.ends[-1] >= FEW_UPDATES:
+        if self.ends[-1] >= FEW_UPDATES:
             remedy = f"{size_key}={self.ends[-1] // FEW_UPDATES}"
         elif run.tokens:
             remedy = f"run.tokens={math.ceil(self._epoch_tokens * FEW_UPDATES * self.usual_rows / self.rows_per_epoch)}"
         else:
             remedy = f"run.epochs={math.ceil(FEW_UPDATES * math.ceil(run.epochs) / self.steps)}"
         return f"This run has only {self.steps} updates, too few to learn much. {remedy} gives {FEW_UPDATES} or more."
+
+
+def size_key(config: Config) -> str:
+    return "grpo.prompts" if config.objective == "grpo" else "batch.global_rows"
 
 
 def updates_for(config: Config, rows: RowSource, devices: int) -> Updates:

@@ -11,9 +11,9 @@ from etils import epath
 from data.questions import Question, Questions
 from data.rows.packing import Rows
 from train.answers.answerer import Answerer
-from train.answers.functions import mean
+from train.answers.functions import UNSCORED, mean, with_lowest
 from train.answers.reply import Reply
-from train.answers.rewards import RewardHealth, Rewards, advantages
+from train.answers.rewards import RewardHealth, Rewards, advantages, with_groups_lowest
 from train.answers.rollouts import Rollouts
 from train.answers.saved import SAMPLED, answers_file, write_answers
 from train.answers.tools import FAILURE
@@ -74,6 +74,14 @@ def _answer_metrics(replies: Sequence[Reply]) -> dict[str, float]:
     }
 
 
+def _mean_by_group(values: Any, group: int) -> float | None:
+    """Unscored answers count as in training, or as the update's lowest where their whole group is unscored."""
+    given_N = np.array(values, float)
+    filled_N = with_groups_lowest(given_N.reshape(-1, group)).ravel()
+    filled_N[np.isnan(filled_N) & (given_N == UNSCORED)] = UNSCORED
+    return mean(with_lowest([None if np.isnan(each) else float(each) for each in filled_N]))
+
+
 def _tool_metrics(replies: Sequence[Reply]) -> dict[str, float]:
     results = [turn["content"] for reply in replies for turn in reply.turns if turn["role"] == "tool"]
     unanswered = sum(len(reply.message.get("tool_calls", ())) for reply in replies)
@@ -106,21 +114,23 @@ class Rewarded:
 
     def _save_extremes(self, replies: list[Reply], rewards_PG: np.ndarray, step: int) -> None:
         """Of the group whose rewards differ the most."""
-        known_PG = np.nan_to_num(rewards_PG)
-        group = int(np.ptp(known_PG, axis=1).argmax())
-        chosen = (group * known_PG.shape[1] + pick(known_PG[group]) for pick in (np.argmax, np.argmin))
-        saved = [replies[index].saved({"reward": known_PG.flat[index]}) for index in chosen]
-        write_answers(answers_file(self.output, f"{SAMPLED}{step}"), saved)
+        known_PG = np.ma.masked_invalid(rewards_PG)
+        group = int(known_PG.ptp(axis=1).argmax())
+        chosen = (group * known_PG.shape[1] + each for each in (known_PG[group].argmax(), known_PG[group].argmin()))
+        saved = [replies[index].saved({"reward": known_PG.filled(0).flat[index]}) for index in chosen]
+        write_answers(answers_file(self.output, f"{SAMPLED}{step}"), saved, self.answers.rollouts.is_private)
 
     def updates(self, done: int, learner: Evaluator, tick: Tick) -> Generator[Update, None, None]:
         settings, steps, cluster = self.answers.config.grpo, len(self.answers.ends) - 1, self.answers.rollouts.cluster
         health = RewardHealth(steps)
         for step, replies in self.answers.by_step(done, learner, tick):
             values = self.rewards.values(replies, cluster, (step - 1, steps))
-            rewards_PG = self.rewards.total(values).reshape(-1, settings.group)
+            totals_N = self.rewards.total(values)
+            rewards_PG = with_groups_lowest(totals_N.reshape(-1, settings.group))
             advantages_PG, spreads_P = advantages(rewards_PG, settings.scale_rewards)
-            metrics: dict[str, Any] = {"reward": mean([None if np.isnan(x) else x for x in rewards_PG.flat])}
-            metrics |= {f"reward_{name}": mean(each) for name, each in values.items()}
+            metrics: dict[str, Any] = {"reward": _mean_by_group(totals_N, settings.group)}
+            metrics |= {f"reward_{name}": _mean_by_group(each, settings.group) for name, each in values.items()}
+            metrics |= {"reward_failures": float((totals_N == UNSCORED).mean())}
             metrics |= {"reward_std": float(spreads_P.mean()), "flat_groups": float((spreads_P == 0).mean())}
             metrics |= _answer_metrics(replies)
             metrics |= _tool_metrics(replies) if self.answers.rollouts.tools else {}

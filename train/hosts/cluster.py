@@ -7,7 +7,7 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -17,7 +17,8 @@ from jax.experimental import multihost_utils
 
 from model.formats.integrity import reason
 from train import console
-from train.errors import INPUT_ERRORS, RUN_AGAIN, ConfigError, Interrupted, PassingFault, may_pass
+from train.errors import RUN_AGAIN, ConfigError, Interrupted, PassingFault, TrainingError, is_known, may_pass
+from train.hosts import signals  # noqa: F401  It resets our handlers in a forked child.
 from train.hosts.launch import gpu_share, launch_settings
 from train.hosts.machine import visible_gpus
 
@@ -25,7 +26,9 @@ HEARTBEAT_SECONDS = 60  # a killed host ends the others within about this time
 PARTING_SECONDS = 5
 RESUME = "Run the same command again to resume."
 _DAY_MS = 24 * 3600 * 1000
-_exchanges = itertools.count()
+RELAY_SECONDS = 1
+_SIGNALLED = "podtune/signalled"
+_exchanges, _relays = itertools.count(), itertools.count()
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -102,6 +105,7 @@ class Cluster:
         self.size, self.index = jax.process_count(), jax.process_index()
         self.is_first = self.index == 0
         self.signalled = False
+        self._may_interrupt = False  # a user's function is running
         if not self.is_first:
             console.silence()
 
@@ -132,12 +136,62 @@ class Cluster:
         try:
             yield
         except Exception as error:
-            if self.size == 1 or not (isinstance(error, INPUT_ERRORS) or may_pass(error)):
+            if self.size == 1 or not is_known(error):
                 raise
-            problem = (str(error) or reason(error), may_pass(error))
+            problem = (str(error) or reason(error), may_pass(error), isinstance(error, TrainingError))
         problems = [(host, *each) for host, each in enumerate(self.share(problem)) if each]
-        for host, message, passes in problems:
-            raise (PassingFault if passes else ConfigError)(message if host == 0 else f"On host {host}: {message}")
+        for host, message, passes, is_of_training in problems:
+            kind = PassingFault if passes else TrainingError if is_of_training else ConfigError
+            raise kind(message if host == 0 else f"On host {host}: {message}")
+
+    def on_first(self, work: Callable[[], Any]) -> Any:
+        """The result of the user's own code, on every host. A signal to any of them cuts it short on all."""
+        result = None
+        with self.together(), contextlib.suppress(Interrupted), self._relaying_signals():
+            if self.is_first:
+                try:
+                    self._may_interrupt = True
+                    result = None if self.signalled else [work()]
+                finally:
+                    self._may_interrupt = False
+        if (result := self.share(result)[0]) is None:
+            raise Interrupted(f"Interrupted. {RESUME}")
+        return result[0]
+
+    @contextlib.contextmanager
+    def _relaying_signals(self) -> Iterator[None]:
+        """The other hosts wait in Python, where a signal reaches them, and pass one on to the first."""
+        if self.size == 1:
+            yield
+            return
+        ended, name = threading.Event(), f"podtune/user/{next(_relays)}"
+
+        def is_set(key: str, milliseconds: int) -> bool:
+            try:
+                return bool(store().blocking_key_value_get(key, milliseconds))
+            except jax.errors.JaxRuntimeError as error:
+                if "DEADLINE_EXCEEDED" not in str(error):
+                    raise
+                return False
+
+        def listen() -> None:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                while not ended.wait(RELAY_SECONDS):
+                    if is_set(_SIGNALLED, 100) and self._may_interrupt:
+                        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                        return
+
+        if self.is_first:
+            threading.Thread(target=listen, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            if self.is_first:
+                store().key_value_set(name, "done")
+        while not (self.is_first or is_set(name, 1000 * RELAY_SECONDS)):
+            if self.signalled:
+                store().key_value_set(_SIGNALLED, "yes", allow_overwrite=True)
 
     def stop_if_signalled(self) -> None:
         if any(self.share(self.signalled)):
@@ -151,6 +205,9 @@ class Cluster:
             if self.signalled and number == signal.SIGINT:
                 os._exit(RUN_AGAIN)
             self.signalled = True
+            if self._may_interrupt:
+                self._may_interrupt = False
+                raise Interrupted(f"Interrupted. {RESUME}")
 
         numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, note) for number in numbers}

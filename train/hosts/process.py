@@ -85,8 +85,14 @@ def start_devices() -> tuple[list[jax.Device], int]:
     return devices, host_bytes
 
 
+_programs_folder: str | None = None  # unless the user has given JAX another
+
+
 def cache_programs(folder: os.PathLike[str]) -> None:
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+    global _programs_folder
+    current = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
+    if current in (None, _programs_folder) and current != str(folder):
+        jax.config.update("jax_compilation_cache_dir", _programs_folder := str(folder))
+        compilation_cache.reset_cache()
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # it would put the folder's path in each key

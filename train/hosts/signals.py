@@ -1,7 +1,9 @@
 """SIGTERM and Ctrl-C outside the training loop, where they end the command at once."""
 
+import os
 import signal
 import sys
+import threading
 import traceback
 from typing import Any
 
@@ -30,6 +32,29 @@ def _interrupt(number: int, frame: Any) -> None:
 def _report_unless_interrupted(unraisable: Any) -> None:
     if not isinstance(unraisable.exc_value, Interrupted):
         sys.__unraisablehook__(unraisable)
+
+
+def _in_a_child() -> None:
+    """A reward function may fork. Our handlers would keep the child from being terminated, and it from returning."""
+    for number in (*ENDING, signal.SIGALRM):
+        if getattr(signal.getsignal(number), "__module__", "").startswith("train."):
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    _after_forking()
+
+
+_masks = threading.local()
+
+
+def _before_forking() -> None:
+    """Python discards a signal that reaches a child before it has started."""
+    _masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING)
+
+
+def _after_forking() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _masks.before)
+
+
+os.register_at_fork(before=_before_forking, after_in_parent=_after_forking, after_in_child=_in_a_child)
 
 
 def hold() -> None:

@@ -6,16 +6,19 @@ from typing import Any
 from data.values import counted
 from model.formats.source import checkpoint_of
 from model.formats.stored import StoredModel
-from model.lora import Adapter
 from train.config.schema import Config
-from train.config.updates import Updates, stated_rows, updates_for
-from train.inputs.prepare import Inputs, cache_folder
+from train.config.updates import Updates, size_key, stated_rows, updates_for
+from train.inputs.prepare import Inputs
+from train.inputs.settings import cache_folder
 from train.inputs.trained_parts import target_names
 from train.plan.hardware import Hardware
 from train.workload import Workload
 
 EVALUATIONS_IN_A_RUN, FEWEST_UPDATES_BETWEEN = 5, 50
 EVALUATIONS_TO_CHOOSE_FROM = 10
+CHEAP_SHARE, FREE_SECONDS = 0.1, 10  # evaluations are cheap within this share of the training, or this time in all
+USUAL_UTILISATION, SAVED_BYTES_A_SECOND = 0.4, 1e9
+SAMPLING_COST = 4  # of a sampled token, against one that is only read
 WARMUP_SHARE = 0.03
 
 
@@ -26,12 +29,28 @@ def _rule_for_long_examples(inputs: Inputs) -> str:
     return "auto" if inputs.corpus.has_dropped else "split"
 
 
+def _cheap_evaluations(inputs: Inputs, workload: Workload, updates: Updates, hardware: Hardware, answered: int) -> int:
+    """How many add little to the run, by a rough estimate. Each may also save a best checkpoint."""
+    token_seconds = 2 * inputs.architecture.active_parameters / (USUAL_UTILISATION * hardware.flops)  # forward alone
+    trained = 3 * token_seconds * inputs.rows.tokens * updates.ends[-1] / inputs.rows.per_epoch
+    held_out = inputs.eval_rows.tokens if inputs.eval_rows else 0
+    saved_bytes = 12 * sum(spec.size for spec in workload.masters.values())
+    each = token_seconds * (held_out + SAMPLING_COST * answered) + saved_bytes / SAVED_BYTES_A_SECOND
+    return int(min(EVALUATIONS_TO_CHOOSE_FROM, max(FREE_SECONDS, CHEAP_SHARE * trained) / each))
+
+
 def resolve(
-    config: Config, inputs: Inputs, adapter: Adapter | None, reference: StoredModel | None, hardware: Hardware
+    given: Config, inputs: Inputs, workload: Workload, reference: StoredModel | None, hardware: Hardware, answered: int
 ) -> tuple[Config, Updates, dict[str, Any]]:
-    """The resolved configuration, its updates, and the values that were chosen."""
+    """The resolved configuration, its updates, and the values that were chosen.
+
+    `answered` is the most tokens that an evaluation samples.
+    """
+    config, adapter = inputs.config, workload.adapter
     updates = updates_for(config, inputs.rows, hardware.chips)
     between = max(FEWEST_UPDATES_BETWEEN, math.ceil(updates.steps / EVALUATIONS_IN_A_RUN))
+    if count := _cheap_evaluations(inputs, workload, updates, hardware, answered):
+        between = min(between, math.ceil(updates.steps / count))
     if config.eval.patience or config.export.checkpoint == "best":
         between = math.ceil(updates.steps / EVALUATIONS_TO_CHOOSE_FROM)
     automatic = {
@@ -41,11 +60,17 @@ def resolve(
         "optimizer.learning_rate": config.method.lora_learning_rate if adapter else config.method.learning_rate,
         "optimizer.warmup_steps": math.ceil(WARMUP_SHARE * updates.steps),
         "run.eval_every": between if inputs.eval_rows else "never",
+        "dpo.beta": config.dpo.resolved_beta if config.objective == "dpo" else "auto",
         "lora.alpha": adapter and adapter.alpha,
         "export.formats": ["hf", "adapter"] if adapter else ["hf"],
     }
     settings = config.flat()
-    chosen = {name: value for name, value in automatic.items() if settings.get(name) == "auto"}
+    chosen = {name: value for name, value in automatic.items() if settings.get(name) == "auto" != value}
+    chosen |= {
+        name: settings[name]
+        for name in ("batch.length", "tokenizer.template_vars")
+        if settings[name] != given.flat()[name]
+    }
     pinned: dict[str, Any] = {
         "model.source": inputs.stored and inputs.stored.pinned,
         config.other_model_key: reference and reference.pinned,
@@ -77,7 +102,6 @@ def summary(
         model += f", frozen{f' in {lora.quantize}' * bool(lora.quantize)} under adapters of rank {lora.rank}"
     if config.model.freeze:
         model += f", {sum(spec.size for spec in workload.trained.values()):,} of them trained"
-    size_key = "grpo.prompts" if config.objective == "grpo" else "batch.global_rows"
     epochs = updates.ends[-1] / inputs.rows.per_epoch
     tokens = round(epochs * inputs.rows.tokens)
     size = f"{config.batch.global_rows} x {config.row_length:,} tokens ({inputs.rows.efficiency:.0%} full)"
@@ -87,16 +111,20 @@ def summary(
         size = f"{counted(updates.usual_rows, 'prompt')} with {answers} each"
     if workload.teacher:
         model += f", taught by {config.distill.teacher}, of {workload.teacher.architecture.parameters:,}"
-    warnings = [*inputs.corpus.warnings(), *inputs.warnings, updates.too_few(config.run, size_key)]
-    if config.objective == "grpo" and stated_rows(config.batch, 1):
-        warnings.append("The size of an update in `batch` has no effect, since GRPO's is grpo.prompts x grpo.group.")
     if inputs.architecture.tied_head and len({"embedding", "head"} & set(config.model.freeze)) == 1:
-        warnings.append("This model's head is its embedding, so model.freeze freezes both.")
+        model += " (its head is its embedding, so both are frozen)"
     return [
         f"Model: {model}, computing in {workload.precision}",
         f"Devices: {hardware.name}" + (f" on {hosts} hosts" if hosts > 1 else ""),
-        *(f"Data: {line}" for line in inputs.corpus.summary()),
-        f"Run: {counted(updates.steps, 'step')} of {size}; epochs: {epochs:.3g}",
+        *(f"Data: {line}" for line in [*inputs.corpus.summary(), *inputs.notes]),
+        f"Run: {counted(updates.steps, 'step')} of {size}; epochs: {epochs:.3g}; peak rate: "
+        f"{config.optimizer.learning_rate:g}",
         f"Chosen: {', '.join(f'{name}={value}' for name, value in chosen.items()) or 'nothing was left on auto'}",
-        *(f"Warning: {warning}" for warning in warnings if warning),
     ]
+
+
+def warnings_for(config: Config, inputs: Inputs, updates: Updates) -> list[str]:
+    warnings = [*inputs.corpus.warnings(), *inputs.warnings, updates.too_few(config.run, size_key(config))]
+    if config.objective == "grpo" and stated_rows(config.batch, 1):
+        warnings.append("The size of an update in `batch` has no effect, since GRPO's is grpo.prompts x grpo.group.")
+    return [each for each in warnings if each]

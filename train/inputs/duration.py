@@ -9,7 +9,8 @@ from model.formats.hub import HUB_ID
 from train.config.schema import Config
 from train.config.updates import MOST_UPDATES, Updates, stated_rows, updates_for
 from train.errors import INPUT_ERRORS
-from train.inputs.prepare import data_paths, open_source, prepare_inputs, shards_folder
+from train.inputs.prepare import open_source, prepare_inputs
+from train.inputs.settings import data_paths, shards_folder
 
 MOST_TOKENISED_BYTES = 10 << 20  # a few seconds' work. Larger data is used only if it is in the token cache.
 
@@ -21,8 +22,8 @@ def _is_at_hand(source: str | None) -> bool:
     return bool(match and try_to_load_from_cache(match["repository"], "config.json", revision=match["revision"]))
 
 
-def known_updates(config: Config, chips: int) -> Updates | str:
-    """The updates, or the reason that they are unknown."""
+def known_updates(config: Config, chips: int) -> tuple[Config, Updates | str]:
+    """The configuration with what the data decides, and the updates or the reason that they are unknown."""
     shards = shards_folder(config)
     if "://" in (config.shards or "") or (
         any("://" in path for path in data_paths(config)) and not os.path.isdir(shards)
@@ -40,11 +41,12 @@ def known_updates(config: Config, chips: int) -> Updates | str:
                 publish=False,
                 most_bytes=MOST_TOKENISED_BYTES,
                 reads_shards="://" not in shards,
+                is_in_use=lambda column: True,  # that takes the scores, and a plan runs none of the user's code
             )
-            return updates_for(config, inputs.rows, chips)
+            return inputs.config, updates_for(inputs.config, inputs.rows, chips)
         except INPUT_ERRORS as error:  # a plan needs no data, so this is no reason to refuse one
             reason = str(error).partition("\n")[0]
     rows = config.grpo.prompts if config.objective == "grpo" else stated_rows(config.batch, chips)
     if config.run.steps and rows:
-        return Updates(rows, MOST_UPDATES**2, config.run)
-    return reason
+        return config, Updates(rows, MOST_UPDATES**2, config.run)
+    return config, reason

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,11 +14,10 @@ from data.rows.batch import Batch
 from model.formats.fingerprint import WHOLE, fingerprint
 from model.formats.stored import StoredModel
 from model.formats.tensor_files import checksum_of
+from train.errors import ConfigError
 from train.inputs.prepare import Inputs
 from train.inputs.starting_model import StartingModel
 from train.workload import Workload
-
-log = logging.getLogger(__name__)
 
 UNTOUCHED = "untouched tensors"  # of model.source. Only an export reads them again, and checks them then.
 EXPERT_FORM = "experts"  # noted with the weights, since a resume does not read them
@@ -39,10 +37,12 @@ def of_weights(
         found |= {UNTOUCHED: checksum_of(stored.untouched())} if stored.untouched() else {}
         found |= {EXPERT_FORM: "separate"} if stored.original.separate_experts else {}
     if stored and (earlier := start.earlier):
-        if (base := earlier.base_fingerprint) not in (None, found["model.source"]) and base != fingerprint(
-            stored, base
-        ):
-            log.warning("lora.init was trained on another model. Is model.source its base, and not its merged model?")
+        base = earlier.base_fingerprint
+        if resumed is None and base not in (None, found["model.source"]) and base != fingerprint(stored, base):
+            raise ConfigError(
+                "lora.init was trained on another model than model.source. Name its base as model.source. To put it on "
+                "this one even so, name the run's adapter/ folder as lora.init."
+            )
         is_whole = known.get("lora.init", WHOLE).startswith(WHOLE)
         digest = hashlib.sha256()
         for name in sorted(earlier.specs):

@@ -6,12 +6,13 @@ import logging
 
 from data.errors import DataError
 from model.formats.files import some_of
-from model.formats.peft import StoredAdapter, open_adapter
+from model.formats.peft_reader import StoredAdapter, open_adapter
 from model.formats.stored import StoredModel
 from model.fresh_tokens import NEAR_COPY, FreshTokens
 from model.lora import TABLES, Adapter
 from model.weights import Adapted, Reader
 from train.config.schema import Config
+from train.console import ABOUT_THE_MODEL
 from train.errors import ConfigError
 from train.inputs.prepare import Inputs
 from train.inputs.stop_tokens import stop_ids, tokenizer_of
@@ -19,7 +20,8 @@ from train.inputs.trained_parts import TABLE_NAMES, stated_adapter
 
 log = logging.getLogger(__name__)
 
-TOKEN_RULE = 2  # how never-trained tokens are found and started. A run keeps the rule that it began with.
+# How never-trained tokens are found and started. From 3 on, a reference model gets them too. A run keeps its rule.
+TOKEN_RULE = 3
 EXAMPLES_SEARCHED = 1000
 
 
@@ -54,20 +56,34 @@ def _own_turn_tokens(stored: StoredModel) -> set[int]:
     return {token for token in own.added if token == own.eos_id or own.token(token) in own.chat_template}
 
 
-def _suspects(config: Config, inputs: Inputs) -> dict[str, set[int]]:
+def _suspects(config: Config, inputs: Inputs, stored: StoredModel) -> dict[str, set[int]]:
     """For each table, the tokens that a near-copy for a row shows to be unlearned."""
-    assert inputs.stored
     if config.lora and config.lora.init:  # that adapter has learned to use the rows as they are
         return {}
     corpus = inputs.corpus
     opening = {inputs.tokenizer.bos_id}.difference(corpus.stop_ids)
-    read = set(corpus.special_ids) - opening - _own_turn_tokens(inputs.stored)
+    read = set(corpus.special_ids) - opening - _own_turn_tokens(stored)
     # The head's row of a token that is only ever read is a near-copy in any model, and does no harm.
     written = set(corpus.stop_ids)
     for sequences in corpus.train.spread(EXAMPLES_SEARCHED):
         for ids, targets in sequences:
             written.update(ids[targets].tolist())
     return {"embedding": read, "head": read & written}
+
+
+def with_fresh_tokens(config: Config, inputs: Inputs, stored: StoredModel, rule: int = TOKEN_RULE) -> FreshTokens:
+    """A fetched model as a run on these inputs starts it."""
+    released = (stored.read, stored.architecture, inputs.corpus.special_ids, config.seed)
+    if rule == 1:
+        return FreshTokens(*released)
+    own_eos = stored.generation["eos_token_id"] or [inputs.tokenizer.eos_id]
+    return FreshTokens(
+        *released,
+        suspects=_suspects(config, inputs, stored),
+        end_of_turn_ids=inputs.corpus.stop_ids,
+        eos_ids=[token for token in own_eos if token is not None],
+        noise=3 * NEAR_COPY,  # so that a later run never takes these rows for near-copies
+    )
 
 
 class StartingModel:
@@ -81,26 +97,16 @@ class StartingModel:
         inputs = self.inputs
         assert inputs.stored
         inputs.stored.fetch()
-        released = (inputs.stored.read, inputs.stored.architecture, inputs.corpus.special_ids, self.config.seed)
-        if self.token_rule == 1:
-            fresh = FreshTokens(*released)
-        else:
-            own_eos = inputs.stored.generation["eos_token_id"] or [inputs.tokenizer.eos_id]
-            fresh = FreshTokens(
-                *released,
-                suspects=_suspects(self.config, inputs),
-                end_of_turn_ids=inputs.corpus.stop_ids,
-                eos_ids=[token for token in own_eos if token is not None],
-                noise=3 * NEAR_COPY,  # so that a later run never takes these rows for near-copies
-            )
+        fresh = with_fresh_tokens(self.config, inputs, inputs.stored, self.token_rule)
         if fresh.untrained_ids:
             tokens = " ".join(map(inputs.tokenizer.token, fresh.untrained_ids))
-            log.warning("The data uses tokens that this model was never trained on: %s. They start afresh.", tokens)
+            log.info("The data uses tokens that this model was never trained on: %s. They start afresh.", tokens)
         unlearned = [*fresh.untrained_ids, *range(fresh.stored.vocab_size, inputs.architecture.vocab_size)]
         if unlearned and set(TABLES) & set(self.config.model.freeze):
             log.warning(
                 "model.freeze keeps the model from learning its new tokens: %s. Unfreeze the embedding and head.",
                 some_of(map(inputs.tokenizer.token, unlearned)),
+                extra=ABOUT_THE_MODEL,
             )
         return fresh
 

@@ -1,6 +1,7 @@
 """The frozen model that distillation learns from."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from data.text.tokenizer import Tokenizer
 from model.architecture import Architecture
@@ -10,21 +11,16 @@ from model.lora import NOTHING_TRAINED
 from train.config.schema import Config
 from train.errors import ConfigError
 from train.inputs.architecture import build_architecture
-from train.inputs.stop_tokens import tokenizer_of
+from train.inputs.stop_tokens import stop_ids, tokenizer_of
 from train.workload import Workload
 
 
-def teacher_workload(config: Config, student: Workload) -> Workload:
-    """Rows of its vocabulary past the student's are left out. They only pad it, since the tokenizers are the same."""
+def with_teacher(config: Config, student: Workload) -> Workload:
+    """Only the rows that both vocabularies have are compared. The rest only pad, since the tokenizers are the same."""
     settings, size = config.distill, student.architecture.vocab_size
     stored = None if settings.architecture else open_model(str(settings.teacher))
     architecture = stored.architecture if stored else build_architecture(settings.architecture or {})
-    if architecture.vocab_size < size:
-        raise ConfigError(
-            f"distill.teacher has {architecture.vocab_size:,} tokens and the model {size:,}. "
-            "Name a teacher with the same tokenizer."
-        )
-    return Workload(
+    teacher = Workload(
         dataclasses.replace(architecture, vocab_size=size),
         student.dtype,
         student.length,
@@ -35,6 +31,21 @@ def teacher_workload(config: Config, student: Workload) -> Workload:
         trains=False,
         temperature=student.temperature,
     )
+    tokens = architecture.vocab_size if architecture.vocab_size < size else None
+    return dataclasses.replace(student, teacher=teacher, teacher_tokens=tokens)
+
+
+def check_stop_tokens(config: Config, teacher: StoredModel, tokenizer: Tokenizer, students: Sequence[int]) -> None:
+    """A teacher that never writes one of the `students` stop tokens would teach it never to stop."""
+    own = tokenizer_of(teacher.folder)
+    teachers = stop_ids(own, teacher.generation["eos_token_id"]) if own else teacher.generation["eos_token_id"]
+    if teachers and students and not set(teachers) & set(students):
+        theirs, ours = (" or ".join(map(tokenizer.token, ids[:3])) for ids in (teachers, students))
+        raise ConfigError(
+            f"distill.teacher ends an answer with {theirs}, and the model with {ours}, so it would "
+            "learn never to stop. "
+            f"Set tokenizer.chat_template={config.distill.teacher}, or name a teacher with the model's template."
+        )
 
 
 def open_teacher(config: Config, tokenizer: Tokenizer) -> StoredModel:
@@ -45,6 +56,11 @@ def open_teacher(config: Config, tokenizer: Tokenizer) -> StoredModel:
         raise ConfigError(
             f"distill.architecture gives {name} as {getattr(expected, name)}, but {config.distill.teacher} has "
             f"{getattr(teacher.architecture, name)}. Correct it, or set distill.architecture=null."
+        )
+    if tokenizer.rows_needed(rows := teacher.architecture.vocab_size) > rows:
+        raise ConfigError(
+            f"distill.teacher has {rows:,} tokens and the model's tokenizer {tokenizer.size:,}. "
+            "Name a teacher with the same tokenizer."
         )
     theirs = own.backend.get_vocab() if (own := tokenizer_of(teacher.folder)) else None
     if theirs and (

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from model.architecture import Architecture
-from model.formats.peft import TABLE_MODULES, modules_for, open_adapter, plain_module, short_name
-from model.lora import PROJECTIONS, TABLES, Adapter
+from model.formats.peft import TABLE_MODULES, modules_for, plain_module, short_name
+from model.formats.peft_reader import open_adapter
+from model.lora import PROJECTIONS, SMALL_LINEARS, TABLES, Adapter
 from model.specs import plain_name
 from train.config.schema import Config
 from train.config.values import FREEZABLE, layer_ranges
 from train.errors import ConfigError
-from train.inputs.teacher import teacher_workload
+from train.inputs.teacher import with_teacher
 from train.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ def stated_adapter(config: Config, architecture: Architecture) -> Adapter | None
                 f"lora.{name} is {getattr(lora, name)}, but the adapter {lora.init} has "
                 f"{getattr(earlier, name) or 'all'}. Leave the key out to take the adapter's."
             )
-    also_train = tuple(name for name in TABLES if name in (*also_train, *earlier.also_train))
+    also_train = tuple(name for name in TABLES + SMALL_LINEARS if name in (*also_train, *earlier.also_train))
     return dataclasses.replace(earlier, dropout=lora.dropout, also_train=also_train, quantize=lora.quantize)
 
 
@@ -140,7 +141,7 @@ def workload_for(config: Config, architecture: Architecture, adapter: Adapter | 
         is_packed=config.batch.packing or config.method.use != "answers",
     )
     if config.distill.teacher:
-        workload = dataclasses.replace(workload, teacher=teacher_workload(config, workload))
+        workload = with_teacher(config, workload)
     if config.moe.balance and not architecture.mixture:
         raise ConfigError("moe.balance is set, but this model is no mixture of experts. Remove it.")
     if adapter and adapter.dropout and any(spec.experts for spec in workload.masters.values()):

@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import shlex
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,17 +18,30 @@ log = logging.getLogger(__name__)
 
 # The last evaluation is clearly worse than the best if it is so by more than both of these.
 CLEAR_SHARE, CLEAR_GAP = 0.05, 0.01
+NOISE = 0.001  # a model that is worse than its start by less than this share has only not learned
 
 
 def gain(metric: str, value: float, over: float) -> float:
     return over - value if metric == "eval_loss" else value - over
 
 
+def is_clearly_worse(metric: str, value: float, than: float) -> bool:
+    return gain(metric, than, value) > max(CLEAR_GAP, CLEAR_SHARE * abs(than))
+
+
+class Evidence(BaseModel):
+    """What a score is computed from: its code, the held-out prompts with their columns, and the limit on an answer."""
+
+    checksum: int
+    since: int = 0  # the first step whose value was computed from it
+
+
 class Best(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     metric: str = ""
-    basis: list[int] = []  # the settings on which a score's value depends
+    evidence: dict[str, Evidence] = {}  # by metric
+    basis: list[int] = []  # in place of that, earlier releases stored eval.prompts and eval.max_new_tokens
     step: int | None = None  # never 0, which has no checkpoint
     value: float = 0
     loss: float | None = None  # the held-out one there
@@ -35,16 +49,22 @@ class Best(BaseModel):
     waited: int = 0  # evaluations since the value last improved
 
     @classmethod
-    def empty(cls, config: Config) -> "Best":
-        is_score = config.best_metric not in ("eval_loss", "eval_token_accuracy")
-        return cls(metric=config.best_metric, basis=[config.eval.prompts, config.eval.max_new_tokens] * is_score)
+    def empty(cls, metric: str, checksums: Mapping[str, int]) -> "Best":
+        return cls(metric=metric, evidence={name: Evidence(checksum=each) for name, each in checksums.items()})
 
     def has_waited(self, patience: int | None) -> bool:
         return patience is not None and self.waited >= patience
 
+    @property
+    def is_clearly_better(self) -> bool:
+        """Than the latest evaluation."""
+        return bool(self.step) and is_clearly_worse(self.metric, self.latest, self.value)
+
     def after(self, line: Mapping[str, Any]) -> "Best":
         """A line of metrics that has no value changes nothing, so that a failing score does not stop the run."""
         step, value, loss = line["step"], line.get(self.metric), line.get("eval_loss")
+        if self.step and self.metric == "eval_loss" and value is not None and not math.isfinite(value):
+            value = sys.float_info.max  # the model is ruined, so its best must take its place
         if not step or value is None or not math.isfinite(value):
             return self
         is_better = self.step is None or gain(self.metric, value, self.value) > 0
@@ -54,17 +74,30 @@ class Best(BaseModel):
             update=changes | ({"step": step, "value": value, "loss": loss} if is_better or wins_tie else {})
         )
 
-    def resumed(self, config: Config, saved: Sequence[int], read_lines: Callable[[], list[dict[str, Any]]]) -> "Best":
-        """If its checkpoint is gone or its metric is another, the best of the checkpoints that remain."""
-        best = Best.empty(config)
-        if (self.metric, self.basis) == (best.metric, best.basis) and self.step in (None, *saved):
-            return self
-        if self.step and self.metric == best.metric and self.basis != best.basis:
-            log.warning("eval.prompts or eval.max_new_tokens has changed, so a new best is sought.")
-            return best
-        if self.step and self.step not in saved:
+    def resumed(
+        self,
+        config: Config,
+        checksums: Mapping[str, int],
+        saved: Sequence[int],
+        read_lines: Callable[[], list[dict[str, Any]]],
+    ) -> "Best":
+        """If its checkpoint is gone, or it was judged by something else, the best of those that can be compared."""
+        metric, evidence, following = config.best_metric, {}, max(saved) + 1
+        is_same_basis = self.basis in ([], [config.eval.prompts, config.answer_limit()])
+        for name, checksum in checksums.items():
+            earlier = self.evidence.get(name, Evidence(checksum=checksum) if is_same_basis else None)
+            evidence[name] = (
+                earlier if earlier and earlier.checksum == checksum else Evidence(checksum=checksum, since=following)
+            )
+        since = evidence[metric].since if metric in evidence else 0
+        if self.metric == metric and (self.step is None or (self.step in saved and self.step >= since)):
+            return self.model_copy(update={"evidence": evidence, "basis": []})
+        if self.step and self.metric == metric and self.step < since:
+            log.info("The code, prompts or length behind %s have changed, so a new best is sought.", metric)
+        elif self.step and self.step not in saved:
             log.warning("Checkpoint %d, the best so far, is gone. The best of the others takes its place.", self.step)
-        return functools.reduce(Best.after, (line for line in read_lines() if line["step"] in saved), best)
+        comparable = (line for line in read_lines() if line["step"] in saved and line["step"] >= since)
+        return functools.reduce(Best.after, comparable, Best(metric=metric, evidence=evidence))
 
 
 def check_evaluation(config: Config, score_names: Sequence[str], reward_names: Sequence[str]) -> None:
@@ -85,18 +118,27 @@ def check_evaluation(config: Config, score_names: Sequence[str], reward_names: S
         raise ConfigError(f"eval.best is {config.eval.best}. Name one of {', '.join(known)}, or add it to eval.scores.")
 
 
-def exported_step(config: Config, output: epath.Path, best: Best, last_step: int) -> int:
-    """It also says how the best and the last compare."""
-    metric = config.best_metric
-    if config.export.checkpoint == "best":
-        if best.step is None:
-            log.warning("No checkpoint has a value of %s, so the last is exported.", metric)
-        return best.step or last_step
-    if best.step and gain(metric, best.value, best.latest) > max(CLEAR_GAP, CLEAR_SHARE * abs(best.value)):
+def exported_step(config: Config, best: Best, last_step: int) -> int:
+    wanted = config.export.checkpoint
+    return best.step if best.step and (wanted == "best" or (wanted == "auto" and best.is_clearly_better)) else last_step
+
+
+def warn_of_the_export(config: Config, output: epath.Path, best: Best, step: int, values: Mapping[int, float]) -> None:
+    """`values` are those of the best's metric, by step."""
+    metric, since = config.best_metric, best.evidence[best.metric].since if best.metric in best.evidence else 0
+    if config.export.checkpoint == "best" and best.step is None:
+        log.warning("No checkpoint has a value of %s, so the last is exported.", metric)
+    if step != best.step and best.is_clearly_better:
         log.warning(
-            "The last update is worse than update %d: %s is %.4g, and was %.4g. The last is exported. For the best:\n"
-            "  podtune convert %s %s --to hf",
+            "The last update is worse than update %d: %s is %.4g, and was %.4g. As export.checkpoint is last, it is "
+            "exported. For the best:\n  podtune convert %s %s --to hf",
             *(best.step, metric, best.latest, best.value),
             *(shlex.quote(str(output / name)) for name in (f"checkpoints/{best.step}", "best")),
         )
-    return last_step
+    if 0 in values and step in values and not since and gain(metric, values[step], values[0]) < -NOISE * abs(values[0]):
+        log.warning(
+            "The exported model is worse than the one that it started from: %s is %.4g, and was "
+            "%.4g. Train again into a "
+            "new output, with a lower optimizer.learning_rate or other data.",
+            *(metric, values[step], values[0]),
+        )

@@ -24,8 +24,9 @@ from etils import epath
 from jax import Array
 from pydantic import BaseModel
 
+from model.formats import chunks
 from model.formats.files import is_remote, write_whole
-from model.formats.integrity import is_damage, is_intact, reason, sealed
+from model.formats.integrity import has_status, is_damage, is_intact, is_passing, reason, root_cause, sealed
 from model.formats.orbax import PROGRESS
 from train.errors import ConfigError, Interrupted, PassingFault, TrainingError, warning_on_failure
 from train.hosts.cluster import RESUME, Cluster
@@ -36,6 +37,7 @@ from train.step import Master
 
 VERSION = 2
 METRICS = "metrics.jsonl"
+PYTHONS_OWN = (ValueError, LookupError, TypeError, AttributeError, AssertionError)
 # orbax ends a save after this long, however well it is going. On several hosts, the watchdog ends a stalled one sooner.
 SAVE_TIMEOUT_SECONDS = 24 * 3600
 log = logging.getLogger(__name__)
@@ -56,9 +58,11 @@ class Progress(BaseModel):
 
 def read_progress(checkpoint: epath.Path) -> Progress:
     stored = json.loads((checkpoint / PROGRESS).read_bytes())
+    if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
+        raise ValueError("its progress.json has no version")
     if stored["version"] > VERSION:
         raise ConfigError(f"{checkpoint} was written by a newer podtune, or is damaged. Upgrade to resume it.")
-    if not is_intact(stored) or str(stored["step"]) != checkpoint.name:
+    if not is_intact(stored) or str(stored.get("step")) != checkpoint.name:
         raise ValueError("its progress.json is not the one that was saved")
     return Progress.model_validate(stored)
 
@@ -129,6 +133,27 @@ def _abandoned_reads_unreported() -> Iterator[None]:
     finally:
         gc.collect()
         sys.unraisablehook = hook
+
+
+def _check_descriptions(path: epath.Path, items: dict[str, Any]) -> None:
+    """Raises ValueError unless the files that describe a checkpoint's arrays say what orbax wrote for these."""
+    read_progress(path)
+    for item, tree in items.items():
+        leaves = {tuple(each.key for each in keys): x for keys, x in jax.tree.leaves_with_path(tree)}
+        found = json.loads((path / item / "_METADATA").read_bytes())
+        expected = {
+            str(keys): {
+                "key_metadata": [{"key": key, "key_type": 2} for key in keys],
+                "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
+            }
+            for keys in leaves
+        }
+        if not isinstance(found, dict) or found.get("tree_metadata") != expected or found.get("use_zarr3") is not True:
+            raise ValueError(f"{item}/_METADATA does not describe its arrays")
+        for keys, like in leaves.items():
+            array = chunks.open_array(path / item, ".".join(keys), False, like.shape)
+            if (array.shape, array.dtype.name) != (like.shape, like.dtype.name):
+                raise ValueError(f"{item}/{'.'.join(keys)} has another shape or type")
 
 
 class Checkpoints:
@@ -204,12 +229,7 @@ class Checkpoints:
                 except ConfigError:
                     raise
                 except Exception as error:
-                    if not is_damage(error):
-                        kind = TrainingError if "RESOURCE_EXHAUSTED" in str(error) else PassingFault
-                        raise kind(
-                            f"Checkpoint {step} in {self.folder} cannot be read at present: {reason(error)}"
-                        ) from None
-                    damage = reason(error)
+                    damage = self._damage(error, abstract, step)
             damage = next(filter(None, self.cluster.share(damage)), None)
             if not damage and jax.tree.map(int, checksums(masters)) == progress.checksums:
                 return masters, progress
@@ -218,6 +238,27 @@ class Checkpoints:
             f"No checkpoint of {', '.join(map(str, steps))} in {self.folder} can be read, as they are damaged. "
             "Restore one from a copy, or name another output to start again."
         )
+
+    def _damage(self, error: Exception, abstract: dict[str, Master], step: int) -> str:
+        """What is damaged, if that is why reading failed. Otherwise this raises, and the checkpoint stays as it is."""
+        place, path = f"Checkpoint {step} in {self.folder}", self.folder / str(step)
+        if isinstance(root := root_cause(error), PYTHONS_OWN) and not has_status(error):
+            # orbax raises these for a damaged description, but so would a fault in it or in our code.
+            try:
+                _check_descriptions(path, _items(abstract))
+            except Exception as found:
+                error = found
+            else:
+                if not is_passing(error) and not str(root).startswith("Bad Request"):
+                    raise TrainingError(
+                        f"{place} shows no damage, yet reading it failed with {type(root).__name__}: {reason(error)}\n"
+                        "That is a fault of podtune or of this version of orbax. Keep the run, and try the versions "
+                        "in constraints.txt."
+                    ) from error
+        if is_damage(error):
+            return reason(error)
+        kind = TrainingError if "RESOURCE_EXHAUSTED" in str(error) else PassingFault
+        raise kind(f"{place} cannot be read at present: {reason(error)}") from None
 
     def _read(self, abstract: dict[str, Master], path: epath.Path) -> tuple[dict[str, Master], Progress]:
         progress, reader = read_progress(path), ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)

@@ -13,11 +13,11 @@ from jax import Array
 from model.errors import ModelError
 from model.formats.files import some_of
 from model.switches import Mixture
+from train.console import ABOUT_THE_MODEL
+from train.step import TEACHER
 
 log = logging.getLogger(__name__)
 
-# How much a loss may grow, as a share of its first value. One update's loss is far noisier than the held-out one.
-TOLERATED_GROWTH = {"eval_loss": 0.1, "loss": 1.0}
 LAST_UPDATES = 5
 COLLAPSED_SHARE = 0.9  # of a layer's choices, going to as few experts as one token has
 
@@ -38,6 +38,7 @@ class ExpertLoad:
                 "Routing has collapsed at update %d: in layer %s, %d of %d experts take nearly all tokens. "
                 "Try moe.balance=0.001, or a lower optimizer.learning_rate.",
                 *(step, some_of(map(str, collapsed)), active, experts),
+                extra=ABOUT_THE_MODEL,
             )
         busiest = [round(float(share) * experts, 3) for share in shares_LE.max(1)]
         idle = (np.delete(counts_LE, self._mixture.dense_layers, axis=0) == 0).mean()
@@ -49,24 +50,24 @@ def refuse_non_finite(weights: dict[str, Array]) -> None:
         return all(jnp.isfinite(array).all() for array in jax.tree.leaves(weights[name]))
 
     if names := [name for name in sorted(weights) if not is_finite(name)]:
+        own = [name for name in names if not name.startswith(TEACHER)]
+        model, key = ("starting model", "model.source") if own else ("teacher", "distill.teacher")
         raise ModelError(
-            f"The starting model has NaN or infinite values in {some_of(names)}, so nothing can be learned. "
-            "Name an undamaged copy as model.source."
+            f"The {model} has NaN or infinite values in {some_of(x.removeprefix(TEACHER) for x in own or names)}, so "
+            f"nothing can be learned. Name an undamaged copy as {key}."
         )
 
 
-def warn_if_worse(lines: list[dict[str, Any]]) -> None:
-    name = "eval_loss" if sum("eval_loss" in line for line in lines) > 1 else "loss"
+def warn_if_diverged(lines: list[dict[str, Any]]) -> None:
+    """For a run with no held-out data. One update's loss is noisy, so only a doubling counts."""
     # The file has null for a loss that is not finite.
-    curve = [math.inf if x[name] is None else x[name] for x in lines if name in x and x.get("skipped") != "no targets"]
-    if len(curve) < 2:
-        return
-    first, last = curve[0], curve[-1] if name == "eval_loss" else statistics.median(curve[1:][-LAST_UPDATES:])
-    if last > first + TOLERATED_GROWTH[name] * abs(first):
+    curve = [
+        math.inf if x["loss"] is None else x["loss"] for x in lines if "loss" in x and x.get("skipped") != "no targets"
+    ]
+    if len(curve) > 1 and (last := statistics.median(curve[1:][-LAST_UPDATES:])) > curve[0] + abs(curve[0]):
         log.warning(
-            "The model got worse: its %s loss rose from %.4g to %.4g. Train again into a new output, with a lower "
+            "The model got worse: its training loss rose from %.4g to %.4g. Train again into a new "
+            "output, with a lower "
             "optimizer.learning_rate or fewer updates.",
-            "held-out" if name == "eval_loss" else "training",
-            first,
-            last,
+            *(curve[0], last),
         )

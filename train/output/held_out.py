@@ -33,7 +33,7 @@ def write_held_out(output: epath.Path, corpus: Corpus | ShardedCorpus, replace: 
                     json.dumps(record, ensure_ascii=False, default=str) + "\n" for _, record in held[source]
                 )
                 path.parent.mkdir(exist_ok=True)
-                write_whole(path, lines.encode(errors="backslashreplace"))
+                write_whole(path, lines.encode(errors="backslashreplace"), corpus.is_private)
             elif replace:  # an earlier start may have had other data
                 path.unlink(missing_ok=True)
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import socket
 import tempfile
 import threading
@@ -15,19 +16,19 @@ from typing import Any
 import psutil
 from etils import epath
 
-from model.formats.files import is_folder, is_remote, write_whole
+from model.formats.files import file_names, is_folder, is_remote, write_whole
 from train.console import say
 from train.errors import ConfigError, warning_on_failure
 from train.hosts.cluster import Cluster, leave
 
 FILE = ".claim"
 REFRESH_SECONDS, STALE_SECONDS = 10, 35
-SETTLING_SECONDS = 1  # for a write to a bucket
+INTENT = ".claiming-"  # and its owner
 
 
-def read_lock(output: epath.Path) -> dict[str, Any]:
+def read_lock(output: epath.Path, name: str = FILE) -> dict[str, Any]:
     try:
-        found = json.loads((output / FILE).read_bytes())
+        found = json.loads((output / name).read_bytes())
     except (FileNotFoundError, ValueError):
         return {}
     return found if isinstance(found, dict) and found.keys() >= {"owner", "machine", "pid", "started"} else {}
@@ -52,12 +53,44 @@ def _machine() -> str:
     return f"{socket.gethostname()} {psutil.Process(psutil.pids()[0]).create_time():.0f}"
 
 
+def _is_running_here(found: dict[str, Any]) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(found["pid"])
+        return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - found["started"]) < 2
+    return False
+
+
+@contextlib.contextmanager
+def _alone(output: epath.Path, mine: dict[str, Any]) -> Iterator[None]:
+    """One run at a time may read the lock and write it. Each announces itself, and goes on if it then sees no other.
+
+    Of two that overlap, at least one sees the other, however either is delayed.
+    """
+    own, first_seen = output / f"{INTENT}{mine['owner']}", dict[str, float]()
+
+    def is_rival(name: str) -> bool:
+        found = read_lock(output, name) if name.startswith(INTENT) and name != own.name else {}
+        if found.get("machine") == mine["machine"]:
+            return _is_running_here(found)
+        return bool(found) and time.monotonic() < first_seen.setdefault(name, time.monotonic()) + STALE_SECONDS
+
+    try:
+        write_whole(own, json.dumps(mine))
+        while any([is_rival(name) for name in file_names(output)]):  # noqa: C419  Each must be timed.
+            own.unlink()
+            time.sleep(random.uniform(0.05, 1))
+            write_whole(own, json.dumps(mine))
+        for name in first_seen:  # their owners were killed, or are done
+            if time.monotonic() >= first_seen[name] + STALE_SECONDS:
+                (output / name).unlink(missing_ok=True)
+        yield
+    finally:
+        own.unlink(missing_ok=True)
+
+
 def _is_live(output: epath.Path, found: dict[str, Any]) -> bool:
     if found.get("machine") == _machine():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process = psutil.Process(found["pid"])
-            return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - found["started"]) < 2
-        return False
+        return _is_running_here(found)
     say(f"{output} was in use by another machine. Waiting up to {STALE_SECONDS} s to see whether it still is.")
     for _ in range(STALE_SECONDS):  # watching for a change needs no agreement between clocks
         time.sleep(1)
@@ -80,11 +113,10 @@ def locked(output: epath.Path) -> Iterator[str]:
             output.mkdir(parents=True, exist_ok=True)
             if not is_remote(output):
                 _check_renaming(output)
-            write_whole(output / FILE, json.dumps(mine))
-            time.sleep(
-                SETTLING_SECONDS if is_remote(output) else 0.05
-            )  # of two that start together, the later writer wins
-            found = read_lock(output)
+            with _alone(output, mine):
+                if read_lock(output) in ({}, found):  # or another has taken it meanwhile
+                    write_whole(output / FILE, json.dumps(mine))
+                found = read_lock(output)
     except OSError as error:
         raise ConfigError(
             f"output: {output} cannot be written ({error.strerror or error}). Name another folder."

@@ -18,6 +18,7 @@ from typing import Any
 from etils import epath
 
 from model.formats.files import is_remote, write_whole
+from model.formats.provenance import shown_settings
 from train.config.schema import Config
 from train.errors import ConfigError, warning_on_failure
 from train.output.checkpoint import METRICS, Progress
@@ -40,11 +41,17 @@ def _content(path: epath.Path) -> bytes:
         return b""
 
 
+def _is_whole(line: Any) -> bool:
+    if not isinstance(line, dict) or not isinstance(line.get("step"), int):
+        return False
+    return "seconds" not in line or all(isinstance(line.get(name), int | float) for name in ("seconds", "tokens"))
+
+
 def parse_metrics(content: bytes) -> list[dict[str, Any]]:
     lines, texts = [], content.splitlines()
     for text in texts:
         with contextlib.suppress(ValueError):
-            lines += [line] if isinstance(line := json.loads(text), dict) and "step" in line else []
+            lines += [line] if _is_whole(line := json.loads(text)) else []
     if len(lines) < len(texts):
         log.warning("%s is damaged: %d of its lines cannot be read.", METRICS, len(texts) - len(lines))
     return lines
@@ -77,7 +84,7 @@ def mended_metrics(output: epath.Path, progress: Progress) -> bytes:
     if zlib.crc32(copy) != progress.metrics_checksum:
         log.warning("%s is damaged or cut short, so some early lines are lost or wrong.", output / METRICS)
         return found[: found.rfind(b"\n") + 1]
-    log.warning("%s is damaged or cut short, and is restored from checkpoint %d.", output / METRICS, progress.step)
+    log.info("%s is damaged or cut short, and is restored from checkpoint %d.", output / METRICS, progress.step)
     write_whole(output / METRICS, copy)
     return copy
 
@@ -96,7 +103,9 @@ def _start_wandb(config: Config, output: epath.Path, run_id: str, folder: Path) 
             name=output.name,
             id=run_id,
             resume="allow",
-            config=config.flat(),
+            config=shown_settings(config.model_dump(mode="json")),  # which hold no path and no text
+            # By default it would also upload the command line, the terminal's output and the state of a git checkout.
+            settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False),
             dir=folder,
         )
     except wandb.Error as error:

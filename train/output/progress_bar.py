@@ -50,7 +50,7 @@ class ProgressBar:
         is_due = not console.has_terminal() and time.monotonic() > self._said_at + LINE_SECONDS
         if is_due or step == self._steps:
             self._said_at = time.monotonic()
-            console.say(f"step {step}/{self._steps}  {text}")
+            console.say(f"step {step}/{self._steps}  {text}  rate {line['learning_rate']:.3g}")
 
     def close(self) -> None:
         if self._recent:

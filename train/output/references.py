@@ -48,7 +48,7 @@ def read_references(output: epath.Path, wanted: list[References], model: str | N
         stored = _verified_arrays(content)
         applies = stored["version"] == VERSION and model in (None, stored["model"].item())
     except Exception as error:  # a damaged zip raises many kinds, and no storage is touched here
-        log.warning("%s is damaged (%s), so its scores are not used.", output / FILE, error)
+        log.info("%s is damaged (%s), so its scores are not used.", output / FILE, error)
         return False
     for each in wanted if applies else ():
         each.values = stored.get(each.rows.examples.fingerprint, each.values)

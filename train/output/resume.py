@@ -3,35 +3,52 @@
 import datetime
 import hashlib
 import json
-import logging
 import os
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from data.settings import LENIENT_REVISION
 from model.formats.files import file_names, is_remote, write_whole
 from model.formats.integrity import is_intact, sealed
-from train.config.load import config_text
+from train.config.load import config_text, load_config
 from train.config.schema import Config
 from train.errors import ConfigError, warning_on_failure
+from train.inputs.prepare import Inputs
+from train.inputs.settings import output_folder
 
-log = logging.getLogger(__name__)
-
-FILE, VERSION = "run.json", 2
+FILE, VERSION = "run.json", 3
 MAY_CHANGE = ("output", "parallel", "run", "cache", "shards", "eval", "export", "log")
-WRITTEN_BY_A_RUN = {"checkpoints", "hf", "adapter", "config.yaml", "metrics.jsonl"}
+WRITTEN_BY_A_RUN = {"checkpoints", "hf", "adapter", "config.yaml", "metrics.jsonl", "system.txt"}
 # Keys that version 1 lacked, and the values that mean what it did. They are left out at those, as are later sections
 # at their defaults, because a run's stored reference scores are keyed on its settings.
 LATER_SECTIONS = ("moe", "kto", "distill", "grpo")
 LATER_KEYS: dict[str, dict[str, Any]] = {
     "model": {"freeze": [], "rounding": "nearest", "matmul_dtype": None},
-    "data": {"system": None, "format": None, "documents": False, "mix_by": "examples"},
+    "data": {"system": None, "format": None, "documents": False, "mix_by": "examples", "ignore": []},
     "optimizer": {"name": "adamw", "final_share": 0},
     "lora": {"layers": "all"},
     "dpo": {"loss": "sigmoid", "sft_weight": 0, "gamma": 0.5},
 }
+
+
+# Defaults that have changed. A run that began under them keeps them, unless its configuration says otherwise.
+FORMER_DEFAULTS = {"batch.length": 2048, "dpo.beta": 0.1, "export.checkpoint": "last", "eval.max_new_tokens": 256}
+# What a run pins, and another that starts from its config.yaml should have too.
+PINNED = (
+    "output",
+    "model.source",
+    "dpo.reference",
+    "distill.teacher",
+    "lora.init",
+    "lora.rank",
+    "lora.targets",
+    "lora.layers",
+)
+SYSTEM_FILE = "system.txt"  # the system prompt that all of the run's conversations had, for `podtune generate`
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
@@ -65,7 +82,29 @@ class Record(BaseModel):
     rolled_back_to: int | None = None
     exported: dict[str, Any] | None = None
     exported_files: dict[str, int | None] = {}  # their checksums, by their paths in the run's folder
+    reward_code: dict[str, int] = {}  # checksums, by the function's name
+    chosen: dict[str, list[Any]] = {}  # for each setting that was left open: what was given, and what it became
     curves_id: str | None = None  # for W&B, which drops steps that it has seen. A new start or a rollback changes it.
+
+    def with_its_defaults(self, config: Config) -> Config:
+        if self.revision > LENIENT_REVISION:
+            return config
+        settings, began = config.flat(), with_settings(config, self.given).flat()
+        former = {name: value for name, value in FORMER_DEFAULTS.items() if settings[name] == "auto"}
+        if config.objective == "grpo":  # its limit was its own then too
+            former.pop("eval.max_new_tokens", None)
+        return config.replace(
+            {name: x for name, x in former.items() if name.startswith(MAY_CHANGE) or began[name] == x}
+        )
+
+    def choices(self, config: Config) -> dict[str, list[Any]]:
+        """`chosen`, which earlier releases did not store."""
+        given, resolved = (with_settings(config, fixed).flat() for fixed in (self.given, self.resolved))
+        found = {name: [given[name], value] for name, value in resolved.items() if given.get(name, value) != value}
+        for plan in self.plans.values():
+            asked = plan["asked"].items()
+            found |= {f"parallel.{name}": [x, config.flat()[f"parallel.{name}"]] for name, x in asked if x == "auto"}
+        return found | self.chosen
 
     def changes(self, config: Config) -> list[str]:
         given, resolved = (with_settings(config, fixed).flat() for fixed in (self.given, self.resolved))
@@ -87,12 +126,17 @@ def version_1_curves_id(output: epath.Path, config: Config) -> str:
     return hashlib.sha256(f"{output} {fixed_settings(config)}".encode()).hexdigest()[:16]
 
 
-def write_settings(output: epath.Path, record: Record, config: Config, skipped: list[str]) -> None:
+def write_settings(output: epath.Path, record: Record, config: Config, inputs: Inputs) -> None:
     record.write(output)
-    with warning_on_failure("config.yaml or skipped.txt could not be written"):
+    corpus = inputs.corpus
+    with warning_on_failure(f"config.yaml, skipped.txt or {SYSTEM_FILE} could not be written"):
         write_whole(output / "config.yaml", config_text(config))
-        if skipped:
-            write_whole(output / "skipped.txt", "".join(f"{line}\n" for line in skipped))
+        if corpus.skipped:
+            write_whole(output / "skipped.txt", "".join(f"{line}\n" for line in corpus.skipped), corpus.is_private)
+        if inputs.shared_system is not None:
+            write_whole(output / SYSTEM_FILE, inputs.shared_system, corpus.is_private)
+        elif (output / SYSTEM_FILE).exists():  # an earlier start had other data
+            (output / SYSTEM_FILE).unlink()
 
 
 def read_record(output: epath.Path) -> Record | None:
@@ -118,19 +162,40 @@ def read_record(output: epath.Path) -> Record | None:
         ) from None
 
 
+def _run_beside(file: str) -> epath.Path | None:
+    """The run whose config.yaml this is."""
+    beside = epath.Path(file if is_remote(file) else os.path.realpath(os.path.expanduser(file))).parent
+    return beside if epath.Path(file).name == "config.yaml" and (beside / FILE).exists() else None
+
+
+def _real(output: epath.Path) -> epath.Path:
+    return output if is_remote(output) else epath.Path(os.path.realpath(output))
+
+
+def load_for_its_output(source: str | Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
+    """A configuration. Where one run's config.yaml starts another, what was left open for the first is open again."""
+    if not isinstance(source, str) or "output" not in overrides or not (beside := _run_beside(source)):
+        return load_config(source, overrides)
+    first, record = load_config(source, {}), read_record(beside)
+    output = output_folder(load_config(source, {"output": overrides["output"]}))
+    if not record or _real(output) == beside:
+        return load_config(source, overrides)
+    settings, earlier = first.flat(), read_record(output) if FILE in file_names(output) else None
+    began = with_settings(first, earlier.given).flat() if earlier else {}
+    reopened = {
+        name: given
+        for name, (given, became) in record.choices(first).items()
+        if name not in PINNED and settings.get(name) == became != began.get(name)
+    }
+    return load_config(source, {name: x for name, x in reopened.items() if name not in overrides} | dict(overrides))
+
+
 def check_output_of(file: str, output: epath.Path) -> None:
     """A run's config.yaml names its folder, so a copy's would train and prune the original."""
-    beside = epath.Path(file if is_remote(file) else os.path.realpath(os.path.expanduser(file))).parent
-    original = output if is_remote(output) else epath.Path(os.path.realpath(output))
-    if epath.Path(file).name != "config.yaml" or beside == original or not (beside / FILE).exists():
+    if not (beside := _run_beside(file)) or beside == _real(output):
         return
     remedy = f"To go on with the run that is beside the file, add output={beside}"
-    there, here = read_record(output), read_record(beside)
-    if there and here and (there.given, there.curves_id) == (here.given, here.curves_id):
-        raise ConfigError(
-            f"{file} is in a copy of the run {output}, and names that. {remedy}, or else output={output}."
-        )
-    log.warning("%s names the output %s. %s.", file, output, remedy)
+    raise ConfigError(f"{file} names another folder than its own, {output}. {remedy}, or else output={output}.")
 
 
 def refuse_changes(output: epath.Path, changes: list[str]) -> None:

@@ -3,12 +3,14 @@
 import itertools
 import json
 import logging
+from collections.abc import Sequence
 
 from etils import epath
 
+from model.formats import kept
 from model.formats.files import file_names, move_folder, write_whole
 from model.formats.orbax import COMMIT_FILE, PROGRESS, complete_steps
-from model.formats.runs import exported_from
+from model.formats.runs import KEPT
 from model.formats.source import checkpoint_of
 from train.errors import warning_on_failure
 
@@ -20,10 +22,29 @@ USED_BY = "used_by.txt"
 
 
 def keep_for(output: epath.Path, source: str) -> None:
-    """If `source` is another run's checkpoint or export, stop that run from pruning the checkpoint."""
+    """If `source` is another run's checkpoint, stop that run from pruning it."""
     with warning_on_failure(f"{source} could not be marked as in use, so extending its run may prune it"):
-        if (checkpoint := checkpoint_of(source) or exported_from(source)) and not (checkpoint / USED_BY).exists():
+        if (checkpoint := checkpoint_of(source)) and not (checkpoint / USED_BY).exists():
             write_whole(checkpoint / USED_BY, f"{output} needs this checkpoint. Delete this file to have it pruned.\n")
+
+
+def keep_checkpoint(output: epath.Path, step: int, reason: str, exports: Sequence[epath.Path] = ()) -> None:
+    if (checkpoint := output / "checkpoints" / str(step)).exists() and (exports or not (checkpoint / KEPT).exists()):
+        lines = [f"{reason} Delete this file to have it pruned.", *(str(each.relative_to(output)) for each in exports)]
+        write_whole(checkpoint / KEPT, "".join(f"{line}\n" for line in lines))
+
+
+def keep_finished(output: epath.Path, step: int) -> None:
+    """Before a finished run goes on: its model stays, as a checkpoint and as it was exported."""
+    was_named = not (output / kept.FOLDER).exists() and is_in_use(output / "checkpoints", step)
+    copies = [kept.keep(output / name) for name in kept.EXPORTS if kept.is_export(output / name)]
+    keep_checkpoint(output, step, "The run once finished with this model.", copies)
+    for copy in copies:
+        log.info("The model that this run finished with is kept as %s.", copy)
+    if was_named and copies:
+        log.warning(
+            "An adapter that names %s as its base in adapter_config.json must now name %s.", output / "hf", copies[0]
+        )
 
 
 def is_in_use(folder: epath.Path, step: int) -> bool:
@@ -42,7 +63,11 @@ def prune(folder: epath.Path, keep: int) -> None:
         newest = complete_steps(folder)[-keep:]
         bests = {_best_at(folder / str(step)) for step in newest}  # a resume may start from any of them
         for step in (int(name) for name in file_names(folder) if name.isdecimal()):
-            if step < newest[0] and step not in bests and not is_in_use(folder, step):
+            if (
+                step < newest[0]
+                and step not in bests
+                and not (is_in_use(folder, step) or (folder / f"{step}/{KEPT}").exists())
+            ):
                 (folder / str(step) / COMMIT_FILE).unlink(missing_ok=True)  # so that half of one is never read
                 (folder / str(step)).rmtree()
 
@@ -59,4 +84,4 @@ def clear_after(folder: epath.Path, step: int, reason: str) -> None:
             label = reason if is_complete else "incomplete"
             names = (f"{name}.{label}{f'.{n}' * (n > 1)}" for n in itertools.count(1))
             move_folder(folder / name, aside := folder / next(free for free in names if free not in present))
-            log.warning("Checkpoint %s is %s. It is kept as %s.", name, label.replace("_", " "), aside)
+            log.info("Checkpoint %s is %s. It is kept as %s.", name, label.replace("_", " "), aside)

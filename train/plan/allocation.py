@@ -69,8 +69,8 @@ def warn_of_limits(workload: Workload, parallel: ParallelConfig, hardware: Hardw
             hardware.chip.name,
         )
     if workload.matmul_dtype and hardware.chip.platform == "cpu":
-        log.warning("A CPU emulates model.matmul_dtype: it shows the effect on learning, and is slower.")
+        log.info("A CPU emulates model.matmul_dtype: it shows the effect on learning, and is slower.")
     if workload.matmul_dtype and workload.architecture.mixture:
-        log.warning("model.matmul_dtype leaves the routed experts in %s.", workload.dtype)
+        log.info("model.matmul_dtype leaves the routed experts in %s.", workload.dtype)
     if problem := why_rows_are_split_no_further(workload, parallel, hardware):
-        log.warning("Some sizes of parallel.mesh.context are left out of the plan, since %s.", problem)
+        log.info("Some sizes of parallel.mesh.context are left out of the plan, since %s.", problem)

@@ -14,6 +14,7 @@ from data.text.turns.targets import Turn
 from data.values import brief
 
 UNSEEN = "trained in a context that the generation prompt never gives"
+LAST_UNSEEN, EARLIER_UNSEEN = f"an answer {UNSEEN}", f"an earlier answer {UNSEEN}"
 ONLY_THE_LAST = "set data.loss_on=last, with an example that ends at each answer to be trained"
 
 
@@ -41,30 +42,41 @@ def unseen_context(
         return {}
     first, last = trained[0], trained[-1]
     if last.message == len(messages) - 1 and lacks_prefill(last):
-        message = messages[-1]
-        remedy = _remedy(layout, bool(reasoning(message)) or "</think>" in message["content"])
+        remedy = _remedy(layout, has_reasoning(messages[-1]))
         cause = f"the prompt ends in {brief(last.prefill)}, where the example has other tokens"
-        return {f"an answer {UNSEEN}": f"{cause}; {remedy}"}
+        return {LAST_UNSEEN: f"{cause}; {remedy}"}
     odd = next(filter(lacks_prefill, trained), None)
     if odd is None and 0 < first.message < len(messages) - 1:
         # What a template moves or rewrites as a chat grows, such as Mistral's tools, shows at the first answer.
         with contextlib.suppress(BadExample):
             prompt = layout.template.render(messages[: first.message], tools, generation_prompt=True)
             odd = None if text.startswith(prompt) else first
-    return {f"an earlier answer {UNSEEN}": f"message {odd.message + 1}; {ONLY_THE_LAST}"} if odd else {}
+    return {EARLIER_UNSEEN: f"message {odd.message + 1}; {ONLY_THE_LAST}"} if odd else {}
+
+
+def has_reasoning(message: Message) -> bool:
+    return bool(reasoning(message)) or "</think>" in message["content"]
+
+
+@functools.lru_cache(maxsize=16)
+def thinking_switch(layout: Layout, reasons: bool) -> tuple[str, bool] | None:
+    """The variable and value under which the template prompts for such an answer. It is tried on a made-up chat."""
+    template, answer = layout.template, probes.reasoned() if reasons else probes.assistant(probes.ANSWERED)
+    for name in sorted(name for name in template.reads if "think" in name):
+        for value in (reasons, not reasons):
+            if _follows_prompt(template.with_variables({name: value}), answer):
+                return name, value
+    return None
 
 
 @functools.lru_cache(maxsize=16)
 def _remedy(layout: Layout, reasons: bool) -> str:
     """Each is tried on a made-up chat before it is offered."""
-    template, plain = layout.template, probes.assistant(probes.ANSWERED)
-    for name in sorted(name for name in template.reads if "think" in name):
-        for value in (reasons, not reasons):
-            if _follows_prompt(template.with_variables({name: value}), probes.reasoned() if reasons else plain):
-                where = (
-                    "the row's chat_template_kwargs" if name in template.row_variables else "tokenizer.template_vars"
-                )
-                return f"set {where}={{{name}: {str(value).lower()}}}"
+    template = layout.template
+    if switch := thinking_switch(layout, reasons):
+        name, value = switch
+        where = "the row's chat_template_kwargs" if name in template.row_variables else "tokenizer.template_vars"
+        return f"set {where}={{{name}: {str(value).lower()}}}"
     inline = probes.assistant(f"<think>\n{probes.THOUGHT}\n</think>\n\n{probes.ANSWERED}")
     for how, answer in (("in reasoning_content", probes.reasoned()), ("in <think> tags", inline)):
         if _follows_prompt(template, answer):

@@ -20,6 +20,7 @@ from model.formats.hf import fp8
 from model.formats.hf.config import read_config, text_config, warn_of_unused, write_config
 from model.formats.hf.families import FAMILIES, WRAPPERS
 from model.formats.hf.names import ALONE, WRAPPED, WRAPPED_OLD, on_disk
+from model.formats.hf.rope import older_rope_keys
 from model.formats.hub import PROCESSOR_FILES, Snapshot
 from model.formats.shards import ShardedModel, write_shards
 from model.formats.stored import Index, Original, StoredModel, Stream
@@ -54,9 +55,12 @@ class HfModel(ShardedModel):
         super().__init__(folder, snapshot, both.get("dtype", str, both.get("torch_dtype", str, None)))
         self.architecture, self.family = read_config(config), text.get("model_type", str)
         warn_of_unused(config)
-        if text is not config or FAMILIES[self.family].keeps_config:
-            files = {name: Settings.read(folder / name).values for name in PROCESSOR_FILES if (folder / name).exists()}
-            self.original = Original(config.values, files)
+        if (folder / "hf_quant_config.json").exists():
+            raise config.error(
+                "the weights are pre-quantised with ModelOpt (hf_quant_config.json). Use the original model."
+            )
+        files = {name: Settings.read(folder / name).values for name in PROCESSOR_FILES if (folder / name).exists()}
+        self.original = Original(config.values, files)
         self._quantization = config.section("quantization_config")
         own = Settings.read(folder / generation.FILE, optional=True)
         self.generation = generation.read_generation(own, both)
@@ -83,16 +87,17 @@ class HfModel(ShardedModel):
 
         def is_untouched(name: str) -> bool:
             is_outside = is_wrapped(self.original) and not name.startswith((decoder, self.names["head"]))
-            return bool(self.original) and (is_outside or name.startswith(unused))
+            return is_outside or name.startswith(unused)
 
         self._untouched = [tensors.pop(name) for name in list(tensors) if is_untouched(name)]
         return tensors
 
     def _shard_names(self) -> list[str]:
         folder = epath.Path(self.folder)
-        # With both, transformers takes the single file.
-        indexed = (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists()
-        shards = _read_index(folder / INDEX) if indexed else [SINGLE_FILE]
+        listed = _read_index(folder / INDEX) if (folder / INDEX).exists() else []
+        # With both, transformers takes the single file. An index that lists it is no leftover, and may name more.
+        indexed = bool(listed) and (SINGLE_FILE in listed or not (folder / SINGLE_FILE).exists())
+        shards = listed if indexed else [SINGLE_FILE]
         if self._snapshot:
             self._snapshot.download(shards)
         if indexed or (folder / SINGLE_FILE).exists():
@@ -164,7 +169,12 @@ def config_for(
         text.pop(key, None)
     if read_config(Settings(config, "config.json")) != architecture:
         raise ModelError("This model's rope scaling follows from its context length, so that cannot be changed.")
-    return config
+    own = FAMILIES[family_of(config)]
+    if not is_wrapped(original):
+        config["architectures"] = [own.model_class]
+    newer = copy.deepcopy(config)
+    text |= older_rope_keys(text, own)
+    return config if read_config(Settings(config, "config.json")) == architecture else newer
 
 
 def family_of(config: dict[str, Any]) -> str:
@@ -189,9 +199,14 @@ def write(folder: epath.Path, stream: Stream) -> None:
 
     settings = generation.as_saved(model.generation)
     write_json(folder / generation.FILE, settings)
-    # Left out, token ids would be the family's usual ones. An original's own are kept, but for the stop ids.
-    tokens = {key: settings.get(key) for key in (["eos_token_id"] if original else generation.TOKEN_KEYS)}
+    # Left out, token ids would be the family's usual ones. An original's own are kept if they name tokens,
+    # but for the stop ids.
     for section in [config, config["text_config"]] if is_wrapped(original) else [config]:
-        section |= tokens | dict.fromkeys(("dtype", "torch_dtype"), stream.dtype)
+        valid = [
+            key for key in ("bos_token_id", "pad_token_id") if section.get(key) in range(model.architecture.vocab_size)
+        ]
+        unstated = [key for key in ("bos_token_id", "pad_token_id") if key not in section and is_wrapped(original)]
+        section |= {key: settings.get(key) for key in generation.TOKEN_KEYS if key not in valid + unstated}
+        section |= dict.fromkeys(("dtype", "torch_dtype"), stream.dtype)
     config["transformers_version"] = TRANSFORMERS_VERSION
     write_json(folder / "config.json", config)  # last, because it marks the folder as whole

@@ -9,6 +9,7 @@ from typing import Any
 
 from model.architecture import Architecture
 from model.formats.provenance import Provenance
+from model.lora import Adapter
 
 # What a chat template must contain, and vLLM's parser for the calls that it renders. The first match wins.
 TOOL_PARSERS = (
@@ -23,6 +24,8 @@ TOOL_PARSERS = (
     (("[TOOL_CALLS]",), "mistral"),
     (("<|start_header_id|>", '"parameters": '), "llama3_json"),
 )
+VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+NEEDS_SYSTEM = "Every training conversation had one system prompt, which is not in this folder. Callers must send it."
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 MARKUP = re.compile(r"[\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word means nothing
 
@@ -34,9 +37,9 @@ def model_card(
     chat_template: str,
     origin: Provenance | None = None,
     variables: Mapping[str, Any] | None = None,
-    system: str | None = None,
+    has_system: bool = False,
 ) -> str:
-    """A card is published with the model, so it names no local path. The last two are the template's defaults."""
+    """A card is published, so it holds no path and no text of the user's. The last two are the template's defaults."""
     origin, variables = origin or Provenance(), variables or {}
     header = ["---", "library_name: transformers", "pipeline_tag: text-generation"]
     header += [f"base_model: {origin.base_model}"] if origin.base_model else []
@@ -48,12 +51,36 @@ def model_card(
         f"A decoder of {architecture.parameters:,} parameters in {dtype}, with a context of "
         f"{architecture.max_positions:,} tokens, exported by podtune.{ancestry}\n"
         "The licence of the weights that it started from still applies.",
-        *_serving(location, chat_template, thinks),
+        *_serving(architecture, chat_template, thinks, has_system or bool(variables)),
     ]
-    if chat_template and system is not None:
-        parts += ["The chat template gives this system prompt to a conversation that has none:", _block(system)]
+    if origin.needs_system_prompt:
+        parts.append(NEEDS_SYSTEM)
+    elif chat_template and has_system:
+        parts.append("The chat template gives a default system prompt to a conversation that has none.")
     if chat_template and variables:
-        parts += ["Unless a caller sets them, the template's variables are:", _settings("Variable", variables)]
+        shown = {name: x if isinstance(x, int | float | None) else "see the template" for name, x in variables.items()}
+        parts += ["Unless a caller sets them, the template's variables are:", _settings("Variable", shown)]
+    return "\n\n".join([*parts, *_training(origin)]) + "\n"
+
+
+def adapter_card(architecture: Architecture, adapter: Adapter, chat_template: str, origin: Provenance) -> str:
+    header = ["---", "library_name: peft", "pipeline_tag: text-generation", "---"]
+    parts = ["\n".join(header), f"# {_text(origin.run or 'A LoRA adapter')}", "## Serving"]
+    if adapter.token_ids or adapter.also_train or adapter.rank > max(VLLM_RANKS):
+        parts.append("vLLM cannot serve this adapter apart from its base. Serve the merged model.")
+    else:
+        module: dict[str, Any] = {"name": "adapter", "path": "."}
+        command = ["vllm", "serve", "BASE", "--enable-lora"]
+        command += ["--max-lora-rank", str(min(rank for rank in VLLM_RANKS if rank >= adapter.rank))]
+        if any(architecture.weights[name].experts for name in adapter.targets):  # PEFT stacks the experts' factors
+            command.append("--enable-mixed-moe-lora-format")
+            module["is_3d_lora_weight"] = True
+        command += ["--lora-modules", json.dumps(module)]
+        command += ["--chat-template", "chat_template.jinja"] if chat_template else []  # or vLLM takes the base's
+        command += _parsers(architecture, chat_template, origin.reasoning is not False)
+        parts += ["In this folder, with the model that adapter_config.json names as BASE:"]
+        parts += [_block(shlex.join(command), "sh")]
+    parts += [NEEDS_SYSTEM] if origin.needs_system_prompt else []
     return "\n\n".join([*parts, *_training(origin)]) + "\n"
 
 
@@ -64,36 +91,57 @@ def _title(location: str, architecture: Architecture, origin: Provenance) -> str
     return base or (folder if folder != "hf" else f"A decoder of {architecture.layers} layers")
 
 
-def _serving(location: str, chat_template: str, thinks: bool) -> list[str]:
-    parser = next((name for marks, name in TOOL_PARSERS if all(mark in chat_template for mark in marks)), None)
-    in_bucket = location.startswith("gs://")
-    command = ["vllm", "serve", *([location, "--load-format", "runai_streamer"] if in_bucket else ["."])]
-    if parser:
-        command += ["--enable-auto-tool-choice", "--tool-call-parser", parser]
-    # The last two take an answer without </think> for a thought, so they only suit a model that thinks by default.
-    if "<channel|>" in chat_template:
-        command += ["--reasoning-parser", "gemma4"]
-    elif thinks and "</think>" in chat_template and "enable_thinking" in chat_template:
-        command += ["--reasoning-parser", "qwen3"]
-    elif thinks and re.search(r"<think>(?!.*(add_generation_prompt|</think>))", chat_template, re.DOTALL):
-        command += ["--reasoning-parser", "deepseek_r1"]
+def _tool_parser(chat_template: str) -> str | None:
+    return next((name for marks, name in TOOL_PARSERS if all(mark in chat_template for mark in marks)), None)
 
+
+def _parsers(architecture: Architecture, chat_template: str, thinks: bool) -> list[str]:
+    parser = _tool_parser(chat_template)
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", parser] if parser else []
+    # The last ones take an answer without </think> for a thought, so they only suit a model that thinks by default.
+    if "<channel|>" in chat_template:
+        flags += ["--reasoning-parser", "gemma4"]
+    elif thinks and "</think>" in chat_template and "enable_thinking" in chat_template:
+        flags += ["--reasoning-parser", "qwen3"]
+    elif thinks and re.search(r"<think>(?!.*(add_generation_prompt|</think>))", chat_template, re.DOTALL):
+        # OLMo spells the markers in several tokens, and DeepSeek's parser needs one for each.
+        flags += [
+            "--reasoning-parser",
+            "olmo3" if parser == "olmo3" or architecture.qk_norm_spans_heads else "deepseek_r1",
+        ]
+    return flags
+
+
+def _serving(architecture: Architecture, chat_template: str, thinks: bool, has_defaults: bool) -> list[str]:
+    parser, command = (
+        _tool_parser(chat_template),
+        ["vllm", "serve", ".", *_parsers(architecture, chat_template, thinks)],
+    )
     if not chat_template:
         note = "The model has no chat template, so use the completions endpoint."
+    elif architecture.attention_sinks:  # only gpt-oss has them
+        note = (
+            "For gpt-oss, vLLM's chat endpoint writes OpenAI's Harmony format itself and never reads the chat template."
+        )
+        if has_defaults or parser != "openai":
+            note += " This model's differs from that, so apply it yourself and use the completions endpoint."
     elif parser:
         note = "The chat template is the one in this folder, and vLLM parses its tool calls."
     elif "tool_calls" in chat_template:
         note = "vLLM has no parser for this template's tool calls, so they arrive as text."
     else:
         note = "The chat template does not render tool calls."
-    where = [] if in_bucket else ["In this folder, or with the model's Hub id in place of the dot:"]
-    return ["## Serving", *where, _block(shlex.join(command), "sh"), note]
+    where = "In this folder, or with the model's Hub id in place of the dot:"
+    return ["## Serving", where, _block(shlex.join(command), "sh"), note]
 
 
 def _training(origin: Provenance) -> list[str]:
     parts = [] if origin.step is None else [f"These are the weights after update {origin.step:,}."]
     if origin.data:
-        rows = ([name, f"{x.examples:,}", f"{x.tokens:,}", f"{x.targets:,}"] for name, x in origin.data.items())
+        rows = (
+            [name, f"{x.examples:,}", f"{x.tokens:,}", f"{x.targets:,}" if x.targets else ""]
+            for name, x in origin.data.items()
+        )
         parts.append(_table(["Data", "Examples", "Tokens", "Target tokens"], rows))
     if origin.scores:
         moments = [f"After update {step:,}" if step else "Before training" for step in origin.scores]

@@ -110,8 +110,10 @@ def _family(whole: Settings, config: Settings) -> Family:
         if method != ("mxfp4" if model_type == "gpt_oss" else "fp8"):
             raise whole.error(f"the weights are pre-quantised with {method} ({key}). Use the original model.")
     wanted = WRAPPERS.get(whole.values["model_type"], family).model_class
+    # A decoder that was taken out of a multimodal model may still bear that one's class. transformers goes by the type.
+    stale = [each.model_class for each in WRAPPERS.values() if each.text_type == whole.values["model_type"]]
     for name in classes:
-        if name.lower() != wanted.lower():  # the first Llama folders spell it LLaMA
+        if name.lower() != wanted.lower() and name not in stale:  # the first Llama folders spell it LLaMA
             raise whole.error(f"the architecture {name} is not supported. Only {wanted} is.")
     return family
 
@@ -127,16 +129,9 @@ def warn_of_unused(whole: Settings) -> None:
     config = text_config(whole)
     family = FAMILIES[config.values["model_type"]]
     if whole.values.get("auto_map"):
-        log.warning(
-            "%s: the code that auto_map names is not run. This is read as %s.", whole.origin, family.model_class
-        )
+        log.info("%s: the code that auto_map names is not run. This is read as %s.", whole.origin, family.model_class)
     for key in filter(config.values.get, DROPOUTS):
-        log.warning(
-            "%s: %s is %s.",
-            config.origin,
-            key,
-            "not applied" if family.keeps_config else "neither applied nor exported",
-        )
+        log.info("%s: %s is not applied in training.", config.origin, key)
     if config.values.get("output_router_logits"):
         log.warning("%s: router_aux_loss_coef is not applied. Set moe.balance for that.", config.origin)
     known = {*family.defaults, *family.flags, *family.required, *DROPOUTS, *(key for key, _, _ in KEYS.values())}
@@ -147,7 +142,7 @@ def warn_of_unused(whole: Settings) -> None:
         ACTIVATIONS[family.always.get("activation", "silu")][0],
     }
     unknown = [key for key, value in config.values.items() if value and not (key in known or OTHER_KEYS.fullmatch(key))]
-    if unknown and family.keeps_config:  # these families are young, and a successor may add a switch
+    if unknown and family.is_young:
         log.warning(
             "%s: %s has no such keys, so they are not applied: %s.", config.origin, family.model_class, some_of(unknown)
         )

@@ -18,7 +18,7 @@ class Family:
     global_every: int | None = None
     rope_theta: float = 1e4  # where none is stated
     names: NameTable = field(default_factory=dict)  # within a layer, where they are not the usual ones
-    keeps_config: bool = True  # an export has the original's config.json, instead of one that is written anew
+    is_young: bool = True  # a successor may add a switch under the same model_type, so an unknown key is warned of
     mixture_keys: dict[str, str] = field(default_factory=dict)  # a field of `Mixture`, and its key
     mixture_always: dict[str, Any] = field(default_factory=dict)
     separate_experts: tuple[str, ...] = ()  # the names of gate, up and down, where each expert's may be a tensor
@@ -93,16 +93,16 @@ _GLM = Family(
 )
 # By model_type. A family has a window if its defaults have one. "llama" is also Llama 3.x and SmolLM2.
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", _sizes(2048), flags=BIASES, keeps_config=False),
-    "mistral": Family("MistralForCausalLM", MISTRAL, keeps_config=False),
-    "qwen2": Family("Qwen2ForCausalLM", QWEN, {"qkv_bias": True}, global_every=0, keeps_config=False),
+    "llama": Family("LlamaForCausalLM", _sizes(2048), flags=BIASES, is_young=False),
+    "mistral": Family("MistralForCausalLM", MISTRAL, is_young=False),
+    "qwen2": Family("Qwen2ForCausalLM", QWEN, {"qkv_bias": True}, global_every=0, is_young=False),
     "qwen3": Family(
         "Qwen3ForCausalLM",
         QWEN | {"head_dim": 128},
         {"qk_norm": True},
         ATTENTION_BIAS,
         global_every=0,
-        keeps_config=False,
+        is_young=False,
     ),
     "qwen3_5_text": _QWEN_3_5,
     "ministral": Family("MinistralForCausalLM", MISTRAL, global_every=0),

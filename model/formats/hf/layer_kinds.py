@@ -109,7 +109,10 @@ def write_kinds(architecture: Architecture, family: Family) -> dict[str, Any]:
     if sizes := architecture.delta_net:
         stated |= {key: getattr(sizes, name) for name, key in DELTA_NET_KEYS.items()}
     config = {key: value for key, value in stated.items() if key in family.defaults}
-    if family.global_every is not None and (architecture.mixers or family.keeps_config):
+    is_mistral = family.model_class == "MistralForCausalLM"
+    if (architecture.mixers and is_mistral) or (
+        family.global_every is not None and (architecture.mixers or family.is_young)
+    ):
         config["layer_types"] = [LAYER_TYPES[mixer] for mixer in architecture.layer_mixers]
     if "no_rope_layer_interval" in family.defaults:
         config["no_rope_layers"] = [int(layer not in architecture.unrotated_layers) for layer in layers]

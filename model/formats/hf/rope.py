@@ -28,6 +28,7 @@ ROPE_KEYS: dict[str, dict[str, Any]] = {
     "longrope": {"short_factor": FACTORS, "long_factor": FACTORS, "attention_factor": float},
     "proportional": {SHARE: PositiveFloat},
 }
+ONLY_IN_VERSION_5 = ("Qwen3_5", "Gemma4", "Ministral3")
 WITH_ORIGINAL_LENGTH = ("llama3", "yarn", "longrope")
 
 
@@ -98,8 +99,8 @@ def _read_scaling(config: Settings, rope: Settings, family: Family) -> RopeScali
 
 def write_rope(architecture: Architecture, family: Family) -> dict[str, Any]:
     rope: dict[str, Any] = {}
-    if scaling := architecture.rope_scaling:
-        rope = {"rope_type": scaling.kind, "factor": float(scaling.factor)}
+    if scaling := architecture.rope_scaling:  # Ollama reads its kind from `type`
+        rope = {"rope_type": scaling.kind, "type": scaling.kind, "factor": float(scaling.factor)}
         for key in ROPE_KEYS[scaling.kind]:
             value = getattr(scaling, key)
             if scaling.kind == "llama3" or value != getattr(RopeScaling, key):
@@ -116,3 +117,22 @@ def write_rope(architecture: Architecture, family: Family) -> dict[str, Any]:
     stated = {SHARE: architecture.rotary_share, ORIGINAL_LENGTH: rope.get(ORIGINAL_LENGTH, architecture.max_positions)}
     # transformers 4 silently ignores rope_parameters, and both versions read these keys.
     return theta | {"rope_scaling": rope or None} | {key: stated[key] for key in stated if key in family.defaults}
+
+
+def older_rope_keys(config: dict[str, Any], family: Family) -> dict[str, Any]:
+    """What a decoder's config.json must gain for transformers 4 and Ollama, which ignore `rope_parameters`."""
+    if family.model_class.startswith(ONLY_IN_VERSION_5):
+        return {}
+    newer, keys = config.get("rope_parameters") or {}, {}
+    if _has_local_rope(family) and newer:
+        if family.defaults.get("rope_local_base_freq") and "rope_theta" in newer.get("sliding_attention", {}):
+            keys["rope_local_base_freq"] = newer["sliding_attention"]["rope_theta"]
+        newer = newer.get("full_attention", {})
+    keys |= {key: newer[key] for key in ("rope_theta", SHARE) if key in newer and config.get(key) is None}
+    scaling = config.get("rope_scaling") or {key: x for key, x in newer.items() if key not in ("rope_theta", SHARE)}
+    if (kind := scaling.get("rope_type", scaling.get("type", "default"))) == "default":
+        return keys
+    if ORIGINAL_LENGTH in family.defaults and not config.get("rope_scaling"):  # Phi's class takes exactly these keys
+        keys |= {ORIGINAL_LENGTH: scaling[ORIGINAL_LENGTH]} if ORIGINAL_LENGTH in scaling else {}
+        scaling = {key: scaling[key] for key in ("short_factor", "long_factor")}
+    return keys | {"rope_scaling": scaling | {"type": kind}}

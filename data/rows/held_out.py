@@ -1,0 +1,44 @@
+"""Which records of the training sources are kept from training."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from data.rows.cache import Entry
+from data.rows.examples import shuffled
+from data.rows.overlap import record_keys
+from data.settings import DataSettings
+
+
+class Division(NamedTuple):
+    """Masks of one source's sequences. Whole records are taken, so that no document is on both sides."""
+
+    is_held: np.ndarray  # by the fraction in `data.eval`
+    is_repeated: np.ndarray  # a copy of what is held out elsewhere, which only lenient rules still train on
+
+
+def _drawn(candidates: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """At least one, and never all."""
+    count = len(candidates)
+    return candidates[shuffled(count, seed, "eval")[: min(max(round(count * fraction), 1), count - 1)]]
+
+
+def divide(train: Sequence[Entry], evaluation: Sequence[Entry], settings: DataSettings) -> list[Division]:
+    """For each of `train`. An example and all of its copies, in any source, are on one side."""
+    if not settings.eval or settings.measures_only:
+        return [Division(*np.zeros((2, len(entry.records)), bool)) for entry in train]
+    keys = record_keys([*train, *evaluation])
+    drawn = [np.zeros(len(own), bool) for own in keys[: len(train)]]
+    for is_drawn, own in zip(drawn, keys, strict=False) if settings.held_out_share else ():
+        firsts = np.arange(len(own)) if settings.is_lenient else np.sort(np.unique(own, return_index=True)[1])
+        is_drawn[_drawn(firsts, settings.held_out_share, settings.seed)] = True
+    held_keys = np.concatenate(
+        [*(own[is_drawn] for own, is_drawn in zip(keys, drawn, strict=False)), *keys[len(train) :]]
+    )
+    divisions = []
+    for entry, own, is_drawn in zip(train, keys, drawn, strict=False):
+        is_copy = np.isin(own, held_keys)
+        is_held = is_copy if settings.held_out_share and not settings.is_lenient else is_drawn
+        divisions.append(Division(is_held[entry.records], (is_copy & ~is_held)[entry.records]))
+    return divisions
