@@ -140,11 +140,14 @@ class Corpus:
         for index, count in enumerate(self._repeated()):
             if count and not self.settings.is_lenient:
                 lines[index] += f"; {count:,} left out of training, as they are also in data.eval"
-        lines += [note for each in self.sources for note in each.notes()]
+        lines += self.notes()
         sides = {"train": train, "eval": self.eval}
         if self.settings.measures_only:
             del sides["train"]
         return list(dict.fromkeys(lines)) + counts_of(sides, self.settings)
+
+    def notes(self) -> list[str]:
+        return [note for each in self.sources for note in each.notes()]
 
     def warnings(self) -> list[str]:
         warnings = [*self._tokenizer.warnings, *(x for each in self.sources for x in each.warnings(self.settings))]

@@ -203,8 +203,8 @@ def open_run(
     behaviour = fingerprints.of_behaviour(custom.objective, custom.optimizer, workload)
     if has_past and record.contents:
         _refuse_other_contents(output, record, contents, behaviour)
-    answered = len(scoring.questions) * scoring.limit if scoring else 0
-    config, updates, chosen = resolve(as_opened, inputs, workload, reference, hardware, answered)
+    answers = (len(scoring.questions), scoring.limit) if scoring else None
+    config, updates, chosen = resolve(as_opened, inputs, workload, reference, hardware, answers)
     if labels and not has_past:
         _check_kto_updates(inputs, updates)
     code = {score.name: zlib.crc32(score.source.encode()) for score in rewards.scores} if rewards else {}

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 VERSION = 1  # of the layout
 TARGET = np.uint32(1 << 31)
 TOKENS, SEQUENCES, SUMMARY = "tokens.bin", "sequences.bin", "summary.json"
-DAMAGED = "The token cache %s is damaged: %s. It is rebuilt."
+DAMAGED = "The token cache %s is damaged: %s. It is rebuilt, but check its storage."
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def cached(folder: Path, build: Callable[[Path], None], mirror: epath.Path | Non
         with FileLock(folder.with_suffix(".lock")):
             if damage := _damage(folder):  # Another process may have made it meanwhile.
                 if folder.exists():
-                    log.info(DAMAGED, folder, damage)
+                    log.warning(DAMAGED, folder, damage)
                 is_mirrored = _create(folder, build, mirror)
     if mirror is not None and publish and not is_mirrored:
         try:
@@ -143,7 +143,7 @@ def _is_mirrored(folder: Path, mirror: epath.Path) -> bool:
     if not (mirror / SUMMARY).exists():
         return False
     if damage := _damage(mirror):
-        log.info(DAMAGED, mirror, damage)
+        log.warning(DAMAGED, mirror, damage)
     return not damage and (mirror / SUMMARY).read_bytes() == (folder / SUMMARY).read_bytes()
 
 
@@ -158,7 +158,7 @@ def _fetch(mirror: epath.Path, folder: Path) -> bool:
         log.warning("The token cache %s could not be read (%s), so the data is tokenised here.", mirror, error)
         return False
     if damage := _damage(folder):
-        log.info(DAMAGED, mirror, damage)
+        log.warning(DAMAGED, mirror, damage)
     return not damage
 
 

@@ -112,8 +112,9 @@ class Tokenizer:
         """Whether a text has been through the chat template: it opens with a special token and prompts an answer."""
         if self.chat_template is None or not self._added_spellings.match(text):
             return False
-        header = self.finder(self.template(has_tools=False)).layout.after_user.header.strip()
-        return bool(self._added_spellings.search(header)) and header in text
+        layout = self.finder(self.template(has_tools=False)).layout
+        _, header, rest = text.rpartition(layout.after_user.header.strip() or text)
+        return bool(self._added_spellings.search(header)) and not any(x in rest for x in layout.final_stops(False))
 
     def defused(self, text: str) -> str:
         """With a zero-width space inside each control token that it spells, so that it stays plain text."""

@@ -7,6 +7,7 @@ is absent or of a lower rank is filled up as a new one starts, with zeros in B, 
 import logging
 import math
 import re
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -37,7 +38,6 @@ from model.formats.stored import Index, Weights
 from model.formats.tensor_files import StoredTensor, read_header
 from model.lora import SMALL_LINEARS, TABLES, Adapter
 from model.specs import WeightSpec
-from model.weights import generator
 
 log = logging.getLogger(__name__)
 
@@ -172,7 +172,9 @@ def _open_folder(
         if name.endswith("_lora_a"):
             bound = columns**-0.5
             a_ERI = (
-                generator(0, name, place).uniform(-bound, bound, (experts, adapter.rank, columns)).astype(np.float32)
+                np.random.default_rng([zlib.crc32(name.encode()), place])
+                .uniform(-bound, bound, (experts, adapter.rank, columns))
+                .astype(np.float32)
             )
             if rank:
                 a_ERI[:, :rank] = tensors[tensor].read().reshape(experts, rank, columns)

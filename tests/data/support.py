@@ -70,6 +70,10 @@ def prepare(settings, tokenizer, cache, mirror=None, **options):
     return Corpus(settings, tokenizer, tokenise(list_sources(settings), settings, tokenizer, cache, mirror, **options))
 
 
+def told(corpus):
+    return corpus.notes() + corpus.warnings()
+
+
 def plain(corpus):
     return [(ids.tolist(), targets.tolist()) for ids, targets in corpus.train]
 
@@ -85,16 +89,18 @@ def trained(corpus, tokenizer):
 
 
 def drafted(tokenizer, messages, tools=(), variables=None, muted=(), **settings):
-    """What the drafter makes of one chat, with no file and no cache."""
+    """What the drafter makes of one chat. Of several drafts, everything but `runs` describes the last."""
     drafter, notes = Drafter(DataSettings((), **settings), tokenizer), {}
-    [draft] = drafter.drafts(Chat(messages, list(tools), frozenset(muted), 0, variables or {}), notes)
-    encoding = tokenizer.backend.encode(draft.text)
-    targets, stops = drafter.chat_targets(draft, encoding)
+    trained = []
+    for draft in drafter.drafts(Chat(messages, list(tools), frozenset(muted), 0, variables or {}), notes):
+        encoding = tokenizer.backend.encode(draft.text)
+        targets, stops = drafter.chat_targets(draft, encoding)
+        trained += runs(tokenizer, encoding.ids, targets)
     return SimpleNamespace(
         text=draft.text,
         ids=encoding.ids,
         targets=targets.tolist(),
-        runs=runs(tokenizer, encoding.ids, targets),
+        runs=trained,
         stops=[tokenizer.token(stop) for stop in stops],
         notes=notes,
     )

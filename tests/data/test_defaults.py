@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data.rows.survey import has_reasoning
+from data.settings import DataSettings
 from data.sources.asking import prompt_ids
 from data.text.tokenizer import load_tokenizer
 from tests.data.support import (
@@ -121,7 +122,7 @@ def test_an_empty_block_is_no_reasoning(loss_on, build, tmp_path):
 
 
 def test_the_fingerprints_and_cache_keys_of_the_first_release_stay(build, tmp_path, monkeypatch):
-    monkeypatch.setattr("data.rows.source.REVISION", 2)  # under which its runs look for their tokens
+    monkeypatch.setattr(DataSettings, "applied_revision", 2)  # under which its runs look for their tokens
     tokenizer = load_tokenizer("bytes", template_vars={"enable_thinking": False})
     assert tokenizer.fingerprint[:16] == "5c5bb740bc845eb8"
     assert build([chat(*CHAT)], tokenizer).fingerprint[:16] == "682bb41d581120ad"

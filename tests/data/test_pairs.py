@@ -5,7 +5,7 @@ from data.errors import DataError
 from data.rows.loader import assemble
 from data.rows.packing import Rows
 from data.text.tokenizer import load_tokenizer
-from tests.data.support import assistant, plain, system, texts, trained, user
+from tests.data.support import assistant, plain, system, texts, told, trained, user
 
 PROMPT = [system("S"), user("Q1"), assistant("A1"), user("Q2")]
 WHOLE = {"chosen": [*PROMPT, assistant("yes")], "rejected": [*PROMPT, assistant("no")]}
@@ -40,7 +40,7 @@ def test_fields_name_the_columns(build):
 def test_two_texts_share_their_start_as_the_prompt(build, letters):
     corpus = build([{"chosen": "The sky is blue", "rejected": "The sky is green"}], pairs=True)
     assert trained(corpus, letters) == [["blue<|endoftext|>"], ["green<|endoftext|>"]]
-    assert "no prompt but the text" in corpus.warnings()[0]
+    assert "no prompt but the text" in told(corpus)[0]
 
 
 def test_sides_share_the_prompt_with_one_bos_and_end_in_one_stop(build, meta):

@@ -81,16 +81,16 @@ def test_a_fraction_holds_out_whole_documents(build):
 
 
 def test_the_cache_is_rebuilt_for_what_changes_tokens_and_for_nothing_else(build, write, encodings):
-    path = write([GOOD] * 2, "a.jsonl")
+    path = write([GOOD, {"text": "T"}], "a.jsonl")
     for unrelated in ({}, {"seed": 1}, {"eval": 0.5}, {"max_dropped": 0}):
         build(path, **unrelated)
-    build(write([GOOD] * 2, "moved.jsonl"))
+    build(write([GOOD, {"text": "T"}], "moved.jsonl"))
     assert len(encodings) == 1
     changes = [
         {"max_length": 99},
         {"loss_on": "all"},
         {"too_long": "truncate"},
-        {"fields": {"text": "prompt"}},
+        {"format": {"system": "S"}},
         {"tokenizer": load_tokenizer("bytes", chat_template="raw")},
         {"tokenizer": load_tokenizer("bytes", template_vars={"enable_thinking": False})},
         {"tokenizer": load_tokenizer("bytes", special_tokens=write('{"pad_token": "<pad>"}', "special.json"))},
@@ -146,9 +146,9 @@ def test_the_stored_format_is_what_is_written_and_read(build, tmp_path):
     [written] = (path.parent for path in tmp_path.glob(f"cache/*/{cache.SUMMARY}"))
     found, summary = contents(written), json.loads((written / cache.SUMMARY).read_bytes())
     del summary["sha256"]  # which the first release neither wrote nor reads
-    assert (
-        summary["tally"].pop("left_out") == []
-    )  # optional, and only in entries whose key the first release never asks for
+    # These are optional, and only in entries whose key the first release never asks for.
+    later = [summary["tally"].pop(name) for name in ("left_out", "targets", "dropped_targets", "cut_targets")]
+    assert later == [[], 6, {"31": 2}, {}]
     assert found | {cache.SUMMARY: json.dumps(summary).encode()} == contents(STORED)
     entry = cache.cached(shutil.copytree(STORED, tmp_path / "stored"), pytest.fail, None, False)
     assert (entry.lengths.tolist(), entry.target_counts.tolist()) == ([23, 3], [2, 2])

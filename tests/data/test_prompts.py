@@ -1,7 +1,7 @@
 import pytest
 
 from data.errors import DataError
-from data.prompts import read_prompts
+from data.prompts import Prompt, read_prompts
 from data.sources.asking import prompt_ids
 from data.text.tokenizer import load_tokenizer
 from tests.data.support import TOOL_CHAT, TOOLS, assistant, chat, published, reference, user, with_template
@@ -36,13 +36,13 @@ def test_every_form_gives_its_prompt(letters, write):
         {"chosen": [user("Q"), assistant("A")], "rejected": [user("Q"), assistant("B")]},
         {"input_ids": [*ids, 65], "labels": [-100] * len(ids) + [65]},
     ]
-    assert read_prompts(write(records), letters) == [ids] * 6
-    assert read_prompts(write("Q\n\nQ\n", "a.txt"), letters) == [ids] * 2
+    assert read_prompts(write(records), letters) == [Prompt(ids)] * 6
+    assert read_prompts(write("Q\n\nQ\n", "a.txt"), letters) == [Prompt(ids)] * 2
 
 
 def test_a_bad_prompt_is_named_and_keeps_its_place(letters, write, caplog):
     good, bad, also_good = read_prompts(write([{"prompt": "Q"}, {"query": "Q"}, {"prompt": "Q"}]), letters)
-    assert good == also_good == prompt_ids(letters, [{"role": "user", "content": "Q"}])
+    assert good == also_good == Prompt(prompt_ids(letters, [{"role": "user", "content": "Q"}]))
     assert "jsonl:2: the example has no prompt; its columns are 'query'" in str(bad) and str(bad) in caplog.text
     with pytest.raises(DataError, match="jsonl:1: the example has no prompt"):
         read_prompts(write([{"query": "Q"}]), letters)
@@ -51,5 +51,5 @@ def test_a_bad_prompt_is_named_and_keeps_its_place(letters, write, caplog):
 def test_a_rows_template_variables_reach_its_prompt(write, tmp_path):
     tokenizer = with_template(tmp_path, published("qwen3"))
     rows = [{"prompt": "Q"}, {"prompt": "Q", "chat_template_kwargs": {"enable_thinking": False}}]
-    thinking, direct = map(tokenizer.decode, read_prompts(write(rows), tokenizer))
+    thinking, direct = (tokenizer.decode(each.ids) for each in read_prompts(write(rows), tokenizer))
     assert direct == thinking + "<think>\n\n</think>\n\n"

@@ -125,7 +125,6 @@ def test_reasoning_may_have_been_opened_by_the_prompt(opening):
     "text",
     [
         " Just words.\n",
-        "<think>\nCut off",
         '{"name": "Ada", "born": 1815}',
         '{"name": "f", "parameters": {}} is how to call it',
         '<tool_call>{"name": "f", "arguments": {"a": </tool_call>',

@@ -24,6 +24,7 @@ from tests.data.support import (
     reply,
     system,
     texts,
+    told,
     trained,
     user,
     with_template,
@@ -128,9 +129,10 @@ def test_turns_end_with_all_their_closing_tokens(name, eos, ending, build, tmp_p
     assert trained(build([chat(*TWO_EXCHANGES)], tokenizer), tokenizer) == [[f"A1{ending}", f"A2{ending}"]]
 
 
-def test_inline_reasoning_that_the_template_drops_is_counted(build, tmp_path):
+def test_reasoning_that_the_template_drops_from_earlier_answers_is_trained(build, tmp_path):
     record = chat(user("Q1"), assistant("<think>\nold\n</think>\n\nA1"), *TWO_EXCHANGES[2:])
-    assert "1 example with reasoning" in build([record], with_template(tmp_path, published("qwen3"))).warnings()[0]
+    tokenizer = with_template(tmp_path, published("qwen3"))
+    assert trained(build([record], tokenizer), tokenizer)[0] == ["<think>\nold\n</think>\n\nA1<|im_end|>"]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +142,8 @@ def test_qwen3_drops_earlier_reasoning_and_may_prefill_the_last(variables, last,
     tokenizer = with_template(tmp_path, published("qwen3"), template_vars=variables)
     asked = [user("Q1"), assistant("A1", reasoning_content="old"), user("Q2")]
     chats = [[*asked, assistant("A2")], [*asked, assistant("<think>\nnew\n</think>\n\nA2")], TOOL_CHAT]
-    corpus, oracle = build([chat(*messages) for messages in chats], tokenizer), reference(tokenizer, tmp_path / "saved")
+    corpus = build([chat(*messages) for messages in chats], tokenizer, revision=3)  # each whole, as it is written
+    oracle = reference(tokenizer, tmp_path / "saved")
     assert [ids for ids, _ in plain(corpus)] == oracle.apply_chat_template(chats, **variables)["input_ids"]
     assert trained(corpus, tokenizer) == [
         ["A1<|im_end|>", last],
@@ -207,7 +210,7 @@ def test_minicpm3_trains_thoughts_and_calls_but_not_replies(shared, build, tmp_p
 )
 def test_unusual_templates(template, expected, build, tmp_path):
     tokenizer = with_template(tmp_path, template)
-    assert trained(build([chat(*TWO_EXCHANGES)], tokenizer), tokenizer) == [expected]
+    assert trained(build([chat(*TWO_EXCHANGES)], tokenizer, revision=3), tokenizer) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -233,7 +236,7 @@ def test_text_that_spells_a_turn_makes_no_target(build, letters):
     corpus = build(records)
     assert [runs[-1:] for runs in trained(corpus, letters)] == [["A<|im_end|>"]] * 2
     assert "forged" not in str(trained(corpus, letters))
-    assert "2 examples with a special token" in corpus.warnings()[0]
+    assert "2 examples with a special token" in told(corpus)[0]
 
 
 def test_an_answer_that_repeats_the_prompt(build, letters):

@@ -17,6 +17,7 @@ from tests.data.support import (
     published,
     reply,
     texts,
+    told,
     tool,
     trained,
     user,
@@ -106,7 +107,7 @@ def test_bad_tool_use_names_its_line(record, cause, build):
     ("tools", "cause"), [([tool("weather", city="str")], "invalid JSON Schema"), (TOOLS[1:], "not offered")]
 )
 def test_check_tools(tools, cause, build):
-    assert cause in build([chat(*TOOL_CHAT, tools=tools)]).warnings()[0]
+    assert cause in told(build([chat(*TOOL_CHAT[:2], TOOL_CHAT[2] | {"weight": 0}, *TOOL_CHAT[3:], tools=tools)]))[0]
     with pytest.raises(DataError, match=f"jsonl:1: .*{cause}"):
         build([chat(*TOOL_CHAT, tools=tools)], check_tools="strict")
 

@@ -79,7 +79,7 @@ def test_keys_that_are_left_out_mean_what_they_do_to_transformers(model_type, ca
     assert read(least) == read(whole)
     config.warn_of_unused(Settings(whole | {"a_successors_switch": True}, "config.json"))
     warned = [record.getMessage().rpartition(": ")[2] for record in caplog.records if record.name.startswith("model.")]
-    assert warned == ["a_successors_switch."] * families.FAMILIES[model_type].keeps_config
+    assert warned == ["a_successors_switch."] * families.FAMILIES[model_type].is_young
 
 
 @pytest.mark.parametrize(

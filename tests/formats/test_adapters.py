@@ -211,8 +211,8 @@ def test_a_fingerprint_follows_the_model_and_not_its_format(plain_run, tmp_path)
     ("changes", "message"),
     [
         ({"use_dora": True}, "DoRA"),
-        ({"rank_pattern": {"q_proj": 8}}, "rank_pattern"),
-        ({"alpha_pattern": {"q_proj": 8}}, "alpha_pattern"),
+        ({"rank_pattern": {"q_proj": 8}}, "Misshapen"),
+        ({"rank_pattern": {"(": 8}}, "no regular expression"),
         ({"layer_replication": [[0, 1]]}, "repeated layers"),
         ({"layers_to_transform": [2]}, "has 2 layers"),
         ({"bias": "all"}, "bias is all"),

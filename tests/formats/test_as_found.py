@@ -4,6 +4,7 @@ import pwd
 
 import pytest
 
+from model.errors import ModelError
 from model.formats.source import open_model
 from tests.formats.support import assert_identical, edit_json, read_all, read_json, write_model
 from train.commands.convert import convert
@@ -50,8 +51,8 @@ def test_sampling_set_in_an_eole_folder_is_turned_on(tmp_path):
     assert open_model(str(tmp_path / "model")).generation["do_sample"]
 
 
-def test_an_adapter_beside_a_model_is_named(tmp_path, caplog):
+def test_an_adapter_beside_a_model_is_named(tmp_path):
     write_model(tmp_path / "model")
     (tmp_path / "model/adapter_config.json").write_text("{}")
-    open_model(str(tmp_path / "model"))
-    assert "adapter, which is not applied" in caplog.text
+    with pytest.raises(ModelError, match="both a model and an adapter"):
+        open_model(str(tmp_path / "model"))

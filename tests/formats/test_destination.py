@@ -157,7 +157,7 @@ def test_buckets_are_sources_and_destinations_of_every_format(source, arrays, bu
     assert_identical(read_all(tmp_path / "back"), arrays)
     for name in ("tokenizer.json", "chat_template.jinja"):
         assert (tmp_path / "back" / name).read_bytes() == (tmp_path / "source" / name).read_bytes()
-    assert "--load-format runai_streamer" in epath.Path(bucket, "hf/README.md").read_text()
+    assert "gs://" not in epath.Path(bucket, "hf/README.md").read_text()
 
     trained = write_checkpoint(tmp_path / "run", adapter=Adapter(2, 2, ("up",)), base=f"{bucket}/orbax")
     convert(str(tmp_path / "run"), f"{bucket}/peft", to="peft")

@@ -26,7 +26,7 @@ def test_a_model_gives_a_configuration_that_opens_it(to, tmp_path):
     write_model(tmp_path / "my: model #1", to=to, tokenizer=load_tokenizer("bytes"))
     config, _ = started(tmp_path / "my: model #1", tmp_path)
     assert open_source(config)[1] == TINY
-    assert config.batch.length == TINY.max_positions
+    assert (config.batch.length, config.data.eval) == ("auto", 0.05)
 
 
 def test_an_eole_recipe_is_carried_over_or_named(eole, tmp_path):

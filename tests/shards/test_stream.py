@@ -107,9 +107,9 @@ def test_a_held_out_fraction_has_no_copy_in_training(pretraining, command, tmp_p
 def test_held_out_files_are_compared_with_the_corpus_as_it_is_prepared(pretraining, command, tmp_path):
     held = write_lines(tmp_path / "held.jsonl", [*documents(3, 2), *documents(4, 77)])
     said = command("prepare", "--config", pretraining, f"data.eval={held}").err
-    assert "Training includes 3 of the 7 held-out examples" in said
+    assert "the copies of 3 examples of data.eval are left out" in said
     write_lines(held, documents(4, 78))
-    assert "made without this data.eval" in opened(pretraining, f"data.eval={held}").corpus.warnings()[-1]
+    assert "this data.eval" in command("--config", pretraining, f"data.eval={held}", status=2).err
 
 
 def test_a_template_keeps_the_date_of_its_shards(pretraining, inputs, command, tmp_path, monkeypatch):

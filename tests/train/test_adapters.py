@@ -22,7 +22,7 @@ def loss_in_transformers(folder, model=None):
 
 def test_a_new_adapter_is_the_base_and_only_its_targets_change(config, inputs, tmp_path):
     lines = api.train(config, {"lora": {"rank": 4, "targets": ["q_proj", "key"]}}, eval_data=CHATS)
-    assert column(lines, "eval_loss") == pytest.approx(
+    assert [lines[0]["eval_loss"], lines[-1]["eval_loss"]] == pytest.approx(
         [loss_in_transformers(inputs / "base"), loss_in_transformers(tmp_path / "run/hf")], abs=1e-5
     )
     base, merged = read_all(inputs / "base"), read_all(tmp_path / "run/hf")

@@ -256,4 +256,4 @@ def test_a_ruined_run_is_said_to_be_worse(held_out, config, inputs, tmp_path, ca
     api.train(config, changes | {"output": tmp_path / "good"})
     assert "worse" not in capsys.readouterr().err
     api.train(config, changes | {"optimizer.learning_rate": 10})
-    assert "Warning: The model got worse" in capsys.readouterr().err
+    assert f"Warning: The {'exported model is' if held_out else 'model got'} worse" in capsys.readouterr().err

@@ -168,7 +168,9 @@ def test_kto_reads_numbers_as_labels_and_expects_only_good_answers(config):
     records = [
         {"prompt": "Q", "completion": word, "Liked": liked} for word, liked in [("a", "1"), ("b", 0), ("c", 1.0)]
     ]
-    given = api._config(config, {"objective": "kto", "data.fields": {"label": "liked"}}, records, records)
+    given = api._config(
+        config, {"objective": "kto", "data.fields": {"label": "liked"}}, [x | {"prompt": "R"} for x in records], records
+    )
     inputs = prepare_inputs(given, *open_source(given), datetime.date.today(), publish=False)
     assert training_labels(given, inputs)[0].tolist() == [True, False, True]
     assert [each.expected["content"] for each in held_out_questions(inputs.corpus, inputs.tokenizer, 9)] == ["a", "c"]

@@ -41,7 +41,7 @@ def test_an_overfitted_run_exports_its_best(config, tmp_path, capsys):
 
 
 def test_a_best_that_is_worse_than_the_start_is_said_to_be(config, inputs, capsys):
-    changes = {"data.eval": inputs / "eval.jsonl", "run.steps": 2, "optimizer.learning_rate": 1.0}
+    changes = {"data.eval": inputs / "eval.jsonl", "run.steps": 2, "optimizer.learning_rate": 10}
     api.train(config, changes | {"export.checkpoint": "best"})
     assert "worse than the one that it started from" in capsys.readouterr().err
 
@@ -232,6 +232,7 @@ def test_kto_needs_several_examples_in_an_update_and_reads_an_envelope(config):
     records = [{"input": chat, "label": n % 2 == 0} for n, chat in enumerate(chats(8))]
     with pytest.raises(ConfigError, match="needs several examples in an update"):
         api.train(config, {"objective": "kto", "batch.global_rows": 1, "batch.packing": False}, data=records)
+    assert api.train(config, {"objective": "kto"}, data=records)[0]["loss"] == pytest.approx(0.5)
 
 
 def teacher_at(folder, architecture=None, template=None, seed=1):

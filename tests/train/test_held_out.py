@@ -1,6 +1,7 @@
 """Held-out data: what is also trained on is counted, and a fraction's split stays with its run."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -19,20 +20,14 @@ texts = st.lists(st.text("ab", min_size=1, max_size=14), min_size=1, max_size=12
 @given(trained=texts, held=texts)
 def test_repeated_records_are_counted_whole_however_they_are_split(trained, held, build, write):  # noqa: F811
     evaluation = (Source(write([{"text": text} for text in held])),)
-    said = build([{"text": text} for text in trained], eval=evaluation, max_length=5).warnings()
-    count = sum(text in trained for text in held)
-    expected = [f"Training includes {count} of the {len(held)} held-out"] * bool(count)
-    assert [warning.partition(" example")[0] for warning in said] == expected
+    corpus = build([{"text": text} for text in [*trained, "other"]], eval=evaluation, max_length=5)
+    count = sum(text in held for text in trained)
+    assert re.findall(r"(\d+) left out of training", corpus.summary()[0]) == [str(count)] * bool(count)
 
 
-def test_a_fraction_that_repeats_training_examples_and_a_file_on_both_sides_are_named(build, write, tmp_path):  # noqa: F811
-    [warning] = build([{"text": "same"}] * 20, eval=0.25).warnings()
-    assert warning.startswith("Training includes 5 of the 5 held-out examples")
-    write([{"text": "one"}], "folder/a.jsonl")
-    held = write([{"text": "two"}, {"text": "three"}], "folder/b.jsonl")
-    first, second = build(tmp_path / "folder", eval=(Source(held),)).warnings()
-    assert first == f"data.train includes 1 file of data.eval, first {held}."
-    assert second.startswith("Training includes 2 of the 2 ")
+def test_a_run_that_began_with_copies_on_both_sides_keeps_them_and_is_warned(build):  # noqa: F811
+    corpus = build([{"text": "same"}] * 20, eval=0.25, revision=3)
+    assert len(corpus.train) == 15 and corpus.warnings()[0].startswith("This run began with 15 examples both")
 
 
 @quick

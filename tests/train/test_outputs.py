@@ -222,7 +222,7 @@ def test_the_tiny_recipe_trains_from_scratch(visible_devices, command, tmp_path,
     said = command("--config", "tiny.yaml", "log.samples=0").err
     for expected in ("107,840 parameters", "kept 240 of 240", "sample data", "step 30/30", "tokens/s a chip"):
         assert expected in said
-    before, after = column(metrics("runs/tiny"), "eval_loss")
+    before, *_, after = column(metrics("runs/tiny"), "eval_loss")
     assert before == pytest.approx(math.log(264), abs=0.1)
     assert after < 3
 

@@ -72,7 +72,7 @@ def test_the_cache_has_a_limit_and_a_command(config, tmp_path, monkeypatch, comm
     (folder / "mine.txt").write_text("not podtune's")
     for number in range(3):
         (old := folder / f"records/{number}.jsonl").write_bytes(bytes(2**20))
-        os.utime(old, [time.time() - 9999 + number] * 2)
+        os.utime(old, (time.time() - 9999 + number,) * 2)
     monkeypatch.setenv(cache.LIMIT_VARIABLE, str(1.5 / 1024))
     api.preview(config)
     assert os.listdir(folder / "records") == ["2.jsonl"]

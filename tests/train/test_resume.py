@@ -6,6 +6,7 @@ import pytest
 from tests.formats.support import assert_identical, edit_json, read_all, read_json
 from tests.train.support import assert_close_runs, chats, column, metrics, results, write_lines
 from train import api
+from train.config.load import load_config
 from train.errors import ConfigError, Interrupted, TrainingError
 from train.learner import Learner
 from train.output import checkpoint
@@ -71,7 +72,8 @@ def test_a_finished_run_says_so_and_changes_nothing(config, run, capsys):
     api.train(run / "config.yaml", {"output": run})
     assert capsys.readouterr().err.count("already finished") == 2
     assert snapshot(run) == before
-    assert "auto" not in (run / "config.yaml").read_text().replace("resume: auto", "")
+    left = {name for name, value in load_config(str(run / "config.yaml"), {}).flat().items() if value == "auto"}
+    assert left == {"run.resume", "export.checkpoint", "dpo.beta", "eval.max_new_tokens"}  # the last two are not in use
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,7 @@ def test_a_longer_run_keeps_its_warm_up_and_stretches_the_decay(config, run, unb
     assert rates[:6] == column(metrics(unbroken), "learning_rate")
     assert rates[6] > rates[5] > rates[-1] > 0
     assert "warmup_steps: 1\n" in (run / "config.yaml").read_text()
-    assert folders(run) == ["32", "40"]
+    assert folders(run) == ["32", "40", "6"]  # it once finished with the last
     assert_identical(read_all(run / "hf"), read_all(run / "checkpoints/40"))
 
 

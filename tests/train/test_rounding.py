@@ -78,7 +78,7 @@ def slow_learner(config, base, inputs):
 
 
 def test_the_export_and_every_reader_of_a_run_have_its_logged_loss(slow_learner, base, tmp_path):
-    before, after = column(slow_learner(), "eval_loss")
+    before, *_, after = column(slow_learner(), "eval_loss")
     run, start = tmp_path / "run", read_all(base)
     assert before - after > 0.02
     api.convert(run, tmp_path / "orbax", to="orbax", dtype="float32")

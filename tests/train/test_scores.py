@@ -58,7 +58,7 @@ def call(name, **arguments):
         ("number_match", r"\boxed{-\frac{1}{2}}, in 2 steps", "-.5", True),
         ("number_match", "pages 3-5", "-5", False),
         ("number_match", "It is -$5", "−5", True),
-        ("number_match", "1,2,3", "3", True),
+        ("number_match", "1,2,3", "3", False),
         ("number_match", "9" * 9999, "1/0", False),
         ("number_match", "none", "0", False),
         ("number_match", "1", "one", None),
@@ -102,7 +102,7 @@ async def later(n, prompts):
         (parsed, ["1e200", "1"], [UNSCORED, 1], "a.jsonl:1, whose answer is '1e200': ValueError: it returned 1e+200"),
         (parsed, ['"1"', "[1]"], [None, None], "So it has no value"),
         (lambda **_: 1.0, ["a"], [None], "not a list with a number for each"),
-        (lambda **_: [1.0], ["a", "b"], [1, 1], "failed on all of them together"),
+        (lambda **_: [1.0], ["a", "b"], [1, 1], "failed on all answers together"),
     ],
 )
 def test_a_users_function_never_fails_the_run(function, texts, values, warning, caplog):
@@ -178,7 +178,7 @@ def test_a_resumed_run_keeps_its_best_and_its_patience(run, scored, tmp_path, st
     assert results(output) == results(run)[: len(results(output))]
     assert "already finished, after 8 updates" in command("--config", output / "config.yaml").err
 
-    said = command("--config", output / "config.yaml", "eval.patience=null").err
+    said = command("--config", output / "config.yaml", "eval.patience=null", "export.checkpoint=last").err
     assert "Held-out scripted: 0.99 before training, 0.1 after." in said
     assert "worse than update 4: eval_scripted is 0.1, and was 0.9" in said and results(output) == results(run)
     command(*shlex.split(said.partition("  podtune ")[2].partition("\n")[0]))
@@ -189,7 +189,9 @@ def test_a_resumed_run_keeps_its_best_and_its_patience(run, scored, tmp_path, st
     said = command("--config", output / "config.yaml", "eval.best=eval_loss").err
     assert "The best model, of update 10 with eval_loss" in said
     shutil.rmtree(output / "checkpoints/10")
-    assert "only copy" in command("--config", output / "config.yaml", "export.dtype=bfloat16", status=2).err
+    only_copy = read_all(output / "hf")
+    command("--config", output / "config.yaml", "export.dtype=bfloat16")
+    np.testing.assert_equal(read_all(next(output.glob("finished/10-*/hf"))), only_copy)
 
 
 def test_a_tie_goes_to_the_lower_loss_and_a_missing_value_costs_no_patience():
@@ -304,7 +306,7 @@ def test_compare_shows_what_differs(run, scored, command, tmp_path):
     other = tmp_path / "<b>"
     api.train(scored, {"output": other, "run.steps": 2, "optimizer.learning_rate": 1e-3})
     found = json.loads(command("compare", run, other, "--json", "--html", tmp_path / "page.html").out)
-    differing = {"optimizer.learning_rate": [0.01, 0.001], "run.steps": [10, 2], "export.checkpoint": ["best", "last"]}
+    differing = {"optimizer.learning_rate": [0.01, 0.001], "run.steps": [10, 2], "export.checkpoint": ["best", "auto"]}
     assert found["settings"] == differing
     assert found["results"]["eval_loss"] == [at(run, 10)["eval_loss"], at(other, 2)["eval_loss"]]
     assert found["results"]["eval_scripted_at_best"] == pytest.approx([0.9, 0.3])

@@ -69,7 +69,7 @@ def asked(monkeypatch):
     texts = []
 
     def answer(self, prompts, show=None):
-        texts.extend(map(self.tokenizer.decode, prompts))
+        texts.extend(self.tokenizer.decode(each.ids) for each in prompts)
         return [{"ids": []} for _ in prompts]
 
     monkeypatch.setattr(Responder, "answer", answer)
@@ -116,20 +116,22 @@ def test_a_run_on_a_run_keeps_its_tokens_its_base_and_an_adapter_that_peft_loads
     for name in ("hf", "adapter"):
         assert (output / name / "chat_template.jinja").read_text() == (run / "hf/chat_template.jinja").read_text()
     assert "\nbase_model: acme/Tiny-Base\n" in (output / "hf/README.md").read_text()
-    assert peft.AutoPeftModelForCausalLM.from_pretrained(output / "adapter").config.name_or_path == str(run / "hf")
+    assert peft.AutoPeftModelForCausalLM.from_pretrained(output / "adapter").config.name_or_path in map(
+        str, run.glob("finished/2-*/hf")
+    )
 
     edit_json(run / "run.json", exported={"step": 3, "formats": ["hf"]})  # as if it had gone on
     api.convert(output, output / "adapter", to="peft", overwrite=True)
     assert read_json(output / "adapter/adapter_config.json")["base_model_name_or_path"] == str(run / "checkpoints/2")
 
 
-def test_a_system_prompt_that_every_conversation_has_becomes_the_default(config, tmp_path, capsys):
+def test_a_system_prompt_that_every_conversation_has_is_for_callers_to_send(config, tmp_path, capsys):
     rows = [row | {"system": "Shout."} for row in chats(20)]
     api.train(config, {"run.steps": 1}, data=rows)
-    assert "'Shout.', so the export makes it the default" in capsys.readouterr().err
-    assert served_prompt(tmp_path / "run/hf").startswith("<|im_start|>system\nShout.<|im_end|>")
+    assert "the export's callers must send" in capsys.readouterr().err
+    assert served_prompt(tmp_path / "run/hf").startswith("<|im_start|>user")
     api.preview(config, data=[*rows, *chats(1)])
-    assert "default" not in capsys.readouterr().err
+    assert "must send" not in capsys.readouterr().err
     for data in (rows, [{"text": "abc"}]):
         api.preview(config, {"data.system": "Hum."}, data=data)
         assert "data.system has no effect" in capsys.readouterr().err
@@ -148,7 +150,7 @@ def test_the_card_states_the_run_and_no_path(run, tmp_path_factory, tmp_path):
         f"| eval_loss | {losses[0]:.4f} | {losses[2]:.4f} |",
         "| optimizer.learning_rate | 0.003 |",
         "| enable_thinking | false |",
-        "```text\nShout.\n```",
+        "gives a default system prompt",
     ):
         assert part in card.text
     assert "reasoning-parser" not in card.text

@@ -296,8 +296,8 @@ def test_an_answer_that_is_labelled_false_is_not_rewarded(questions):
     records = [{"prompt": "a", "completion": "bad", "label": False}, {"prompt": "b", "completion": "ok", "label": True}]
     with pytest.raises(ConfigError, match=r"would reward the answer of .*eval.jsonl:1.*data.fields: \{label: label\}"):
         Score("exact_match").check("grpo.rewards", questions(records))
-    bad, good = questions(records, **{"data.fields": {"label": "label"}})
-    assert verdicts("exact_match", bad, "bad") == [None] and verdicts("exact_match", good, "ok") == [1]
+    (good,) = questions(records, **{"data.fields": {"label": "label"}})
+    assert verdicts("exact_match", good, "ok") == [1]
     assert verdicts("exact_match", questions(records, **{"data.ignore": ["label"]})[0], "bad") == [1]
 
 

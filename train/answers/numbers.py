@@ -21,12 +21,12 @@ FORMULA = re.compile(r"\$\$([^$]+)\$\$|\$(?=\S)([^$\n]+)(?<=\S)\$(?!\d)|\\\((.+?
 # An expression within prose: terms that operators join. A sign counts only where it cannot be a dash between two words.
 GROUP = r"\{(?:[^{}]|\{[^{}]*\})*+\}|\([^()\n]*\)"
 TERM = (
-    r"(?:\\?[$€£¥₹])?-?(?:\d|(?<![\w.])\.\d|\\[a-zA-Z]+|[√π]|\([^()\n]*\)(?=[\^*/\d]))"
+    r"(?:\\?[$€£¥₹]-?)?(?:\d|(?<![\w.])\.\d|\\[a-zA-Z]+|[√π]|\([^()\n]*\)(?=[\^*/\d]))"
     rf"(?:[eE][-+]\d|[\w√π²³%°]|[.,:](?=\d)|\^-?|{GROUP}|\\[a-zA-Z]+|\\[,!%])*+"
 )
 IN_PROSE = re.compile(
     rf"(?:(?<![\w)])[-+])?(?:\d{{1,9}} (?=\d+/\d)|[a-zA-Z][\^_])?{TERM}"
-    rf"(?:(?:[+*/×]| (?:[+*/×]|\\times|\\cdot) ){TERM})*"
+    rf"(?:(?:[+*/×]| (?:[+*/×]|\\times|\\cdot) )-?{TERM})*"
 )
 # Its group matches a word, as opposed to a command, a unit or a product of variables.
 WORD = re.compile(

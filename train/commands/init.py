@@ -82,12 +82,7 @@ def _eole_model_entries(model: eole.EoleModel) -> Entries:
 
 def _tokenizer_entries(model: StoredModel) -> Entries:
     if not (tokenizer := tokenizer_of(model.folder)):
-        return {
-            "tokenizer.source": (
-                None,
-                "REQUIRED: no tokenizer was found, so name a folder or Hub id with the model's own",
-            )
-        }
+        return {"tokenizer.source": ("./FILL_IN", "none was found: name a folder or Hub id with the model's own")}
     if tokenizer.chat_template:
         return {}
     template = "chatml" if tokenizer.backend.token_to_id("<|eot_id|>") is None else "llama3"

@@ -40,16 +40,21 @@ def _cheap_evaluations(inputs: Inputs, workload: Workload, updates: Updates, har
 
 
 def resolve(
-    given: Config, inputs: Inputs, workload: Workload, reference: StoredModel | None, hardware: Hardware, answered: int
+    given: Config,
+    inputs: Inputs,
+    workload: Workload,
+    reference: StoredModel | None,
+    hardware: Hardware,
+    answers: tuple[int, int] | None,
 ) -> tuple[Config, Updates, dict[str, Any]]:
     """The resolved configuration, its updates, and the values that were chosen.
 
-    `answered` is the most tokens that an evaluation samples.
+    `answers` is how many an evaluation scores, and their limit in tokens.
     """
     config, adapter = inputs.config, workload.adapter
     updates = updates_for(config, inputs.rows, hardware.chips)
     between = max(FEWEST_UPDATES_BETWEEN, math.ceil(updates.steps / EVALUATIONS_IN_A_RUN))
-    if count := _cheap_evaluations(inputs, workload, updates, hardware, answered):
+    if count := _cheap_evaluations(inputs, workload, updates, hardware, math.prod(answers or [0])):
         between = min(between, math.ceil(updates.steps / count))
     if config.eval.patience or config.export.checkpoint == "best":
         between = math.ceil(updates.steps / EVALUATIONS_TO_CHOOSE_FROM)
@@ -61,6 +66,7 @@ def resolve(
         "optimizer.warmup_steps": math.ceil(WARMUP_SHARE * updates.steps),
         "run.eval_every": between if inputs.eval_rows else "never",
         "dpo.beta": config.dpo.resolved_beta if config.objective == "dpo" else "auto",
+        "eval.max_new_tokens": answers[1] if answers else "auto",
         "lora.alpha": adapter and adapter.alpha,
         "export.formats": ["hf", "adapter"] if adapter else ["hf"],
     }

@@ -12,7 +12,7 @@ from data.rows.source import token_rules
 from data.settings import DataSettings, Source
 from data.sources.records import RecordReader
 from tests.data.sources.support import SAMPLES, sample
-from tests.data.support import TOOL_CHAT, TOOLS, assistant, chat, plain, quick, reference, texts, trained, user
+from tests.data.support import TOOL_CHAT, TOOLS, assistant, chat, plain, quick, reference, texts, told, trained, user
 
 GOOD = {"prompt": "Q", "completion": "A"}
 FOUR = ["Four.<|im_end|>"]
@@ -24,7 +24,7 @@ def read(record, use="answers", **source):
 
 def test_a_turn_that_is_flagged_is_only_context(build, letters):
     corpus = build(SAMPLES / "turn_flags.jsonl")
-    assert (trained(corpus, letters), corpus.warnings()) == ([FOUR] * 2, [])
+    assert (trained(corpus, letters), told(corpus)) == ([FOUR] * 2, [])
     assert "Five." in texts(corpus, letters)[0]
 
 
@@ -47,17 +47,17 @@ def test_keys_on_turns_that_are_not_honoured_are_named_once_with_counts(build, l
     records = [chat(user("Q", train=True), assistant("A", loss=0.37, ignore=False))] * 2
     corpus = build([*records, chat(user("Q", weight=0), assistant([part], ignore=True, refusal=None))])
     assert trained(corpus, letters) == [["A<|im_end|>"]] * 3
-    [warning] = corpus.warnings()
+    [warning] = told(corpus)
     assert warning.endswith("'ignore' (3 examples), 'loss' (2 examples), 'train' (2 examples), 'skip' (1 example).")
 
 
 def test_an_ordinary_chat_with_tools_has_nothing_unread(build):
-    assert build([chat(*TOOL_CHAT, tools=TOOLS, images=[], id=None)]).warnings() == []
+    assert told(build([chat(*TOOL_CHAT, tools=TOOLS, images=[], id=None)])) == []
 
 
 def test_the_samples_mask_leaves_ten_targets(build, meta):
     corpus = build(SAMPLES / "tokens_assistant_masks.jsonl", meta)
-    assert (corpus.train.target_tokens, corpus.warnings()) == (10, [])
+    assert (corpus.train.target_tokens, told(corpus)) == (10, [])
 
 
 @pytest.mark.ci
@@ -117,10 +117,10 @@ def test_an_answer_labelled_false_is_left_out_and_counted(build, write, letters)
     table = write("Prompt,Completion,Label\n2+2?,Four.,TRUE\n2+2?,Five.,FALSE\n", "a.csv")
     tagged = [chat(user("Q"), assistant(text), kto_tag=tag) for text, tag in [("Four.", True), ("Five.", False)]]
     for data in (SAMPLES / "kto_labels.jsonl", table, tagged):
-        corpus = build(data)
+        corpus = build(data, fields={} if data is tagged else {"label": "label"})
         assert trained(corpus, letters) == [FOUR]
         assert "kept 1 of 2 examples; dropped 1 labelled false" in corpus.summary()[0]
-        assert "1 example with an answer labelled false" in corpus.warnings()[0]
+        assert "1 example with an answer labelled false" in told(corpus)[0]
     with pytest.raises(DataError, match="1 of 1 example would be dropped: 1 labelled false"):
         build(tagged[1:])
 
@@ -128,21 +128,21 @@ def test_an_answer_labelled_false_is_left_out_and_counted(build, write, letters)
 def test_a_rejected_answer_is_named_under_sft(build, letters):
     corpus = build(SAMPLES / "swift_rejected_response.jsonl")
     assert trained(corpus, letters) == [["Yes, by an hour.<|im_end|>"]]
-    assert "'rejected_response' (1 example; rejected answers are read with objective: dpo)" in corpus.warnings()[0]
+    assert "'rejected_response' (1 example; rejected answers are read with objective: dpo)" in told(corpus)[0]
 
 
 def test_a_label_beside_a_text_is_named_with_the_line_that_trains_it(build, letters):
-    [warning] = build(SAMPLES / "text_label.csv").warnings()
-    assert "'label' (2 examples" in warning and "data.fields: {prompt: text, response: label}" in warning
+    with pytest.raises(DataError, match=r"data\.fields: \{prompt: text, response: label\}"):
+        build(SAMPLES / "text_label.csv")
     corpus = build(SAMPLES / "text_label.csv", fields={"prompt": "text", "response": "label"})
-    assert (trained(corpus, letters), corpus.warnings()) == ([["login<|im_end|>"], ["billing<|im_end|>"]], [])
+    assert (trained(corpus, letters), told(corpus)) == ([["login<|im_end|>"], ["billing<|im_end|>"]], [])
 
 
 @pytest.mark.parametrize(
     ("record", "unread"),
     [
-        (GOOD, {"images": ["a.png"], "train": False, "weight": 0, "label": 0}),
-        ({"question": "Q", "answer": "No"}, {"label": False}),
+        (GOOD, {"images": ["a.png"], "train": False, "weight": 0, "label": 1}),
+        ({"question": "Q", "answer": "No"}, {"label": True}),
         ({"text": "T"}, {"system": "S", "tools": TOOLS, "chat_template_kwargs": {"a": 1}}),
         (chat(user("Q"), assistant("A")), {"loss_mask": [0, 1], "context": "C", "labels": [1]}),
         ({"prompt": [user("Q")], "completion": "A"}, {"history": [["a", "b"]], "input": "I"}),
@@ -151,13 +151,13 @@ def test_a_label_beside_a_text_is_named_with_the_line_that_trains_it(build, lett
 )
 def test_each_unread_column_is_named_once_with_its_count(record, unread, build):
     corpus = build([record | unread, record | dict.fromkeys(unread), record | unread])
-    [warning] = corpus.warnings()
+    [warning] = told(corpus)
     assert [warning.count(f"'{name}' (2 examples") for name in unread] == [1] * len(unread)
     assert warning.count("(2 examples") == len(unread) and plain(corpus) == plain(build([record])) * 3
 
 
 def test_endless_names_of_columns_make_a_warning_of_bounded_size(build):
-    further, listed = build([{"text": "T", f"id{number}": 1} for number in range(300)]).warnings()
+    further, listed = told(build([{"text": "T", f"{number}_id": 1} for number in range(300)]))
     assert further.startswith("100 examples with further unread") and listed.count("(1 example)") == 200
 
 
@@ -184,7 +184,7 @@ def test_format_builds_fields_from_columns(build, letters):
     corpus = build(SAMPLES / "tickets.csv", format=pattern)
     expected = {"prompt": "Locked out: Order #530: account is locked.", "response": '{"team": "login", "order": 530}'}
     assert plain(corpus)[:1] == plain(build([expected]))
-    assert corpus.warnings()[0].endswith("not used: 'Ticket ID' (2 examples).")
+    assert told(corpus)[0].endswith("not used: 'Ticket ID' (2 examples).")
     other = build(SAMPLES / "tickets.csv", format={"prompt": "{Subject}"}, fields={"response": "Ticket ID"})
     assert trained(other, letters) == [["T-0<|im_end|>"], ["T-1<|im_end|>"]]
 
@@ -208,7 +208,7 @@ def test_format_is_pythons_where_that_only_fills_in_names():
 def test_format_takes_any_name_and_writes_other_values_as_json(build, letters):
     corpus = build([{"a.b": {"é": [True, 1.5]}, "x:y": None}], format={"text": "{a.b}|{x:y}"})
     assert texts(corpus, letters) == ['{"é": [true, 1.5]}|<|endoftext|>']
-    assert "1 example with an empty column in data.format" in corpus.warnings()[0]
+    assert "1 example with an empty column in data.format" in told(corpus)[0]
 
 
 @pytest.mark.parametrize(

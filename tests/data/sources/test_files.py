@@ -16,7 +16,21 @@ from data.errors import DataError
 from data.sources.folders import find_files
 from data.sources.readers import read_records
 from tests.data.sources.support import SAMPLES
-from tests.data.support import TIME, TOOLS, WEATHER, call, calling, chat, json_lines, plain, quick, texts, trained, user
+from tests.data.support import (
+    TIME,
+    TOOLS,
+    WEATHER,
+    call,
+    calling,
+    chat,
+    json_lines,
+    plain,
+    quick,
+    texts,
+    told,
+    trained,
+    user,
+)
 
 RECORDS = [{"prompt": 'Say "hi",\n\tnow', "response": "héllo; 你好"}, {"prompt": "007", "response": "NA"}]
 LINES = json_lines(RECORDS)
@@ -121,7 +135,7 @@ def test_hidden_files_are_never_read_and_other_formats_are_named(location, write
         write([{"text": name}], f".set/{name}")
     corpus = build(f"{tmp_path}/.set{location}")
     assert texts(corpus, letters) == ["license_qa.jsonl<|endoftext|>"]
-    assert re.search(r"left out 1 file .*b\.jsonl\.bz2", corpus.warnings()[0])
+    assert re.search(r"left out 1 file .*b\.jsonl\.bz2", told(corpus)[0])
 
 
 @pytest.mark.parametrize("title", ["Answers, March, 2024\n", "Contents\n"])
@@ -131,7 +145,7 @@ def test_a_title_may_look_like_a_header(title, write, build):
 
 def test_rows_that_a_stray_quote_joins_are_named(write, build):
     corpus = build(write('prompt\tresponse\nQ1\t"It starts\nQ2\tA2\nQ3\tit is 5"\n', "a.tsv"))
-    assert "stray quote" in corpus.warnings()[0]
+    assert "stray quote" in told(corpus)[0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
@@ -145,13 +159,13 @@ def test_joined_tables_and_keyed_json_give_their_examples_alone(build, letters):
     for name in ("cat_bom.csv", "keyed.json"):
         corpus = build(SAMPLES / name)
         assert trained(corpus, letters) == [["b<|im_end|>"], ["d<|im_end|>"]]
-    assert corpus.warnings()[0].endswith("not used: the key 'version' (1 file).")
+    assert told(corpus)[0].endswith("not used: the key 'version' (1 file).")
 
 
 def test_json_lines_are_not_trained_as_text_unnoticed(build, write):
     with pytest.raises(DataError, match=r"Rename it to end in \.jsonl"):
         build(SAMPLES / "jsonl_as.txt", on_error="skip")
-    assert "2 examples with JSON that is trained as" in build(write('{"q": 1}\n' * 2, "a.txt")).warnings()[0]
+    assert "2 examples with JSON that is trained as" in told(build(write('{"q": 1}\n' * 2, "a.txt")))[0]
 
 
 @pytest.mark.parametrize("line", ["Text, and more", "[1] A note", "text", "a\0b\0", '"Quoted'])

@@ -5,12 +5,12 @@ import pytest
 from data.errors import DataError
 from data.sources.files import File
 from data.sources.folders import find_files
-from tests.data.support import texts
+from tests.data.support import texts, told
 
 
 def names(location, **options):
-    files, warnings = find_files(str(location), **options)
-    return [file.path.partition("/set/")[2] for file in files], warnings
+    files, notes, warnings = find_files(str(location), **options)
+    return [file.path.partition("/set/")[2] for file in files], notes + warnings
 
 
 def test_listing_reads_no_data_file(write, tmp_path, monkeypatch):
@@ -59,9 +59,10 @@ def test_a_held_out_split_among_the_files_is_named(held, write, tmp_path):
     for name in (held, "train.jsonl", "latest_devices.jsonl"):
         write("", f"test/set/{name}")
     for location in ("test/set", "test/set/**"):
-        [warning] = names(tmp_path / location)[1]
-        assert f"1 file of a test or validation split, first {held}, would be trained on with the other 2" in warning
-    assert names(tmp_path / "test/set/*[ns].jsonl")[1] == []
+        files, [note] = names(tmp_path / location, role="train")
+        assert files == ["latest_devices.jsonl", "train.jsonl"] and names(tmp_path / location, role="eval")[0] == [held]
+        assert f"1 file of a test or validation split, first {tmp_path}/test/set/{held}" in note
+    assert names(tmp_path / "test/set/*[ns].jsonl", role="train")[1] == []
 
 
 def test_documents_are_whole_files(write, build, letters, tmp_path):
@@ -73,8 +74,8 @@ def test_documents_are_whole_files(write, build, letters, tmp_path):
     whole = [f"{name}\n\n  end\n" for name in ("a.txt", "b.txt", "c.md", "src/test_d.py")]
     assert texts(corpus, letters) == [text + "<|endoftext|>" for text in [*whole[:3], "record", whole[3]]]
     assert "kept 5 of 6 examples; dropped 1 empty" in corpus.summary()[0]
-    assert [re.search(r"left out 1 file .*/(.*)\.$", each)[1] for each in corpus.warnings()] == ["README.md", "e.png"]
-    others, lines = build(tmp_path / "set").warnings()
+    assert [re.search(r"left out 1 file .*/(.*)\.$", each)[1] for each in told(corpus)] == ["README.md", "e.png"]
+    others, lines = told(build(tmp_path / "set"))
     assert re.search("left out 4 files.*data.documents: true", others)
     assert re.search("each line of its 2 .txt files is an example.*data.documents: true", lines)
 

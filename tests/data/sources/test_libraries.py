@@ -12,7 +12,7 @@ import pytest
 from data.errors import DataError
 from data.sources.memory import json_lines
 from tests.data.sources.support import SAMPLES, sample
-from tests.data.support import assistant, call, calling, chat, plain, texts, user
+from tests.data.support import assistant, call, calling, chat, plain, texts, told, user
 
 TWO_TOOLS = sample("two_tools.jsonl")
 NULL = chat(user('Say "hi"\n'), calling(call("f", {"a": None})))
@@ -54,7 +54,7 @@ def test_a_table_in_memory_adds_no_nulls(name, build, write, letters):
 def test_the_nulls_of_a_table_that_was_saved_as_json_are_removed_and_counted(build):
     corpus = build(SAMPLES / "two_tools_with_nulls.jsonl")
     assert plain(corpus) == plain(build(TWO_TOOLS))
-    assert corpus.warnings()[0].startswith("2 examples with null keys")
+    assert told(corpus)[0].startswith("2 examples with null keys")
 
 
 def test_a_null_that_is_meant_stays(build, letters):
@@ -65,7 +65,7 @@ def test_a_frame_may_have_gaps_and_dates(build, write):
     records = [{"prompt": "Q", "response": "A", "system": "S"}, {"prompt": "Q", "response": "B"}]
     frame = pd.DataFrame(records).assign(day=[datetime.datetime(2024, 1, 2), None])
     corpus = build(write(json_lines(frame)))
-    assert plain(corpus) == plain(build(records)) and "'day' (1 example)" in corpus.warnings()[0]
+    assert plain(corpus) == plain(build(records)) and "'day' (1 example)" in told(corpus)[0]
     with pytest.raises(DataError, match="a name of its own"):
         json_lines(frame.rename(columns={"day": "prompt"}))
     with pytest.raises(DataError, match=r"Record 1 .*bytes"):
@@ -78,7 +78,7 @@ def test_a_saved_data_set_is_read_without_what_map_left(location, build, letters
     datasets.load_from_disk(tmp_path / "set").map(lambda row: {"text": "mapped"})
     corpus = build(f"{tmp_path}/set{location}")
     assert texts(corpus, letters) == [f"{letter}<|endoftext|>" for letter in "abc"]
-    assert "left out 1 file that state.json does not list" in corpus.warnings()[0]
+    assert "left out 1 file that state.json does not list" in told(corpus)[0]
     (tmp_path / "set/data-00001-of-00002.arrow").unlink()
     with pytest.raises(DataError, match=r"00001-of-00002\.arrow is missing"):
         build(tmp_path / "set")

@@ -6,7 +6,7 @@ import pytest
 from data.errors import DataError
 from data.text.tokenizer import load_tokenizer
 from data.values import MAX_CHARACTERS, MAX_MESSAGES
-from tests.data.support import assistant, call, calling, chat, plain, reply, system, texts, trained, user
+from tests.data.support import assistant, call, calling, chat, plain, reply, system, texts, told, trained, user
 
 MESSAGES = [system("S"), user("Q1"), assistant("A1"), user("Q2"), assistant("A2"), user("Q3\n\nI"), assistant("A3")]
 SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
@@ -46,19 +46,19 @@ def test_weight_zero_is_only_context(build, letters):
 
 
 def test_an_empty_prompt_is_counted_in_a_warning(build):
-    assert "1 example with an empty prompt" in build([GOOD, GOOD | {"prompt": ""}]).warnings()[0]
+    assert "1 example with an empty prompt" in told(build([GOOD, GOOD | {"prompt": ""}]))[0]
 
 
 @pytest.mark.parametrize(
     ("record", "fields", "warning"),
     [
         (chat(user("Q"), assistant("A"), user("Q"), assistant("")), {}, "an empty answer"),
-        ({"prompt": "Q", "text": "A"}, {}, "not used.*prompt"),
+        ({"prompt": "Q", "text": "A"}, {"text": "text"}, "not used.*prompt"),
         ({"query": "Q", "reply": "A", "context": "C"}, {"prompt": "query", "response": "reply"}, "not used.*context"),
     ],
 )
 def test_what_looks_like_a_slip_is_named_in_a_warning(record, fields, warning, build):
-    assert re.search(warning, build([record], fields=fields).warnings()[0])
+    assert re.search(warning, told(build([record], fields=fields))[0])
 
 
 @pytest.mark.parametrize(

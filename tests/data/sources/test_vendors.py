@@ -13,7 +13,21 @@ from data.prompts import read_prompts
 from data.settings import Source
 from data.sources.records import RecordReader
 from tests.data.sources.support import SAMPLES, sample
-from tests.data.support import assistant, call, calling, chat, plain, quick, reply, system, texts, tool, trained, user
+from tests.data.support import (
+    assistant,
+    call,
+    calling,
+    chat,
+    plain,
+    quick,
+    reply,
+    system,
+    texts,
+    told,
+    tool,
+    trained,
+    user,
+)
 
 TIDE = tool("tide", port="string")
 NAMED, SCHEMA = {"name": "tide", "description": "Gets tide."}, TIDE["function"]["parameters"]
@@ -113,7 +127,7 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_a_chat_with_reasoning_and_parallel_calls(name, build, write, letters):
     corpus = build([FORMS[name]])
-    assert (plain(corpus), corpus.warnings()) == (plain(build([EXPECTED])), [])
+    assert (plain(corpus), told(corpus)) == (plain(build([EXPECTED])), [])
     assert read_prompts(write([FORMS[name]]), letters) == read_prompts(write([EXPECTED]), letters)
 
 
@@ -145,7 +159,7 @@ def test_pairs(build, write, letters):
         {"prompt": "Is Hull open?", "response": "Yes.", "rejected_response": "No idea."},
     ]
     corpus, expected = build(records, pairs=True), [{"prompt": [asked], "chosen": [yes], "rejected": [no]}]
-    assert (plain(corpus), corpus.warnings()) == (plain(build(expected, pairs=True)) * 6, [])
+    assert (plain(corpus), told(corpus)) == (plain(build(expected, pairs=True)) * 6, [])
     assert read_prompts(write(records), letters) == read_prompts(write(expected), letters) * 6
     with pytest.raises(DataError, match="set objective: dpo"):
         build(SAMPLES / "openai_dpo.jsonl")
@@ -163,7 +177,7 @@ def test_text_beside_a_result_follows_it_and_an_error_mark_is_named(build):
     asked, result = [user("Q"), calling(HULL)], typed("tool_result", content="no", is_error=True)
     corpus = build([chat(*asked, user([result, typed("text", text="So?")]), assistant("A"))])
     assert plain(corpus) == plain(build([chat(*asked, reply("no"), user("So?"), assistant("A"))]))
-    assert "'is_error' (1 example)" in corpus.warnings()[0]
+    assert "'is_error' (1 example)" in told(corpus)[0]
 
 
 @pytest.mark.parametrize("result", [[{"text": "a", "score": 1}], [typed("text", value="a")]])

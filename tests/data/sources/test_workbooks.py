@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from data.errors import DataError
-from tests.data.support import plain, trained
+from tests.data.support import plain, told, trained
 
 HEADER = ["prompt", "response"]
 RECORDS = [{"prompt": 'Say "hi",\n\tnow', "response": "héllo; 你好"}, {"prompt": "007", "response": "NA"}]
@@ -58,7 +58,7 @@ def test_plain_numbers_are_as_shown_and_the_rest_is_named(write, build, letters)
     rows = [[*HEADER, "day"], *(["Q", value, datetime.date(2024, 1, 2)] for value in (42, 0.1 + 0.2, True))]
     corpus = build(write(workbook(Notes=[["Read me"]], Data=rows), "a.xlsx"))
     assert trained(corpus, letters) == [[f"{text}<|im_end|>"] for text in ("42", "0.3", "TRUE")]
-    column, sheet = corpus.warnings()
+    column, sheet = told(corpus)
     assert "'day' (3 examples)" in column and "the sheet 'Notes'" in sheet
 
 

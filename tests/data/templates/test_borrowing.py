@@ -31,8 +31,8 @@ def test_tokens_that_the_tokenizer_lacks_are_added_and_named(tmp_path):
     lender = with_template(tmp_path, "{{ bos_token }}" + published("phi4_mini"), tokens=["<|user|>", "<|unused|>"])
     lender.save(tmp_path / "lender")
     tokenizer = borrow("bytes", tmp_path / "lender")
-    lacking, roles = tokenizer.warnings
-    assert "lacks: <|/tool|> <|assistant|> <|end|> <|tool|> <|user|>. They are added" in lacking
+    [roles], added = tokenizer.warnings, " ".join(map(tokenizer.token, range(259, tokenizer.size)))
+    assert added == "<|/tool|> <|assistant|> <|end|> <|tool|> <|user|>"
     assert "writes bos_token, which this tokenizer does not have" in roles
     assert drafted(tokenizer, FERRY).stops == ["<|end|>"]
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from data.errors import DataError
 from data.settings import DataSettings
 from data.text.drafts import Drafter
 from data.text.tokenizer import load_tokenizer
@@ -62,23 +63,29 @@ def test_a_variable_is_rendered_and_never_trained(tmp_path):
         ("qwen3", NO_THINKING, BUS, "message 2; set data.loss_on=last"),
     ],
 )
-def test_a_context_that_the_prompt_never_gives_is_warned_of(name, variables, messages, remedy, build, tmp_path):
-    [warning] = build([chat(*messages)], with_template(tmp_path, published(name), template_vars=variables)).warnings()
-    assert "in a context that the generation prompt never gives" in warning
-    assert remedy in warning
+def test_a_context_that_the_prompt_never_gives_is_never_trained(name, variables, messages, remedy, build, tmp_path):
+    tokenizer = with_template(tmp_path, published(name), template_vars=variables)
+    assert remedy in build([chat(*messages)], tokenizer, revision=3).warnings()[0]  # as a run of that time goes on
+    if "enable_thinking" not in remedy and "loss_on" not in remedy:
+        with pytest.raises(DataError, match=remedy):
+            build([chat(*messages)], tokenizer)
+        return
+    corpus = build([chat(*messages)], tokenizer)
+    assert not corpus.warnings() and len(corpus.notes()) == 1
 
 
 def test_the_remedies_end_the_warning(tmp_path):
     qwen, glm = (with_template(tmp_path, published(name)) for name in ("qwen3", "glm4_7"))
     assert not drafted(qwen, BUS).notes
     assert not drafted(qwen, BUS, variables=NO_THINKING, loss_on="last").notes
-    assert "the row's chat_template_kwargs" in str(drafted(glm, BUS, variables={"enable_thinking": True}).notes)
+    with pytest.raises(DataError, match="the row's chat_template_kwargs"):
+        drafted(glm, BUS, variables={"enable_thinking": True})
     assert not drafted(glm, BUS, variables=NO_THINKING).notes
 
 
 def test_a_prompt_that_ends_inside_a_token_of_the_text_is_warned_of(meta_file, tmp_path):
     tokenizer = with_template(tmp_path, published("qwen3_5_think"), source=meta_file)
-    assert "{enable_thinking: false}" in str(drafted(tokenizer, FERRY).notes)
+    assert "{enable_thinking: false}" in str(drafted(tokenizer, FERRY, revision=3).notes)
     assert not drafted(tokenizer, FERRY, variables=NO_THINKING).notes
 
 

@@ -50,11 +50,11 @@ def test_mistrals_system_prompt_joins_the_question_as_at_inference(loss_on, mist
     assert not found.notes
 
 
-def test_mistrals_earlier_answers_lack_the_system_prompt_and_are_warned_of(mistral):
+def test_mistrals_earlier_answers_lack_the_system_prompt_and_so_are_trained_apart(mistral):
     messages = [system("S"), *TWO_EXCHANGES]
     found = drafted(mistral, messages)
     assert found.text == "<s>[INST]Q1[/INST]A1</s>[INST]S\n\nQ2[/INST]A2</s>"
-    assert "message 3; set data.loss_on=last" in str(found.notes)
+    assert found.runs == ["A1</s>", "A2</s>"] and "one at a time" in str(found.notes)
     for remedy in ({"loss_on": "last"}, {"muted": [2]}):
         found = drafted(mistral, messages, **remedy)
         assert (found.runs, found.notes) == (["A2</s>"], {})

@@ -8,6 +8,7 @@ import jinja2
 import pytest
 
 from data.errors import DataError
+from data.settings import LENIENT_REVISION
 from tests.data.support import (
     TOOLS,
     assistant,
@@ -116,7 +117,7 @@ class Oracle:
 
     def judge(self, messages, tools):
         try:
-            found = drafted(self.ours, messages, tools, self.variables)
+            found = drafted(self.ours, messages, tools, self.variables, revision=LENIENT_REVISION)
         except DataError:
             return "refused"
         ids, targets, is_served = self.expected(messages, tools, found.text)
