@@ -5,6 +5,7 @@ Everything in it can be made again. Past its limit, what was used longest ago is
 
 import contextlib
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import NamedTuple
 from train.errors import ConfigError
 
 KINDS = ("tokens", "records", "programs")
+# All that podtune writes there is named after a hash. `cache` may name a folder that also has files of the user's.
+OWN_NAME = re.compile(r"(answers_)?[0-9a-f]{16,}(\.jsonl|\.lock|\.partial)?|.+-[0-9a-f]{64}-(cache|atime)")
 LIMIT_VARIABLE, USUAL_LIMIT_GIB = "PODTUNE_CACHE_GIB", 20
 IN_USE_SECONDS = 600  # what was used so lately may belong to a run that is starting
 
@@ -47,6 +50,8 @@ def limit_bytes() -> float:
 def items(folder: Path, kind: str) -> list[Item]:
     found = []
     for path in (folder / kind).glob("*"):
+        if not OWN_NAME.fullmatch(path.name):
+            continue
         with contextlib.suppress(OSError):  # another process may be removing it
             facts = [each.stat() for each in (path, *path.glob("*"))]
             # Listing a folder counts as reading it, so only a file's time of access tells of use.

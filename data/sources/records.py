@@ -219,7 +219,7 @@ class RecordReader:
         used |= {present[each] for name in used & self._patterns.keys() for each in self._patterns[name].columns}
         unread = [(n, UNREAD_COLUMN + brief(n), advice_on_unread(n, columns)) for n in names if n not in used]
         spare = [name for name in names if name not in used and name.strip().lower() not in self._answer_columns]
-        doubts = doubtful_columns(spare, columns, self._named, self._use)
+        doubts = doubtful_columns(spare, columns, self._named, self._use, self._source.ignore)
         unread *= self._use != "prompts"  # reward functions get every column
         absent = [name for name in self._fields.values() if name not in present and name not in self._patterns]
         return Layout(present, columns, envelopes, unread, absent, doubts)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from data.settings import Use
@@ -22,6 +22,7 @@ MATERIAL = re.compile(
     r"(passage|context|document|article|paragraph|story|evidence|table|schema|input|choice|option|ending)s?"
     r"|(choice|option|op|answer)[_ ]?[a-e0-5]|[a-d]"
 )
+LETTERED = re.compile(r"(?:(?:choice|option|op|answer)[_ ]?)?([a-e])")
 LABELS = ("label", "labels")
 OR_IGNORE = "If it is no part of the task, set data.ignore: [{}]"
 
@@ -31,7 +32,9 @@ def _typed(name: str) -> str:
     return name if name.isidentifier() else json.dumps(name, ensure_ascii=False)
 
 
-def doubtful_columns(unread: Sequence[str], columns: Mapping[str, str], named: set[str], use: Use) -> dict[str, str]:
+def doubtful_columns(
+    unread: Sequence[str], columns: Mapping[str, str], named: set[str], use: Use, ignored: Iterable[str]
+) -> dict[str, str]:
     """The remedy for each. `columns` has the record's name for each field, and the user has `named` some fields."""
     spelled = {name: name.strip().lower() for name in unread}
     remedies = {}
@@ -46,10 +49,15 @@ def doubtful_columns(unread: Sequence[str], columns: Mapping[str, str], named: s
                 remedies[name] = f"To train it as the answer to the text, set data.fields: {fields}"
     if "prompt" in columns and "prompt" not in named:
         material = [name for name in unread if MATERIAL.fullmatch(spelled[name])]
-        pattern = json.dumps("\n\n".join(f"{{{name}}}" for name in [*material, columns["prompt"]]), ensure_ascii=False)
-        fields = f"prompt: {pattern}"
+        # An answer names a choice by its letter, so the prompt must show that.
+        choices = {name: found[1].upper() for name in material if (found := LETTERED.fullmatch(spelled[name]))}
+        parts = [f"{{{name}}}" for name in [*material, columns["prompt"]] if name not in choices]
+        if choices:
+            parts.append("\n".join(f"{letter}. {{{name}}}" for name, letter in choices.items()))
+        fields = "prompt: " + json.dumps("\n\n".join(parts), ensure_ascii=False)
         remedies |= dict.fromkeys(material, f"To put it in the prompt, set data.format: {{{fields}}}")
-    return {name: f"{remedy}\n{OR_IGNORE.format(_typed(name))}" for name, remedy in remedies.items()}
+    all_of_them = ", ".join(map(_typed, [*sorted(ignored), *remedies]))
+    return {name: f"{remedy}\n{OR_IGNORE.format(all_of_them)}" for name, remedy in remedies.items()}
 
 
 def doubt_of_label(name: str, value: Any, columns: Mapping[str, str], named: set[str]) -> str | None:

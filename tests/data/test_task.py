@@ -59,6 +59,7 @@ def answers(inputs):
             "Great<|im_end|>\n<|im_start|>assistant\ngood",
         ),
         ({"passage": "It is 7.", "question": "Code?", "answer": "7"}, "passage", "It is 7.\n\nCode?<|im_end|>"),
+        ({"question": "Fruit?", "A": "fig", "B": "nail", "answer": "A"}, "A", "Fruit?\n\nA. fig\nB. nail<|im_end|>"),
         ({"question": "Fruit?", "choices": ["a", "b"], "answer": "B"}, "choices", '["a", "b"]\n\nFruit?<|im_end|>'),
         ({"question": "Q", "answer": "A", "label": "yes"}, "label", "assistant\nyes"),
     ],
@@ -71,7 +72,7 @@ def test_a_column_that_may_carry_the_task_stops_the_run_until_it_is_settled(reco
     for key, value in re.findall(r"set (data\.\w+): (.*)", str(refusal.value)):
         inputs = opened([record], {key: yaml.safe_load(value)})
         assert (text in texts(inputs.corpus, inputs.tokenizer)[0]) == (key != "data.ignore")
-    assert len(opened([record], is_in_use=lambda name: name == column).corpus.train) == 1
+    assert len(opened([record], is_in_use=lambda name: name in (column, "B")).corpus.train) == 1
 
 
 @pytest.mark.parametrize("no", [0, False, "FALSE"])

@@ -69,17 +69,17 @@ def test_copies_are_no_more_open_than_their_source(mode, config, tmp_path):
 def test_the_cache_has_a_limit_and_a_command(config, tmp_path, monkeypatch, command):
     config = config | {"cache": str(folder := tmp_path / "cache")}
     api.preview(config)
-    (folder / "mine.txt").write_text("not podtune's")
+    (folder / "records/mine.jsonl").write_text("not podtune's")
     for number in range(3):
-        (old := folder / f"records/{number}.jsonl").write_bytes(bytes(2**20))
+        (old := folder / f"records/{number:032}.jsonl").write_bytes(bytes(2**20))
         os.utime(old, (time.time() - 9999 + number,) * 2)
     monkeypatch.setenv(cache.LIMIT_VARIABLE, str(1.5 / 1024))
     api.preview(config)
-    assert os.listdir(folder / "records") == ["2.jsonl"]
+    assert sorted(os.listdir(folder / "records")) == [f"{2:032}.jsonl", "mine.jsonl"]
     file = write_config(tmp_path / "config.yaml", config)
     assert "records: 1.0 MiB" in command("cache", "--config", file).out and os.listdir(folder / "tokens")
     command("cache", "--clear", "--config", file)
-    assert [each.name for each in folder.rglob("*") if each.is_file()] == ["mine.txt"]
+    assert [each.name for each in folder.rglob("*") if each.is_file()] == ["mine.jsonl"]
 
 
 @pytest.mark.ci

@@ -365,3 +365,15 @@ def test_changed_reward_code_is_told_on_a_resume(grpo, tmp_path, capsys):  # noq
         api.train(grpo, changes | {"run.steps": steps})
         assert ("code of the reward mine has changed" in capsys.readouterr().err) == is_told
     assert column(metrics(tmp_path / "run"), "step") == [1, 2, 3]
+
+
+def test_a_column_is_read_only_as_an_argument_and_an_imported_constant_is_code(tmp_path):
+    (tmp_path / "signs.py").write_text("SIGN = 1\n")
+    (tmp_path / "judge.py").write_text(
+        "from signs import SIGN\n"
+        "def reply_of(response):\n    return response['choices'][0]\n"
+        "def short(completions, size, **more):\n    return [SIGN * x for x in more['level']]\n"
+    )
+    (score,) = Loader().scores("eval.scores", [f"{tmp_path}/judge.py:short"])
+    assert [score.reads(column) for column in ("size", "level", "choices", "more")] == [True, True, False, False]
+    assert "SIGN = 1" in score.source

@@ -49,10 +49,13 @@ class Score:
     warned: set[str] = field(default_factory=set, compare=False)
 
     def reads(self, column: str) -> bool:
-        if not self.function:
-            return False
-        is_named = re.search(f"[\"']{re.escape(column)}[\"']", self.source)
-        return column in inspect.signature(self.function).parameters or bool(is_named)
+        """Whether the function takes this column as an argument, or looks it up among its further ones."""
+        parameters = inspect.signature(self.function).parameters.values() if self.function else ()
+        for each in parameters:
+            lookup = rf"\b{each.name}(\[|\.get\(|\.pop\()[\"']{re.escape(column)}[\"']"
+            if re.search(lookup, self.source) if each.kind == each.VAR_KEYWORD else each.name == column:
+                return True
+        return False
 
     def check(self, key: str, questions: Sequence[Question]) -> None:
         """Refuses a score that could never have a value."""

@@ -12,10 +12,12 @@ PLAIN = re.compile(
     rf"|(?:(?P<units>\d{{1,99}}) )?(?P<before>{DECIMAL})\s*/\s*(?P<after>{DECIMAL})"
     rf"|(?P<digits>{DECIMAL})(?:[eE](?P<e>[-+]?\d{{1,3}})|\s*\\(?:times|cdot)\s*10\^\{{?(?P<power>[-+]?\d{{1,3}})\}}?)?)"
 )
+MULTIPLIER = r"(?:[a-z]{1,6}illion|thousand|hundred|dozen|[百千万亿])"
 # What may follow a number and leave its value alone. A lone letter is more likely a variable, and some words multiply.
 UNIT = re.compile(
     r"(?:\\?%|[€£¥]|°[CF]?|\^\{?\\circ\}?|\\text\{(?![^}]*(?:illion|thousand|hundred|\d))[^}]*\}(?:\^\{?\d\}?)?"
-    r"|(?!pi\b|\w*illion|thousand|hundred|dozen)(?:[^\W\d_]{2,}+|(?<= )[gmsh]\b)(?:/[^\W\d_]+|\^\{?\d\}?|[²³])?|\s)*+"
+    rf"|(?!pi\b|[abcnxyz]{{2,3}}\b|{MULTIPLIER})(?:[^\W\d_]{{2,}}+|(?<= )[gmshL]\b|[\u4e00-\u9fff])"
+    r"(?:/[^\W\d_]+|\^\{?\d\}?|[²³])?|\s)*+"
 )
 FORMULA = re.compile(r"\$\$([^$]+)\$\$|\$(?=\S)([^$\n]+)(?<=\S)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
 # An expression within prose: terms that operators join. A sign counts only where it cannot be a dash between two words.
@@ -26,8 +28,10 @@ TERM = (
 )
 IN_PROSE = re.compile(
     rf"(?:(?<![\w)])[-+])?(?:\d{{1,9}} (?=\d+/\d)|[a-zA-Z][\^_])?{TERM}"
-    rf"(?:(?:[+*/×]| (?:[+*/×]|\\times|\\cdot) )-?{TERM})*"
+    rf"(?:(?:[+*/×]| (?:[+*/×]|\\times|\\cdot) )-?{TERM})*(?: {MULTIPLIER})?"
 )
+AREA_OR_VOLUME = re.compile(r"(?<=\d )(?:[a-z]{2,9}|m)\^\{?[23]\}?")  # a unit, whose power is no number of its own
+DECORATION = re.compile(r"""^(?:[A-Z]: |≈|~|\\approx|["'“*_`\s])+|["”*_`\s]+$""")  # around an answer with no words
 # Its group matches a word, as opposed to a command, a unit or a product of variables.
 WORD = re.compile(
     r"\\(?:text\w*|mathrm|mbox|begin|end|operatorname)\{[^}]*\}|\\[a-z]+|([^\W\d_]{3,}|\b(?:is|so|it|of|to|be|at|in)\b)",
@@ -58,6 +62,7 @@ def _in_prose(text: str) -> str | None:
     """The last expression that has a digit. A formula between dollar signs is one, whole."""
     formulas = [(x.end(), x[x.lastindex or 0]) for x in FORMULA.finditer(text) if not _is_prose(x[x.lastindex or 0])]
     outside = FORMULA.sub(lambda x: x[0] if _is_prose(x[x.lastindex or 0]) else " " * len(x[0]), text)
+    outside = AREA_OR_VOLUME.sub(lambda x: " " * len(x[0]), outside)
     found = sorted([*formulas, *((x.end(), x[0]) for x in IN_PROSE.finditer(outside))])
     found = [each for each in found if re.search(r"\d|\\pi|π", each[1])]
     return found[-1][1] if found else None
@@ -65,7 +70,7 @@ def _in_prose(text: str) -> str | None:
 
 def final_expression(text: str) -> str | None:
     """What is in the last `\\boxed` or after `####`. Else it is the last one, or all of a text with no words."""
-    text = text.replace("−", "-").replace("**", "").strip()
+    text = text.replace("−", "-").replace("–", "-").replace("**", "").strip()
     if (boxed := _boxed(text)) is not None:
         return boxed
     text = text[-MOST_CHARACTERS:]
@@ -74,7 +79,7 @@ def final_expression(text: str) -> str | None:
         if rest.strip() and (not _is_prose(rest) or value_of(rest) is not None) and not re.match(r"\s*\d+\. ", rest):
             return rest  # and not a heading in Markdown
     if not _is_prose(text) and "\n" not in text:
-        return text if re.search(r"\d|\\[a-z]|π|\$.+\$", text) else None
+        return DECORATION.sub("", text) if re.search(r"\d|\\[a-z]|π|\$.+\$", text) else None
     return _in_prose(text)
 
 
@@ -102,9 +107,12 @@ def value_of(expression: str) -> Fraction | None:
     if accounted := re.fullmatch(rf"\(([$€£]?{DECIMAL})\)", text):  # how a spreadsheet shows a negative number
         text = f"-{accounted[1]}"
     left, _, text = text.rpartition("=")
-    if re.search(r",(?!\d{3})|\bor\b|\band\b|[<>]|\\[lgn]e", left) or re.search(r"[a-z].*[-+].*|[-+].*[a-z]", left):
-        return None  # it is one of several answers, or an equation is the answer
-    text = re.sub(r"\\text\{\s*([-\d.,]+)\s*\}", r"\1", text.strip())
+    if re.search(r",(?!\d{3})|\bor\b|\band\b|[<>]|\\[lgn]e", left):
+        return None  # it is one of several answers
+    terms = re.sub(r"\\text\{[^{}]*\}|\\[a-z]+", "", left.rpartition("=")[2])
+    if re.search(r"[a-z]", terms) and re.search(r"[-+]", terms):
+        return None  # an equation between variables is the answer
+    text = re.sub(r"\\text\{\s*([-\d.,]+)([^{}\d]*)\}", r"\1\\text{\2}", text.strip())
     if not (number := PLAIN.match(text)) or not UNIT.fullmatch(re.sub(r"\\[,;! ]|~", " ", text[number.end() :])):
         return None
     if number["digits"]:

@@ -9,6 +9,7 @@ import importlib.machinery
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import threading
 import types
@@ -137,6 +138,9 @@ def source_of_file(module: types.ModuleType) -> str:
         for each in vars(module).values()
         if callable(each) or inspect.ismodule(each)
     }
+    # A constant does not know the file that it came from, so those files are found by the imports' names.
+    named = set(re.findall(r"^\s*from \.?(\w+) import", _code_of(module), re.MULTILINE))
+    used |= {each for name, each in list(sys.modules.items()) if name.rpartition(".")[2] in named}
     beside = [each for each in used if each and Path(getattr(each, "__file__", None) or "/").parent == folder]
     return "\n".join(sorted({_code_of(each) for each in (module, *beside)}))
 

@@ -126,6 +126,8 @@ def export(run: Run, progress: Progress, files: Path) -> None:
         warn_if_diverged([line for line in lines if line["step"] <= step])
     if step != progress.step and settings.checkpoint == "auto":
         say(f"The last update is clearly worse than update {step}. To export it even so, set export.checkpoint=last.")
+    if all("skipped" in line for line in lines if "grad_norm" in line) and any("skipped" in line for line in lines):
+        which = "model, which has learned nothing since every update was skipped,"
     say(f"{_ending(run, progress)}. The {which} is in {where}.")
 
 

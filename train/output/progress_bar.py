@@ -43,7 +43,8 @@ class ProgressBar:
     def update(self, line: dict[str, Any]) -> None:
         self._recent.append(line)
         step, loss = line["step"], "skipped" if "skipped" in line else f"loss {line['loss']:.4f}"
-        loss = loss if line.get("reward") is None else f"reward {line['reward']:.3f}"
+        if line.get("reward") is not None:
+            loss = f"reward {line['reward']:.3f}" + (", skipped" if "skipped" in line else "")
         left = (self._steps - step) * sum(line["seconds"] for line in self._recent) / len(self._recent)
         text = f"{loss}  {self._tokens_per_second():,.0f} tokens/s  {console.duration(left)} left"
         self._status.line = f"{self._bar(step)}  {text}"
