@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from data.text.tokenizer import load_tokenizer
 from tests.formats.support import read_all, write_model
@@ -35,7 +36,9 @@ def squared(log_probs, batch):
     return {"loss": total, "count": targets.sum()}
 
 rows = [{"prompt": word, "response": word.upper()} for word in ["rain", "snow", "wind"] * 4]
-lines = api.train("full.yaml", {"output": "custom", "run.steps": 2}, data=rows, eval_data=rows[:2], objective=squared)
+changes = {"output": "custom", "run.steps": 2, "run.eval_every": 2}
+held_out = [{"prompt": "fog", "response": "FOG"}]
+lines = api.train("full.yaml", changes, data=rows, eval_data=held_out, objective=squared)
 api.convert("qlora", "merged", to="orbax", dtype="float32", merge_into="original", overwrite=True)
 api.preview("full.yaml", data=rows, examples=1)
 continued = {"output": "continued", "lora.init": "qlora/adapter", "run.steps": 1}
@@ -91,7 +94,10 @@ def test_its_runs_resume_with_the_same_losses_and_its_programs_give_the_same_res
     assert {name: after["evaluated"][name] for name in before["evaluated"]} == pytest.approx(
         before["evaluated"], rel=1e-5
     )
-    assert (after["answer"], after["starter"]) == (before["answer"], before["starter"])
+    assert after["answer"] == before["answer"]
+    # The changelog lists what a starter configuration has gained.
+    old_starter, starter = (yaml.safe_load(each["starter"]) for each in (before, after))
+    assert all(starter[section] == old_starter[section] for section in ("output", "model", "optimizer", "run"))
     assert set(after["names"]) >= set(before["names"])
 
     for name in RUNS:

@@ -201,9 +201,11 @@ class Loop:
                 has_waited = self.progress.best.has_waited(self.run.config.eval.patience)
                 (is_last,) = cluster.any(is_last or self.callback_stopped or has_waited)
             # During a run of skipped updates, a save would only push good checkpoints out.
-            if (save and not non_finite) or signalled or is_last or self.progress.best.step == step:
+            if (save and not non_finite) or signalled or is_last:
                 self._save(step, owes_evaluation)
                 saving.restart()
+            elif self.progress.best.step == step:
+                self._save(step, owes_evaluation, is_unscheduled=True)
             if signalled:
                 self._wait_for_save()
                 raise Interrupted(f"Interrupted: update {step} is saved. {RESUME}")
@@ -268,10 +270,15 @@ class Loop:
         self._call_back(line)
         return True
 
-    def _save(self, step: int, owes_evaluation: bool) -> None:
+    def _save(self, step: int, owes_evaluation: bool, is_unscheduled: bool = False) -> None:
         rows, applied = int(self.run.updates.ends[step]), int(self.learner.applied)
         progress = self.progress.model_copy(
-            update={"rows": rows, "applied": applied, "owes_evaluation": owes_evaluation}
+            update={
+                "rows": rows,
+                "applied": applied,
+                "owes_evaluation": owes_evaluation,
+                "is_unscheduled": is_unscheduled,
+            }
         )
         progress.version = VERSION
         lines = bytes(self.metrics.content) if self.metrics else b""

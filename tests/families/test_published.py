@@ -96,7 +96,7 @@ def test_granite_4_gives_its_logits_and_is_fine_tuned(shared, tmp_path):
     parts = {"train": records[4:], "eval": records[:4]}
     settings["data"] = {name: write_lines(tmp_path / f"{name}.jsonl", part) for name, part in parts.items()}
     podtune("--config", write_config(tmp_path / "config.yaml", settings), "run.steps=6")
-    before, after = column(metrics(run), "eval_loss")
+    before, *_, after = column(metrics(run), "eval_loss")
     exported = transformers.AutoModelForCausalLM.from_pretrained(run / "hf")
     theirs = oracles.mean_loss(exported, list(oracles.chat_examples(run / "hf", chats[:4], "<|end_of_text|>")))
     print("Held-out loss:", before, after, theirs)

@@ -50,7 +50,7 @@ def outside_the_decoder(folder):
 )
 def test_a_full_fine_tune(family, run, tmp_path):
     base = save(family, tmp_path / "base")
-    before, after = column(run({"model.freeze": ["0"]}), "eval_loss")
+    before, *_, after = column(run({"model.freeze": ["0"]}), "eval_loss")
     assert before == pytest.approx(loss_of(base, tmp_path / "base"), abs=1e-5) and after < before - 0.01
     assert after == pytest.approx(loss_of(in_transformers(tmp_path / "run/hf"), tmp_path / "run/hf"), abs=1e-5)
     old, new = stored_tensors(tmp_path / "base"), stored_tensors(tmp_path / "run/hf")
@@ -77,7 +77,7 @@ def test_a_full_fine_tune(family, run, tmp_path):
 )
 def test_peft_gives_our_loss_from_the_adapter_and_we_continue_its_copy(family, lora, run, tmp_path):
     save(family, tmp_path / "base")
-    before, after = column(run({"lora": {"rank": 2} | lora, "optimizer.learning_rate": 2e-2}), "eval_loss")
+    before, *_, after = column(run({"lora": {"rank": 2} | lora, "optimizer.learning_rate": 2e-2}), "eval_loss")
     assert after < before - 0.01
     adapted = peft.PeftModel.from_pretrained(in_transformers(tmp_path / "base"), tmp_path / "run/adapter")
     assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)

@@ -72,7 +72,7 @@ def test_a_student_learns_on_its_own_answers_from_a_quantised_teacher(config, te
     settings = {"teacher": str(teacher), "max_new_tokens": 8, "quantize": "int8"}
     changes = {"objective": "distill", "distill": settings, "data.eval": 0.2, "run.steps": 6, "log.samples": 1}
     lines = api.train(config, changes)
-    before, after = column(lines, "eval_loss")
+    before, *_, after = column(lines, "eval_loss")
     assert after < 0.9 * before and min(column(lines, "answer_tokens")) > 4
     assert api.evaluate(config, changes | {"model.source": tmp_path / "run"})["eval_loss"] == pytest.approx(
         after, abs=1e-5
@@ -155,7 +155,8 @@ def test_kto_equals_trls_whose_batch_is_the_update(config, tmp_path, monkeypatch
 
     monkeypatch.setattr(datasets.Dataset, "shuffle", lambda self, **_: self)
     changes = ONE_UPDATE | {"objective": "kto", "run.steps": 3, "kto.beta": 0.2}
-    lines = api.train(config, changes, data=LABELLED, eval_data=LABELLED[:7], optimizer=optax.sgd)
+    held_out = [each | {"completion": each["completion"] + "!"} for each in LABELLED[:7]]
+    lines = api.train(config, changes, data=LABELLED, eval_data=held_out, optimizer=optax.sgd)
     arguments = trl.KTOConfig(**oracles.trl_settings(tmp_path, 6), max_steps=3, learning_rate=0.1, beta=0.2)
     model, theirs = trained_by(trl.KTOTrainer, arguments, config["model"]["source"], LABELLED)
     for name in ("grad_norm", "kl", "loss"):

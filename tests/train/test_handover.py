@@ -272,3 +272,8 @@ def test_plan_warns_of_too_few_updates_and_hints_are_apt(config, tmp_path, comma
     assert "too few to learn much" in command("plan", "--config", file).err
     assert "Did you mean" not in command("--config", file, "log.mlflow=a", status=2).err
     assert "objective=dpo dpo.loss=orpo" in command("--config", file, "objective=orpo", status=2).err
+
+
+def test_saves_for_the_best_do_not_push_out_those_that_were_asked_for(config, inputs, tmp_path):
+    api.train(config, {"data.eval": inputs / "eval.jsonl", "run": {"steps": 9, "save_every": 3, "eval_every": 1}})
+    assert {3, 6, 9} <= set(complete_steps(tmp_path / "run/checkpoints")) < set(range(2, 10))

@@ -252,7 +252,7 @@ def test_the_planner_counts_the_state_and_what_is_frozen(config):
 
 @pytest.mark.ci
 def test_a_callback_gets_every_line_and_stops_the_run_with_an_export_that_can_go_on(config, inputs, tmp_path, capsys):
-    changes, seen = {"run.steps": 6, "data.eval": inputs / "eval.jsonl"}, []
+    changes, seen = {"run.steps": 6, "run.eval_every": 6, "data.eval": inputs / "eval.jsonl"}, []
     callbacks = [seen.append, lambda line: len(line), lambda line: jax.numpy.array(line["step"]) == 2]
     lines = api.train(config, changes, callbacks=callbacks)
     assert seen == lines and column(lines, "step") == [0, 1, 2, 2]

@@ -159,7 +159,8 @@ def test_a_damaged_checkpoint_is_kept_and_the_one_before_is_used(damage, config,
         largest.write_bytes(content[:100] if damage == "truncated" else content[:5000] + b"\x55" * 8 + content[5008:])
     (run / "checkpoints/6.orbax-checkpoint-tmp").mkdir()  # what a kill during a save leaves
     api.train(config, SAVING)
-    assert "Warning: Checkpoint 6 is" in capsys.readouterr().err
+    said = "Note: Checkpoint 6 is incomplete" if damage == "incomplete" else "Warning: Checkpoint 6 is damaged"
+    assert said in capsys.readouterr().err
     assert folders(run) == ["2", "4", "6", "6.incomplete" if damage == "incomplete" else "6.damaged"]
     assert_same_run(run, unbroken)
 

@@ -133,12 +133,17 @@ def test_every_update_has_all_columns_and_the_held_out_reward_is_the_sum(grpo, t
         return [100 + (each is not None) for each in rare]
 
     records, changes = [*PROMPTS[:5], PROMPTS[5] | {"rare": 1}], {"output": tmp_path / "run", "grpo.rewards": []}
+    held_out = [PROMPTS[6], PROMPTS[7] | {"rare": 1}]
     lines = api.train(
-        grpo, changes, data=records, eval_data=records[4:], rewards=[reward, lambda size: [10] * len(size)]
+        grpo,
+        changes | {"run.eval_every": 2},
+        data=records,
+        eval_data=held_out,
+        rewards=[reward, lambda size: [10] * len(size)],
     )
     assert column(lines, "reward") == pytest.approx([110, 110 + 1 / 3]) and column(lines, "eval_reward") == [110.5] * 2
     with pytest.raises(api.TrainingError, match="No answer of the last 4 updates has a reward"):
-        api.train(grpo, changes | {"output": tmp_path / "other"}, rewards=[lambda size: 1 / 0])
+        api.train(grpo, changes | {"output": tmp_path / "other"}, rewards=[lambda size: [None] * len(size)])
 
 
 def test_equal_rewards_give_no_advantage_whatever_their_rounding():
@@ -312,7 +317,7 @@ def test_tools_reply_over_several_turns_and_their_replies_are_not_trained(grpo, 
     api.train(grpo, changes, rewards=[right], tools=[add])
     assert (metrics(tmp_path / "run")[0]["tool_calls"], metrics(tmp_path / "run")[0]["tool_failures"]) == (1, 0.5)
     assert called == [(1, 2)] and [each["role"] for each in seen[0]] == ["assistant", "tool"] * 2 + ["assistant"]
-    assert seen[0][1]["content"] == "3" and "there is no tool print" in seen[0][3]["content"]
+    assert seen[0][1]["content"] == "3" and "Tool print not found" in seen[0][3]["content"]
 
     (batch,), theirs = trained, transformers.AutoTokenizer.from_pretrained(tmp_path / "run/hf")
     assert tokenizer.decode(batch.tokens[batch.advantages > 0]) == "".join(scripts[0])

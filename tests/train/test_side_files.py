@@ -84,9 +84,10 @@ def test_any_damage_to_the_references_is_named(tmp_path, caplog):
     references.write_references(output, [scores("data", values)], "model")
     content, found = (output / references.FILE).read_bytes(), scores("data")
     np.testing.assert_array_equal(np.load(io.BytesIO(content))["data"], values)
+    caplog.set_level("INFO", references.__name__)
     for count, damaged in enumerate(damaged_copies(content), 1):
         (output / references.FILE).write_bytes(damaged)
-        references.read_references(output, [found], "model")
+        assert not references.read_references(output, [found], "model")
         assert found.values is None
         assert len(caplog.messages) == count and "reference.npz is damaged" in caplog.messages[-1]
     (output / references.FILE).write_bytes(content)

@@ -51,6 +51,7 @@ class Progress(BaseModel):
     metrics_bytes: int = 0  # how much of metrics.jsonl belongs to this step and those before
     metrics_checksum: int | None = None  # of that much. Version 1 has none.
     owes_evaluation: bool = False  # one was due, but a signal left no time for it
+    is_unscheduled: bool = False  # it was saved only for being the best
     best: Best = Best()
     seconds: float = 0  # of wall time, from each start to its last checkpoint
     checksums: dict[str, int] = {}

@@ -1,9 +1,12 @@
 """Which checkpoints stay: the newest, the best, those that another run builds on, and whatever might be of use."""
 
+import functools
 import itertools
 import json
 import logging
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 from etils import epath
 
@@ -51,23 +54,24 @@ def is_in_use(folder: epath.Path, step: int) -> bool:
     return (folder / str(step) / USED_BY).exists()
 
 
-def _best_at(checkpoint: epath.Path) -> int | None:
+def _stored(checkpoint: epath.Path, *keys: str) -> Any:
+    """A value of its progress. None if that is damaged, or from before there was such a value."""
     try:
-        return json.loads((checkpoint / PROGRESS).read_bytes())["best"]["step"]
-    except (FileNotFoundError, ValueError, LookupError, TypeError):  # it is damaged, or from before there was a best
+        return functools.reduce(operator.getitem, keys, json.loads((checkpoint / PROGRESS).read_bytes()))
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
         return None
 
 
 def prune(folder: epath.Path, keep: int) -> None:
     with warning_on_failure(f"Old checkpoints in {folder} could not be removed. The next save tries again"):
-        newest = complete_steps(folder)[-keep:]
-        bests = {_best_at(folder / str(step)) for step in newest}  # a resume may start from any of them
+        *earlier, last = complete_steps(folder)
+        # A checkpoint that was saved only for being the best must not push out one that the user asked for.
+        earlier.sort(key=lambda step: (not _stored(folder / str(step), "is_unscheduled"), step))
+        kept = [*earlier, last][-keep:]
+        kept += [_stored(folder / str(step), "best", "step") for step in kept]  # a resume may start from any of them
         for step in (int(name) for name in file_names(folder) if name.isdecimal()):
-            if (
-                step < newest[0]
-                and step not in bests
-                and not (is_in_use(folder, step) or (folder / f"{step}/{KEPT}").exists())
-            ):
+            is_spared = step in kept or is_in_use(folder, step) or (folder / f"{step}/{KEPT}").exists()
+            if step < last and not is_spared:
                 (folder / str(step) / COMMIT_FILE).unlink(missing_ok=True)  # so that half of one is never read
                 (folder / str(step)).rmtree()
 

@@ -251,5 +251,5 @@ def test_files_in_a_bucket(bucket):
 
 @pytest.mark.ci
 def test_a_file_on_the_hub():
-    [file], _ = find_files("hf://google-bert/bert-base-uncased/vocab.txt")
+    [file], *_ = find_files("hf://google-bert/bert-base-uncased/vocab.txt")
     assert next(read_records(file, bool)) == (1, {"text": "[PAD]"})
