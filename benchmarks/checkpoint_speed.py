@@ -20,7 +20,7 @@ from model.sharding import MeshShape, make_mesh
 from model.weights import random_weight
 from train.hosts import machine
 from train.hosts.cluster import Cluster
-from train.output.checkpoint import Checkpoints, Progress
+from train.run.checkpoint import Checkpoints, Progress
 from train.step import Master
 
 SMOL = Architecture(30, 576, 9, 3, 1536, 49152, tied_head=True)

@@ -16,9 +16,9 @@ def run(examples: int, updates: int, layers: int) -> str:
     import jax
 
     from train import api
-    from train.feeds.stored import StoredRows
+    from train.methods.sft import StoredRows
 
-    compiling, waiting, load = [], [], StoredRows.batches
+    compiling, waiting, load = [], [], StoredRows.updates
 
     def timed(*arguments):
         batches = load(*arguments)
@@ -26,7 +26,7 @@ def run(examples: int, updates: int, layers: int) -> str:
             waiting.append(time.perf_counter() - started)
             yield batch
 
-    StoredRows.batches = timed
+    StoredRows.updates = timed
     jax.monitoring.register_event_duration_secs_listener(
         lambda name, seconds, **_: compiling.append(seconds * name.endswith("backend_compile_duration"))
     )

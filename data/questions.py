@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data.prepare import Corpus, Prepared
+from data.rows.columns import column_values
 from data.rows.source import original_records
 from data.settings import DataSettings
 from data.sources.asking import answer_start, chat_prompt
@@ -67,6 +68,20 @@ def records_of(parts: Sequence[tuple[Prepared, np.ndarray]], settings: DataSetti
     for each, mask in parts:
         reader = reader_for(each.listing.source, settings)
         yield from (Record(*found, reader) for found in original_records(each.listing, settings, each.entry, mask))
+
+
+def columns_of(
+    parts: Sequence[tuple[Prepared, np.ndarray]], settings: DataSettings, names: Sequence[str]
+) -> dict[str, list[np.ndarray]]:
+    """For each of these numeric columns, the value of each wanted sequence."""
+    columns: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    for each, mask in parts if names else ():
+        starts = np.unique(each.entry.records[mask], return_index=True)[1]
+        target_counts = np.split(each.entry.target_counts[mask], starts[1:])
+        for record, counts in zip(records_of([(each, mask)], settings), target_counts, strict=False):
+            for name in names:
+                columns[name] += column_values(record.place, record.columns, name, counts.tolist())
+    return columns
 
 
 def labels_of(parts: Sequence[tuple[Prepared, np.ndarray]], settings: DataSettings) -> np.ndarray:

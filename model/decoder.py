@@ -1,8 +1,8 @@
 """The model: embedding, stacked layers, final norm and head.
 
 `Decoder.__call__` gives logits from whole arrays. The other methods run inside `jax.shard_map`, on one device's part
-of each weight. Training calls `hidden_states` and then `log_probs`, which never holds all the logits. Their `sums` are
-the gradient accumulators of `model.gradient_sums`, and are empty where no gradient is wanted.
+of each weight. Training calls `hidden_states` and then `target_values`, which never holds all the logits. Their `sums`
+are the gradient accumulators of `model.gradient_sums`, and are empty where no gradient is wanted.
 
 Shapes: B rows, L length (within the layers, that of a stretch), S this device's part of it, N tokens, D hidden size,
 V vocabulary.
@@ -25,7 +25,7 @@ from jax.typing import ArrayLike
 from model import platforms, vocabulary
 from model.architecture import Architecture
 from model.dithering import dithered, dithered_shard
-from model.divergence import Divergence, Lesson
+from model.divergence import Divergence, TeacherOutputs
 from model.errors import ModelError
 from model.execution import Execution
 from model.gradient_sums import Sums, accumulate_into
@@ -57,6 +57,14 @@ class Tokens(NamedTuple):
     ids_BL: Array
     positions_BL: Array
     lengths_BL: Array  # of each token's example
+
+
+class TargetValues(NamedTuple):
+    """What the head finds for each target token. Other tokens get 0 or false."""
+
+    log_probs_BL: Array  # under a teacher, minus the divergence from it
+    is_top_BL: Array  # whether it is the likeliest token; under a teacher, whether both rank the same one first
+    from_logits: dict[str, Array]
 
 
 class Table(nnx.Module):
@@ -106,6 +114,13 @@ class Decoder(nnx.Module):
         Where rows hold several examples, `segments` numbers them from 1, and is 0 on padding. An example attends only
         to itself, and its positions start at 0.
         """
+        return _whole_logits(self, *self._checked(ids, segments))
+
+    def hidden(self, ids: ArrayLike, segments: ArrayLike | None = None) -> Array:
+        """The last hidden states after the final norm, in float32, as (rows, length, hidden size)."""
+        return _whole_hidden(self, *self._checked(ids, segments))
+
+    def _checked(self, ids: ArrayLike, segments: ArrayLike | None) -> tuple[Array, Array]:
         ids_BL, size = jnp.asarray(ids), self.architecture.vocab_size
         if ids_BL.ndim != 2 or not ids_BL.size or not jnp.issubdtype(ids_BL.dtype, jnp.integer):
             raise ModelError(f"ids must be integers of (rows, length), not {ids_BL.dtype} of {ids_BL.shape}.")
@@ -116,7 +131,7 @@ class Decoder(nnx.Module):
         segments_BL = jnp.ones(ids_BL.shape, jnp.int32) if segments is None else jnp.asarray(segments, jnp.int32)
         if segments_BL.shape != ids_BL.shape:
             raise ModelError(f"segments is {segments_BL.shape}, but ids is {ids_BL.shape}.")
-        return _whole_logits(self, ids_BL.astype(jnp.int32), segments_BL)
+        return ids_BL.astype(jnp.int32), segments_BL
 
     @property
     def specs(self) -> Mapping[str, WeightSpec]:
@@ -236,48 +251,67 @@ class Decoder(nnx.Module):
         )
         return x_BSD, cache.get("routing"), {name: total for name, total in sums.items() if name != LAYER_INPUTS}
 
-    def log_probs(
+    def target_values(
         self,
         x_BSD: Array,
         tokens_BL: Array,
         targets_BL: Array,
         sums: Sums,
-        loss_is_their_sum: bool,
-        lesson: Lesson | None = None,
-    ) -> tuple[Array, Array, Sums]:
-        """From `hidden_states`, each target token's log-probability and whether it is the likeliest, as (B, L).
+        is_summed: bool = False,
+        teacher: TeacherOutputs | None = None,
+        from_logits: vocabulary.FromLogits | None = None,
+    ) -> tuple[TargetValues, Sums]:
+        """The head's results for the output of `hidden_states`.
 
-        Other tokens get 0 and false. `loss_is_their_sum`, or a fixed multiple of it, spares the head a matmul. With a
-        `lesson` they are minus the divergence from its teacher there, and whether the two rank the same token first.
+        `is_summed` says that the loss is a fixed multiple of their sum, which spares the head a matmul.
         """
         hidden_ND, head, sums = self.to_head(x_BSD.reshape(-1, x_BSD.shape[-1]), sums)
         # A row's first token is never a target, so rolling it to the end is harmless.
         labels_N, wanted_N = (
             own_part(jnp.roll(x, -1, axis=1), TOKEN_AXES, axis=1).reshape(-1) for x in (tokens_BL, targets_BL)
         )
-        judge: Any
-        judge, labels_N, shared = lesson or (vocabulary.label_log_probs, labels_N, None)
-        how = vocabulary.Judging(self.architecture, judge, loss_is_their_sum)
-        found = vocabulary.judged(how, hidden_ND, head, labels_N, shared, wanted_N, self.execution.head_chunk)
-        log_probs_BL, is_top_BL = (
-            jnp.roll(gather(x_N.reshape(len(tokens_BL), -1), TOKEN_AXES, axis=1), 1, axis=1) for x_N in found
+        loss_fn: Any = vocabulary.label_log_probs
+        names: tuple[str, ...] = ()
+        shared = None
+        if teacher:
+            loss_fn, labels_N, shared = teacher
+        elif from_logits:
+            loss_fn = vocabulary.WithFromLogits(from_logits, self.architecture.vocab_size)
+            names = vocabulary.names_from_logits(from_logits, self.architecture.vocab_size)
+        loss = vocabulary.ChunkedLoss(self.architecture, loss_fn, 1 + len(names), is_summed)
+        values, is_top_N = vocabulary.token_values(
+            loss, hidden_ND, head, labels_N, shared, wanted_N, self.execution.head_chunk
         )
-        return log_probs_BL, is_top_BL, sums
 
-    def lesson(self, tokens_BL: Array, positions_BL: Array, segments_BL: Array, beta: float) -> Lesson:
-        """What a student needs of this model for these rows, from which its logits follow a chunk at a time."""
+        def in_rows(x_N: Array) -> Array:
+            return jnp.roll(gather(x_N.reshape(len(tokens_BL), -1), TOKEN_AXES, axis=1), 1, axis=1)
+
+        log_probs_BL, *further = map(in_rows, values)
+        return TargetValues(log_probs_BL, in_rows(is_top_N), dict(zip(names, further, strict=True))), sums
+
+    def teacher_outputs(self, tokens_BL: Array, positions_BL: Array, segments_BL: Array, beta: float) -> TeacherOutputs:
         x_BSD, *_ = self.hidden_states(tokens_BL, positions_BL, segments_BL, {})
         hidden_ND, head, _ = self.to_head(x_BSD.reshape(-1, x_BSD.shape[-1]), {})
-        return Lesson(Divergence(self.architecture, beta), hidden_ND, head.merged(hidden_ND.dtype))
+        return TeacherOutputs(Divergence(self.architecture, beta), hidden_ND, head.merged(hidden_ND.dtype))
 
 
-def _device_logits(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:
+def _last_layer_output(model: Decoder, ids_BL: Array, segments_BL: Array) -> tuple[Array, Sums]:
     index = jnp.arange(ids_BL.shape[1])
     starts_BL = lax.cummax(jnp.where(segments_BL != jnp.roll(segments_BL, 1, axis=1), index, 0), axis=1)
     # The weights are passed as their own accumulators, so that `jax.grad` returns their gradients.
     sums = {name: weight.astype(jnp.float32)[None] for name, weight in flatten(nnx.state(model, nnx.Param))[1].items()}
     x_BSD, _, sums = model.hidden_states(ids_BL, index - starts_BL, segments_BL, sums)
-    hidden_BSD, head, _ = model.to_head(x_BSD, sums)
+    return x_BSD, sums
+
+
+def _device_hidden(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:
+    x_BSD, sums = _last_layer_output(model, ids_BL, segments_BL)
+    final_norm, _ = model._accumulating("final_norm", sums)
+    return final_norm(x_BSD).astype(jnp.float32)
+
+
+def _device_logits(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:
+    hidden_BSD, head, _ = model.to_head(*_last_layer_output(model, ids_BL, segments_BL))
     hidden_BLD = gather(
         gather(hidden_BSD, TOKEN_AXES, axis=1), tuple(axis for axis in RULES["rows"] if axis in VOCAB_AXES)
     )
@@ -286,10 +320,20 @@ def _device_logits(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:
     return logits_NV.reshape(*hidden_BLD.shape[:2], -1)
 
 
+def _on_whole_rows(model: Decoder, function: Callable[..., Array], output: P, *inputs_BL: Array) -> Array:
+    """Pads the rows so that they divide among the devices, and cuts the padding off the result."""
+    (rows, length), shape = inputs_BL[0].shape, MeshShape(**model.mesh.shape)
+    padding = ((0, -rows % shape.row_shards), (0, -length % shape.token_shards))
+    sharded = model.on_each_device(function, (P(RULES["rows"]),) * len(inputs_BL), output)
+    return sharded(*(jnp.pad(each, padding) for each in inputs_BL))[:rows, :length]
+
+
+@jax.jit
+def _whole_hidden(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:
+    return _on_whole_rows(model, _device_hidden, P(RULES["rows"], TOKEN_AXES), ids_BL, segments_BL)
+
+
 @jax.jit
 def _whole_logits(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:
-    (rows, length), shape = ids_BL.shape, MeshShape(**model.mesh.shape)
-    padding = ((0, -rows % shape.row_shards), (0, -length % shape.token_shards))
-    sharded = model.on_each_device(_device_logits, (P(RULES["rows"]),) * 2, P("data", None, VOCAB_AXES))
-    logits_BLV = sharded(jnp.pad(ids_BL, padding), jnp.pad(segments_BL, padding))
-    return logits_BLV[:rows, :length, : model.architecture.vocab_size]
+    logits_BLV = _on_whole_rows(model, _device_logits, P("data", None, VOCAB_AXES), ids_BL, segments_BL)
+    return logits_BLV[..., : model.architecture.vocab_size]

@@ -16,6 +16,7 @@ from jax import Array, lax
 from model import platforms
 from model.architecture import Architecture
 from model.dithering import dithered
+from model.errors import ModelError
 from model.ops.matmul import matmul
 from model.ops.softcap import slope, softcapped
 from model.sharding import VOCAB_AXES, any_in_lockstep, gather, own_part, scatter
@@ -76,56 +77,102 @@ def logits(hidden_GD: Array, head_VD: Array, architecture: Architecture, vocab_a
     return jnp.where(jnp.expand_dims(_own_ids(head_VD) < architecture.vocab_size, 1 - vocab_axis), found, NO_TOKEN)
 
 
-class Judgement(NamedTuple):
-    """Of a chunk of logits. Its arrays have a number for each of the G tokens, shaped to broadcast against those."""
+class ChunkValues(NamedTuple):
+    """What a loss function finds in a chunk of logits, for this device's C tokens."""
 
-    value: Array
+    values: tuple[Array, ...]  # the log-probability comes first
     is_top: Array  # whether the likeliest token is the right one
-    pull: Callable[[Array], Array]  # from the value's cotangent to that of the logits
+    vjp: Callable[[tuple[Array, ...]], Array]  # from the values' cotangents to that of the logits
 
 
-def label_log_probs(scores: Array, labels_C: Array, _: None) -> Judgement:
-    axis = platforms.choices().vocab_axis
-    rows = jnp.arange(scores.shape[axis])
-    label = _local_ids(_of_all_devices(labels_C), rows)
-    peak = lax.pmax(scores.max(axis, keepdims=True), VOCAB_AXES)
-    odds, is_label = jnp.exp(scores - peak), label == jnp.expand_dims(rows, 1 - axis)
-    if platforms.target() == "cpu":
-        picked = jnp.take_along_axis(scores, label, axis, mode="fill", fill_value=0)
-    else:  # in the same pass over the logits as the total, which spares an accelerator a gather
-        picked = jnp.where(is_label, scores, 0).sum(axis, keepdims=True)
-    total, picked = lax.psum((odds.sum(axis, keepdims=True), picked), VOCAB_AXES)
-
-    def pull(d: Array) -> Array:
-        return jnp.where(is_label, d, 0) - odds * (d / total)
-
-    return Judgement(picked - peak - jnp.log(total), picked == peak, pull)
+def own_tokens(x_G: Array) -> Array:
+    return own_part(x_G.ravel(), VOCAB_AXES)
 
 
-def _of_all_devices(x_C: Array) -> Array:
+def of_all_devices(x_C: Array) -> Array:
+    """A number for each of the chunk's G tokens, shaped to broadcast against its logits."""
     return jnp.expand_dims(gather(x_C, VOCAB_AXES), platforms.choices().vocab_axis)
 
 
-class Judging(NamedTuple):
+def label_log_probs(logits: Array, labels_C: Array, _: None) -> ChunkValues:
+    axis = platforms.choices().vocab_axis
+    rows = jnp.arange(logits.shape[axis])
+    label = _local_ids(of_all_devices(labels_C), rows)
+    row_max = lax.pmax(logits.max(axis, keepdims=True), VOCAB_AXES)
+    unnormalised, is_label = jnp.exp(logits - row_max), label == jnp.expand_dims(rows, 1 - axis)
+    if platforms.target() == "cpu":
+        picked = jnp.take_along_axis(logits, label, axis, mode="fill", fill_value=0)
+    else:  # in the same pass over the logits as the total, which spares an accelerator a gather
+        picked = jnp.where(is_label, logits, 0).sum(axis, keepdims=True)
+    total, picked = lax.psum((unnormalised.sum(axis, keepdims=True), picked), VOCAB_AXES)
+
+    def vjp(cotangents: tuple[Array, ...]) -> Array:
+        d = of_all_devices(cotangents[0])
+        return jnp.where(is_label, d, 0) - unnormalised * (d / total)
+
+    return ChunkValues((own_tokens(picked - row_max - jnp.log(total)),), own_tokens(picked == row_max), vjp)
+
+
+FromLogits = Callable[[Array, Array], dict[str, Array]]  # takes whole logits and labels, and gives a number a token
+
+
+def names_from_logits(from_logits: FromLogits, vocab_size: int) -> tuple[str, ...]:
+    """The names of the numbers that it gives, in order."""
+    tokens = 3
+    found = jax.eval_shape(
+        from_logits, jax.ShapeDtypeStruct((tokens, vocab_size), jnp.float32), jax.ShapeDtypeStruct((tokens,), jnp.int32)
+    )
+    if not isinstance(found, dict) or any(getattr(each, "shape", None) != (tokens,) for each in found.values()):
+        raise ModelError("from_logits must return a dict of arrays, each with one number for each row of its logits.")
+    return tuple(sorted(found))
+
+
+class WithFromLogits(NamedTuple):
+    """The labels' log-probabilities, followed by what a user's function finds in the same logits."""
+
+    from_logits: FromLogits
+    vocab_size: int
+
+    def __call__(self, logits: Array, labels_C: Array, _: None) -> ChunkValues:
+        axis = platforms.choices().vocab_axis
+
+        def further_values(logits: Array) -> tuple[Array, ...]:
+            # Each device trades its part of all the tokens' logits for the whole of its own, which is no larger.
+            whole = lax.all_to_all(logits, VOCAB_AXES, split_axis=1 - axis, concat_axis=axis, tiled=True)
+            found = self.from_logits(jnp.moveaxis(whole, axis, 1)[:, : self.vocab_size], labels_C)
+            return tuple(found[name].astype(jnp.float32) for name in sorted(found))
+
+        plain = label_log_probs(logits, labels_C, None)
+        further, further_vjp = jax.vjp(further_values, logits)
+
+        def vjp(cotangents: tuple[Array, ...]) -> Array:
+            return plain.vjp(cotangents[:1]) + further_vjp(cotangents[1:])[0]
+
+        return ChunkValues((*plain.values, *further), plain.is_top, vjp)
+
+
+class ChunkedLoss(NamedTuple):
+    """A loss function of the logits, and how to apply it a chunk at a time."""
+
     architecture: Architecture
-    judge: Callable[[Array, Array, Any], Judgement]  # of a chunk's logits, its labels and what all chunks share
+    loss_fn: Callable[[Array, Array, Any], ChunkValues]  # takes a chunk's logits, its labels and what all chunks share
+    values: int  # how many it gives for each token
     # The backward pass computes the logits again, unless the loss is the sum of the values, or a multiple of it that is
     # the same on every device. The gradient is then taken in the forward pass, while the logits are at hand.
-    loss_is_their_sum: bool
+    is_summed: bool
 
 
 @jax.named_scope("head")
-def judged(
-    how: Judging, hidden_ND: Array, table: TableShard, labels_N: Array, shared: Any, wanted_N: Array, chunk: int
-) -> tuple[Array, Array]:
-    """The `value` and `is_top` of each wanted token. The others get 0 and false, and cost no head matmul."""
+def token_values(
+    loss: ChunkedLoss, hidden_ND: Array, table: TableShard, labels_N: Array, shared: Any, wanted_N: Array, chunk: int
+) -> tuple[list[Array], Array]:
+    """The `values` and `is_top` of each wanted token. The others get 0 and false, and cost no head matmul."""
     order = jnp.argsort(~wanted_N, stable=True)
     places = jnp.where(wanted_N, wanted_N.cumsum(), wanted_N.sum() + (~wanted_N).cumsum()) - 1
     hidden, labels = _chunks(_permuted(hidden_ND, order, places), chunk), _chunks(labels_N[order], chunk)
-    values_N, is_top_N = (
-        x.reshape(-1)[: len(order)] for x in _judged(how, hidden, table, labels, shared, wanted_N.sum())
-    )
-    return _permuted(values_N, places, order), is_top_N[places]
+    found = _chunked(loss, hidden, table, labels, shared, wanted_N.sum())
+    values, is_top_N = jax.tree.map(lambda x: x.reshape(-1)[: len(order)], found)
+    return [_permuted(each_N, places, order) for each_N in values], is_top_N[places]
 
 
 @jax.custom_vjp
@@ -138,25 +185,30 @@ _permuted.defvjp(lambda x, order, inverse: (x[order], inverse), lambda inverse, 
 
 
 def _over_chunks(
-    how: Judging, hidden: Array, table: TableShard, labels: Array, shared: Any, wanted: Array, d_values: Array | None
-) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-    """`judged` for the first `wanted` tokens and, given their cotangent, the gradients of hidden and table."""
-    architecture, head, (_, chunk) = how.architecture, table.merged(hidden.dtype), (shape := hidden.shape[:2])
-    is_wanted = jnp.arange(len(hidden) * chunk).reshape(shape) < wanted
+    loss: ChunkedLoss,
+    hidden: Array,
+    table: TableShard,
+    labels: Array,
+    shared: Any,
+    wanted: Array,
+    d_values: tuple[Array, ...] | None,
+) -> tuple[Any, tuple[Array, ...]]:
+    """The values of the first `wanted` tokens and, given their cotangents, the gradients of hidden and table."""
+    architecture, head = loss.architecture, table.merged(hidden.dtype)
+    chunks, chunk = shape = hidden.shape[:2]
+    is_wanted = jnp.arange(chunks * chunk).reshape(shape) < wanted
     axis = platforms.choices().vocab_axis
     axes = "gv" if axis else "vg"
 
     def one_chunk(state: tuple[Any, ...]) -> tuple[Any, ...]:
         _, i, results, gradients = state
         hidden_GD = gather(hidden[i], VOCAB_AXES)
-        scores = logits(hidden_GD, head, architecture, axis)
-        found = how.judge(scores, labels[i], shared)
-        results = tuple(
-            old.at[i].set(own_part(x.ravel(), VOCAB_AXES)) for old, x in zip(results, found[:2], strict=True)
-        )
+        chunk_logits = logits(hidden_GD, head, architecture, axis)
+        found = loss.loss_fn(chunk_logits, labels[i], shared)
+        results = jax.tree.map(lambda whole, x_C: whole.at[i].set(x_C), results, (found.values, found.is_top))
         if d_values is not None:
-            d_scores = found.pull(_of_all_devices(jnp.where(is_wanted[i], d_values[i], 0)))
-            d_logits = (d_scores * slope(scores, architecture.logit_softcap)).astype(head.dtype)
+            d_capped = found.vjp(tuple(jnp.where(is_wanted[i], each[i], 0) for each in d_values))
+            d_logits = (d_capped * slope(chunk_logits, architecture.logit_softcap)).astype(head.dtype)
             d_of_rows = jnp.take(d_logits, _local_ids(table.token_ids_T, head), axis, mode="fill", fill_value=0)
             d_hidden_CD = scatter(matmul(f"{axes},vd->gd", d_logits, head), VOCAB_AXES)
             gradients = (
@@ -167,33 +219,32 @@ def _over_chunks(
         return any_in_lockstep(wanted > (i + 1) * chunk), i + 1, results, gradients
 
     zeros = (jnp.zeros_like(hidden), jnp.zeros(head.shape), jnp.zeros(table.rows_TD.shape))
-    nothing = (jnp.zeros(shape), jnp.zeros(shape, bool))
+    nothing = ((jnp.zeros(shape),) * loss.values, jnp.zeros(shape, bool))
     start: tuple[Any, ...] = (jnp.bool_(True), jnp.int32(0), nothing, () if d_values is None else zeros)
     *_, (values, is_top), gradients = lax.while_loop(lambda state: state[0], one_chunk, start)
-    return (jnp.where(is_wanted, values, 0), is_wanted & is_top), gradients
+    return (tuple(jnp.where(is_wanted, each, 0) for each in values), is_wanted & is_top), gradients
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _judged(
-    how: Judging, hidden: Array, table: TableShard, labels: Array, shared: Any, wanted: Array
-) -> tuple[Array, Array]:
-    return _over_chunks(how, hidden, table, labels, shared, wanted, None)[0]
+def _chunked(loss: ChunkedLoss, hidden: Array, table: TableShard, labels: Array, shared: Any, wanted: Array) -> Any:
+    return _over_chunks(loss, hidden, table, labels, shared, wanted, None)[0]
 
 
-def _forward(how: Judging, *inputs: Any) -> tuple[Any, Any]:
+def _forward(loss: ChunkedLoss, *inputs: Any) -> tuple[Any, Any]:
     hidden, table, labels, shared, wanted = inputs
-    unit = jnp.ones(hidden.shape[:2]) if how.loss_is_their_sum else None
-    found, gradients = _over_chunks(how, hidden, table, labels, shared, wanted, unit)
+    unit = (jnp.ones(hidden.shape[:2]),) if loss.is_summed else None
+    found, gradients = _over_chunks(loss, hidden, table, labels, shared, wanted, unit)
     return found, (inputs, gradients)
 
 
-def _backward(how: Judging, saved: Any, cotangents: tuple[Array, Any]) -> tuple[Any, ...]:
-    ((hidden, table, labels, shared, wanted), gradients), (d_values, _) = saved, cotangents
-    if how.loss_is_their_sum:
-        d_hidden, d_weight, d_rows = ((each * d_values[0, 0]).astype(each.dtype) for each in gradients)
+def _backward(loss: ChunkedLoss, saved: Any, cotangents: tuple[tuple[Array, ...], Any]) -> tuple[Any, ...]:
+    (hidden, table, labels, shared, wanted), gradients = saved
+    d_values, _ = cotangents
+    if loss.is_summed:
+        d_hidden, d_weight, d_rows = ((each * d_values[0][0, 0]).astype(each.dtype) for each in gradients)
     else:
-        d_hidden, d_weight, d_rows = _over_chunks(how, hidden, table, labels, shared, wanted, d_values)[1]
+        d_hidden, d_weight, d_rows = _over_chunks(loss, hidden, table, labels, shared, wanted, d_values)[1]
     return d_hidden, TableShard(d_weight.astype(table.weight_VD.dtype), None, d_rows), None, None, None  # type: ignore[arg-type]
 
 
-_judged.defvjp(_forward, _backward)
+_chunked.defvjp(_forward, _backward)

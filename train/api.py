@@ -1,33 +1,26 @@
 """What the commands do, for notebooks and scripts. Each `config` is a file, a shipped recipe's name or a dict."""
 
-import contextlib
-import hashlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 from jax.sharding import Mesh
 
 from data.errors import DataError
-from data.prompts import Prompt
 from data.rows.batch import Batch
-from data.sources.asking import prompt_ids
-from data.sources.memory import json_lines
-from data.sources.vendors import respelled_tools
-from data.text.tools import read_tools
 from model.decoder import Decoder
-from model.errors import ModelError, is_crash
-from model.formats.files import configure_buckets, is_folder, write_whole
+from model.errors import ModelError
+from model.formats.files import is_folder
 from model.formats.source import open_model
 from model.pretrained import LiveModel, mesh_for
+from train import convert as convert_command
+from train.answers.requests import Prompts, rendered
 from train.answers.tools import Tools
-from train.commands import convert as convert_command
 from train.commands import evaluate as evaluate_command
 from train.commands import train as train_command
 from train.commands.generate import Responder
@@ -35,17 +28,18 @@ from train.commands.init import starter_config
 from train.commands.load import load_model
 from train.commands.plan import plan_facts, plan_for
 from train.commands.preview import preview_config
-from train.config.load import config_text
+from train.config.load import ConfigSource, Overrides, as_source, config_text
 from train.config.schema import Config
-from train.console import printing_warnings
-from train.errors import BAD_INPUT, CRASH_REMEDY, ConfigError, Interrupted, TrainingError
-from train.hosts.process import configure_process
+from train.errors import BAD_INPUT, ConfigError, Interrupted, TrainingError
+from train.hosts.process import api_call
+from train.inputs.records import Records, as_file
 from train.inputs.settings import cache_folder, output_folder
 from train.objectives import Objective, sequence_sums
 from train.optimizer import MakeOptimizer
-from train.output.metrics import read_metrics
-from train.output.resume import check_output_of, load_for_its_output, read_record
-from train.run import Callback, Custom
+from train.run.custom import Callback, Custom
+from train.run.metrics import read_metrics
+from train.run.record import check_output_of, load_for_its_output, read_record
+from train.trainer import Trainer
 
 __all__ = [
     "Batch",
@@ -53,6 +47,7 @@ __all__ = [
     "DataError",
     "Interrupted",
     "ModelError",
+    "Trainer",
     "TrainingError",
     "convert",
     "evaluate",
@@ -66,28 +61,10 @@ __all__ = [
     "train",
 ]
 
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
-Overrides = Mapping[str, Any] | None
-Records = Iterable[Any] | None  # dicts, or a table of pandas, Polars, Arrow or `datasets`
 Scores = Sequence[str | Callable[..., Any]]  # as in `eval.scores`, or functions in the signature of TRL's rewards
 
-
-@contextlib.contextmanager
-def _command() -> Iterator[None]:
-    """What the command line does around each command."""
-    configure_buckets()
-    configure_process()
-    with printing_warnings():
-        try:
-            yield
-        except RuntimeError as error:
-            if is_crash(error):
-                raise TrainingError(CRASH_REMEDY) from error
-            raise
-
-
-convert = _command()(convert_command.convert)
-init = _command()(starter_config)
+convert = api_call(convert_command.convert)
+init = api_call(starter_config)
 
 
 def _listed(**lists: Scores) -> dict[str, Any]:
@@ -97,30 +74,17 @@ def _listed(**lists: Scores) -> dict[str, Any]:
     return lists
 
 
-def _as_file(records: Records, cache: Path, earlier: Any) -> str:
-    """Named after its content, so that the same records resume the same run. That run has them at `earlier`."""
-    lines = json_lines(records)
-    name = f"records/{hashlib.sha256(lines).hexdigest()[:32]}.jsonl"
-    path = epath.Path(earlier if str(earlier).endswith(name) else cache / name)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, lines, is_private=True)
-    except OSError as error:
-        raise DataError(f"The records cannot be kept ({error}). Make room at {path.parent}.") from None
-    return str(path)
-
-
 def _config(
     source: ConfigSource,
     overrides: Overrides,
-    data: Records = None,
-    eval_data: Records = None,
+    data: Records | None = None,
+    eval_data: Records | None = None,
     resumes: bool = False,
     load: Callable[[Any, Mapping[str, Any]], Config] = load_for_its_output,
 ) -> Config:
     def loaded(files: Mapping[str, str]) -> Config:
         paths = {f"data.{key}": path for key, path in files.items()}
-        return load(source if isinstance(source, Mapping) else os.fspath(source), {**(overrides or {}), **paths})
+        return load(as_source(source), {**(overrides or {}), **paths})
 
     given = {key: records for key, records in [("train", data), ("eval", eval_data)] if records is not None}
     config = loaded(dict.fromkeys(given, "records"))  # to learn where the cache and the run are
@@ -128,16 +92,16 @@ def _config(
         return config
     record = read_record(output_folder(config)) if resumes else None
     earlier = record.given["data"] if record else {}
-    return loaded({key: _as_file(records, cache_folder(config), earlier.get(key)) for key, records in given.items()})
+    return loaded({key: as_file(records, cache_folder(config), earlier.get(key)) for key, records in given.items()})
 
 
-@_command()
+@api_call
 def train(
     config: ConfigSource,
     overrides: Overrides = None,
     *,
-    data: Records = None,
-    eval_data: Records = None,
+    data: Records | None = None,
+    eval_data: Records | None = None,
     objective: Objective | None = None,
     optimizer: MakeOptimizer | None = None,
     callbacks: Sequence[Callback] = (),
@@ -148,8 +112,8 @@ def train(
     """Train or resume, and return the lines of `metrics.jsonl`. `data` may be a list, a data frame or a `Dataset`.
 
     `optimizer` makes an optax transformation from the learning rate. Each callback gets each line of metrics, and
-    stops the run by returning True. `scores` are added to `eval.scores`, and `rewards` to `grpo.rewards`.
-    `tools` are functions that GRPO's answers may call.
+    stops the run by returning True. `scores` are added to `eval.scores`, and `rewards` to the method's.
+    `tools` are functions that rewarded answers may call.
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise ConfigError("callbacks is a list of functions, each of which takes a line of metrics.")
@@ -162,12 +126,12 @@ def train(
     return read_metrics(output_folder(resolved))
 
 
-@_command()
+@api_call
 def evaluate(
     config: ConfigSource,
     overrides: Overrides = None,
     *,
-    eval_data: Records = None,
+    eval_data: Records | None = None,
     scores: Scores = (),
     rewards: Scores = (),
     tools: Tools = (),
@@ -181,12 +145,12 @@ def evaluate(
     )
 
 
-@_command()
+@api_call
 def preview(
     config: ConfigSource,
     overrides: Overrides = None,
     *,
-    data: Records = None,
+    data: Records | None = None,
     examples: int = 3,
     rewards: Scores = (),
     tools: Tools = (),
@@ -197,7 +161,7 @@ def preview(
     )
 
 
-@_command()
+@api_call
 def plan(config: ConfigSource, overrides: Overrides = None, *, target: str | None = None) -> dict[str, Any]:
     """What `podtune plan --json` prints."""
     resolved = _config(config, overrides)
@@ -217,10 +181,10 @@ def plan(config: ConfigSource, overrides: Overrides = None, *, target: str | Non
     return json.loads(done.stdout)
 
 
-@_command()
+@api_call
 def generate(
     source: str | os.PathLike[str],
-    prompts: Sequence[str | list[dict[str, Any]]],
+    prompts: Prompts,
     *,
     tools: list[dict[str, Any]] | None = None,
     system: str | None = None,
@@ -234,8 +198,6 @@ def generate(
     attention: str = "auto",
 ) -> list[dict[str, Any]]:
     """`ids`, `message` and any `log_probs` for each sample of each prompt: a user's text, or a list of messages."""
-    if isinstance(prompts, str):
-        raise ConfigError("prompts is a list. Put the one prompt in brackets.")
     responder = Responder(
         os.fspath(source),
         max_new_tokens=max_new_tokens,
@@ -248,12 +210,10 @@ def generate(
         log_probs=log_probs,
         attention=attention,
     )
-    offered = read_tools(respelled_tools(tools)) or None
-    chats = ([{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts)
-    return responder.answer([Prompt(prompt_ids(responder.tokenizer, chat, tools), offered) for chat in chats])
+    return responder.answer(rendered(prompts, tools, responder.tokenizer))
 
 
-@_command()
+@api_call
 def load(
     source: str | os.PathLike[str],
     dtype: str = "float32",
@@ -264,7 +224,7 @@ def load(
     return load_model(open_model(os.fspath(source)), dtype, mesh_for(mesh), attention)
 
 
-@_command()
+@api_call
 def save(
     model: Decoder, dest: str | os.PathLike[str], to: str = "hf", *, dtype: str | None = None, overwrite: bool = False
 ) -> None:

@@ -42,7 +42,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standar
 
 def _load(file: str, overrides: list[str] | None) -> "Config":
     from train.config.load import parse_overrides
-    from train.output.resume import load_for_its_output
+    from train.run.record import load_for_its_output
 
     return load_for_its_output(file, parse_overrides(overrides or ()))
 
@@ -81,8 +81,8 @@ def train(
     config = _load(file, overrides)
     from train.commands.train import train
     from train.inputs.settings import output_folder
-    from train.output.resume import check_output_of
-    from train.run import Custom
+    from train.run.custom import Custom
+    from train.run.record import check_output_of
 
     if not any(each.startswith("output=") for each in overrides or ()):
         check_output_of(file, output_folder(config))
@@ -111,7 +111,7 @@ def preview(
     if examples != "all" and not examples.isdecimal():
         raise ConfigError(f"--examples takes a number or `all`, not {examples!r}.")
     from train.commands.preview import preview_config
-    from train.run import Custom
+    from train.run.custom import Custom
 
     preview_config(config, Custom(), None if examples == "all" else int(examples), as_json)
 
@@ -178,8 +178,8 @@ def evaluate(
         raise ConfigError("Name a run's folder, or give --config FILE.")
     run, *overrides = arguments or [""]
     config = _load(file, arguments) if file else config_of_run(run, parse_overrides(overrides))
-    from train.output.metrics import as_json as json_text
-    from train.run import Custom
+    from train.run.custom import Custom
+    from train.run.metrics import as_json as json_text
 
     _join()
     results = evaluate(config, Custom())
@@ -251,7 +251,7 @@ def convert(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is at DEST.")] = False,
 ) -> None:
     """Convert a model to another format, in little memory."""
-    from train.commands.convert import convert
+    from train.convert import convert
 
     convert(source, dest, to=to, dtype=dtype, max_positions=max_positions, overwrite=overwrite)
 

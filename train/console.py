@@ -134,6 +134,10 @@ def repeat_warnings() -> None:
         say(f"Remember: {_about_the_model.pop(0)}")
 
 
+def is_printing_warnings() -> bool:
+    return any(isinstance(handler, _WarningPrinter) for handler in logging.getLogger("train").handlers)
+
+
 @contextlib.contextmanager
 def printing_warnings() -> Iterator[None]:
     """All of podtune warns through `logging`. While a command runs, its warnings are printed like its other lines."""

@@ -1,19 +1,22 @@
 """The arrays of a live run, and the calls that drive `train.step`'s programs over them."""
 
 import math
+import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import multihost_utils
 
-from data.rows.batch import Batch
+from data.rows.batch import Batch, Example
 from model.formats.stored import StoredModel
 from model.fresh_tokens import FreshTokens
 from model.weights import Adapted, Reader, load_weights
+from train.batches import PackedExamples
 from train.console import show_count
 from train.step import ACCURACY_COUNTS, TEACHER, Arrays, Evaluation, Master, Step, shardings
 
@@ -26,6 +29,11 @@ def means(sums: dict[str, Any]) -> dict[str, float]:
     return {name: total / count for name, total in sums.items() if name not in (*COUNTS, "count")}
 
 
+def added(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """The sums of two sets of totals, by name."""
+    return {**first, **{name: first[name] + each if name in first else each for name, each in second.items()}}
+
+
 def frozen_weights(step: Step, read: Reader | None, names: Iterable[str], dither_seeds: Mapping[str, int]) -> Arrays:
     """As the model reads them, and random without `read`. The seeds are those of the run that made them, if any."""
     dtypes = {name: step.weights[name].dtype for name in names}
@@ -36,9 +44,8 @@ def teacher_weights(step: Step, teacher: StoredModel | None) -> Arrays:
     if not (step.teacher and teacher and (adapter := step.teacher.workload.adapter)):
         return {}
     teacher.fetch()
-    grown = FreshTokens(
-        teacher.read, teacher.architecture, (), seed=0
-    )  # to the student's size, with rows that never count
+    # This grows its vocabulary to the student's size, with rows that never count.
+    grown = FreshTokens(teacher.read, teacher.architecture, (), seed=0)
     is_smaller = teacher.architecture.vocab_size < step.workload.architecture.vocab_size
     read = Adapted(grown.read if is_smaller else teacher.read, step.teacher.workload.architecture, adapter, seed=0).read
     loaded = frozen_weights(step.teacher, read, step.teacher.weights, teacher.dither_seeds)
@@ -60,23 +67,50 @@ def starting_masters(step: Step, read: Reader | None) -> dict[str, Master]:
     return masters
 
 
+class Programs(NamedTuple):
+    """A step, and what was compiled for it."""
+
+    step: Step
+    compiled: dict[str, Any]
+
+
+def _micro_batches(batch: Batch, step: Step) -> Iterator[Batch]:
+    def place(abstract: Any, own_rows: np.ndarray) -> Array:
+        return jax.make_array_from_process_local_data(abstract.sharding, own_rows, abstract.shape)
+
+    batch = batch._replace(columns={name: batch.columns[name] for name in step.batch.columns})
+    for index in range(len(batch.row)):
+        yield jax.tree.map(place, step.batch, batch.map(operator.itemgetter(index)))
+
+
+def _zeros(abstract: Any) -> Any:
+    def one(like: Any) -> Array:
+        return jax.make_array_from_callback(like.shape, like.sharding, np.zeros(like.shape, like.dtype).__getitem__)
+
+    return jax.tree.map(one, abstract)
+
+
 class Evaluator:
     """Weights on the devices. Its batches are this host's rows, with a leading axis of micro-batches."""
 
     def __init__(self, step: Step, compiled: dict[str, Any], weights: Arrays) -> None:
         self.step, self.compiled, self.weights = step, compiled, weights
 
-    def _micro_batches(self, batch: Batch) -> Iterator[Batch]:
-        def place(abstract: Any, own_rows: np.ndarray) -> Array:
-            return jax.make_array_from_process_local_data(abstract.sharding, own_rows, abstract.shape)
-
-        for parts in zip(*batch, strict=True):
-            yield jax.tree.map(place, self.step.batch, type(batch)(*parts))
-
-    def forward(self, batches: Iterable[Any]) -> Iterator[Evaluation]:
+    def forward(self, batches: Iterable[Batch]) -> Iterator[Evaluation]:
         for batch in batches:
-            dispatched = [self.compiled["evaluate"](self.weights, each) for each in self._micro_batches(batch)]
+            dispatched = [self.compiled["evaluate"](self.weights, each) for each in _micro_batches(batch, self.step)]
             yield from jax.device_get(dispatched)
+
+    def forward_tokens(self, batches: Iterable[Batch]) -> Iterator[Evaluation]:
+        """As `forward`, for batches that lack the objective's columns. Only the log-probabilities mean anything."""
+        names = self.step.workload.columns
+        return self.forward(x._replace(columns=dict.fromkeys(names, np.zeros(x.tokens.shape, "f"))) for x in batches)
+
+    def log_probs(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        """For each example, the log-probabilities of its target tokens."""
+        packed = PackedExamples(examples, self.step)
+        rows = (row for found in self.forward_tokens([packed.batch(columns=())]) for row in found.log_probs_BL)
+        return packed.by_example(zip(packed.row_numbers(of_all_hosts=True).ravel().tolist(), rows, strict=True))
 
     def evaluate(self, batches: Iterable[Batch], progress: Callable[[], None]) -> dict[str, Any]:
         sums: Counter[str] = Counter()
@@ -92,6 +126,8 @@ class Evaluator:
 
 
 class Learner(Evaluator):
+    """Weights that are trained, with their optimiser's state and the gradients that have been added up so far."""
+
     def __init__(
         self, step: Step, compiled: dict[str, Any], base: Arrays, masters: dict[str, Master], applied: int
     ) -> None:
@@ -102,21 +138,39 @@ class Learner(Evaluator):
             on_chip = jax.device_put(self.weights[name], step.weights[name].sharding)
             copy = jax.jit(step.working_copy, static_argnums=0, out_shardings=on_chip.sharding)
             self.weights[name] = copy(name, on_chip).block_until_ready()
-        running = (step.sums, step.totals)
-        zeros = jax.jit(
-            lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), running), out_shardings=shardings(running)
-        )
-        self.sums, self.totals = zeros()
+        zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, step.sums), out_shardings=shardings(step.sums))
+        self.sums, self.totals = zeros(), _zeros(step.totals)
+        self._loss_programs = Programs(step, compiled)  # of the loss whose totals are on the devices
+        self._host_totals: dict[str, Any] = {}  # of the other losses in this update
+        self._has_totals = False
 
     def _replicated(self, value: np.number) -> Array:
         return jax.make_array_from_callback((), self.step.rate.sharding, lambda _: value)
 
-    def update(self, batch: Batch, rate: np.float32) -> dict[str, Any]:
-        """Dispatch a whole update, and only then wait for it. Returns its sums, norm and whether it was applied."""
-        for micro_batch in self._micro_batches(batch):
-            self.sums, self.totals = self.compiled["accumulate"](self.weights, micro_batch, self.sums, self.totals)
-        self.sums, self.totals, totals, stats, self.applied = self.compiled["reduce"](
-            self.sums, self.totals, self.applied
+    def _switch_to(self, programs: Programs) -> None:
+        """Another loss adds to the same gradients, but has totals of its own."""
+        if self._has_totals:
+            by_shard = multihost_utils.process_allgather(self.totals, tiled=True)
+            self._host_totals = added(self._host_totals, {name: each.sum(0) for name, each in by_shard.items()})
+        self._loss_programs, self.totals = programs, _zeros(programs.step.totals)
+
+    def accumulate(self, batch: Batch, extra_count: float = 0, programs: Programs | None = None) -> None:
+        """Adds a batch's gradient, without waiting for it. `programs` are those of another loss than the step's."""
+        programs = programs or Programs(self.step, self.compiled)
+        if programs.step is not self._loss_programs.step:
+            self._switch_to(programs)
+        for each in _micro_batches(batch, programs.step):
+            self.sums, self.totals = programs.compiled["accumulate"](self.weights, each, self.sums, self.totals)
+        self._host_totals = added(self._host_totals, {"count": extra_count})
+        self._has_totals = True
+
+    def apply(self, rate: np.float32) -> dict[str, Any]:
+        """Steps the optimiser, and waits. Returns the totals, the gradient's norm and whether it was applied."""
+        on_host, self._host_totals, self._has_totals = self._host_totals, {}, False
+        # A count that is not a number skips the update, as a loss on the devices that is not finite would.
+        extra_count = on_host.get("count", 0) if math.isfinite(on_host.get("loss", 0)) else math.nan
+        self.sums, self.totals, totals, stats, self.applied = self._loss_programs.compiled["reduce"](
+            self.sums, self.totals, self.applied, self._replicated(np.float32(extra_count))
         )
         placed_rate = self._replicated(rate)
         for program, names in self.step.apply_groups.items():
@@ -131,5 +185,10 @@ class Learner(Evaluator):
             self.masters |= masters
             self.sums |= sums
         jax.block_until_ready(self.sums)
-        results = jax.device_get(totals | {"grad_norm": stats.norm, "good": stats.is_usable})
-        return {name: value if value.ndim else value.item() for name, value in results.items()}
+        results = added(jax.device_get(totals | {"grad_norm": stats.norm, "good": stats.is_usable}), on_host)
+        return {name: value if np.ndim(value) else np.asarray(value).item() for name, value in results.items()}
+
+    def update(self, batch: Batch, rate: np.float32) -> dict[str, Any]:
+        """A whole update on one batch."""
+        self.accumulate(batch)
+        return self.apply(rate)

@@ -2,7 +2,7 @@
 
 `accumulate` adds one micro-batch's gradient to the sums. `reduce` adds up the devices' sums and takes their norm.
 `apply` divides by the count, clips, and runs the optimiser. An update's size is only the number of `accumulate` calls,
-so it never causes a compilation. `Learner.update` in `train.learner` calls them, and the planner compiles them for
+so it never causes a compilation. `Learner` in `train.learner` calls them, and the planner compiles them for
 chips that it does not have. `sums` are the float32 gradient accumulators, and `totals` are what the objective returns.
 """
 
@@ -21,9 +21,9 @@ from jax.sharding import PartitionSpec as P
 
 from data.rows.batch import Batch
 from model import platforms
-from model.decoder import Decoder
+from model.decoder import Decoder, TargetValues
 from model.dithering import dithered_whole
-from model.divergence import Lesson
+from model.divergence import TeacherOutputs
 from model.execution import Execution
 from model.packed_rows import Routing, can_branch
 from model.sharding import (
@@ -36,13 +36,13 @@ from model.sharding import (
     stages_to_whole_matrices,
 )
 from train.layout import Layout
-from train.objectives import WeightedBatch, balance_loss, next_token_loss, sequence_sums
+from train.objectives import balance_loss, sequence_sums
 from train.optimizer import State
 from train.workload import Workload
 
 Arrays = dict[str, Array]
 TEACHER = "teacher."  # before the names of its weights
-ACCURACY_COUNTS = ("top_tokens", "judged_tokens")  # of the targets; of only the chosen or the good answers'
+ACCURACY_COUNTS = ("top_tokens", "judged_tokens")  # within the loss's `accuracy_mask`
 
 
 class Master(NamedTuple):
@@ -60,7 +60,7 @@ class GradientStats(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """Of one micro-batch of all hosts' rows."""
+    """The results for one micro-batch of all hosts' rows."""
 
     totals: dict[str, Any]
     by_sequence_BL: Any  # each sequence's log-probability
@@ -100,11 +100,10 @@ class Step:
         self.sums = {name: abstract_sum(spec, mesh) for name, spec in workload.trained.items()}
         shards = layout.mesh.row_shards
         ids = self._array((shards * layout.micro_rows, workload.length), jnp.int32, RULES["rows"])
-        row = self._array(ids.shape[:1], jnp.int32, RULES["rows"])
-        self.batch: Any = Batch(ids, ids, ids, ids.update(dtype=jnp.bool_), row, ids.update(dtype=jnp.float32))
-        if workload.is_weighted:
-            self.batch = WeightedBatch._make([*self.batch, *[self.batch.reference] * 3, row.update(dtype=jnp.float32)])
-        one_total = jax.eval_shape(self._totals, self.batch.reference, self.batch)
+        row, column = self._array(ids.shape[:1], jnp.int32, RULES["rows"]), ids.update(dtype=jnp.float32)
+        self.batch = Batch(ids, ids, ids, ids.update(dtype=jnp.bool_), row, dict.fromkeys(workload.columns, column))
+        values = TargetValues(column, self.batch.targets, dict.fromkeys(workload.logit_columns, column))
+        one_total = jax.eval_shape(self._totals, values, self.batch)
         self.scores = {name: self._array((), total.dtype) for name, total in one_total.items()}
         self.scores |= dict.fromkeys(ACCURACY_COUNTS, self._array((), jnp.int32))
         if mixture := workload.architecture.mixture:
@@ -147,43 +146,42 @@ class Step:
 
     # What each device does.
 
-    def _totals(self, log_probs_BL: Array, batch: Batch) -> Arrays:
+    def _totals(self, values: TargetValues, batch: Batch) -> Arrays:
         counts = {"tokens": (batch.segments > 0).sum(), "target_tokens": batch.targets.sum()}
-        return self.workload.objective(log_probs_BL, batch) | counts
+        batch = batch._replace(columns=batch.columns | values.from_logits)
+        return self.workload.loss.objective(values.log_probs_BL, batch) | counts
 
-    def _lesson(self, weights: Arrays, batch: Batch) -> tuple[Lesson | None, Batch]:
-        """The batch waits for it, which orders the teacher's collectives before the student's."""
+    def _teacher_outputs(self, weights: Arrays, batch: Batch) -> tuple[TeacherOutputs | None, Batch]:
+        """The batch waits for them, which orders the teacher's collectives before the student's."""
         if not self.teacher:
             return None, batch
         teacher = self.teacher.model({name: weights[TEACHER + name] for name in self.teacher.weights})
-        lesson = teacher.lesson(batch.tokens, batch.positions, batch.segments, self.workload.divergence_beta)
-        hidden_ND, batch = lax.optimization_barrier((lesson.hidden_ND, batch))
+        outputs = teacher.teacher_outputs(batch.tokens, batch.positions, batch.segments, self.workload.divergence_beta)
+        hidden_ND, batch = lax.optimization_barrier((outputs.hidden_ND, batch))
         if tokens := self.workload.teacher_tokens:
-            lesson = lesson._replace(
-                judge=lesson.judge._replace(teacher=dataclasses.replace(teacher.architecture, vocab_size=tokens))
-            )
-        return lesson._replace(hidden_ND=hidden_ND), batch
+            unpadded = dataclasses.replace(teacher.architecture, vocab_size=tokens)
+            outputs = outputs._replace(loss_fn=outputs.loss_fn._replace(teacher=unpadded))
+        return outputs._replace(hidden_ND=hidden_ND), batch
 
     def _routing_totals(self, routing: Routing, batch: Batch) -> Arrays:
         layers = len(self.workload.architecture.weights["router"].layers)
         balance_BL = gather(routing.balance_BS, TOKEN_AXES, axis=1) / layers
-        return {
-            "balance_loss": balance_loss(balance_BL, batch, self.workload.counts_pairs),
-            "expert_load": routing.load,
-        }
+        return {"balance_loss": balance_loss(balance_BL, batch, self.workload.loss), "expert_load": routing.load}
 
     def _accumulate(self, weights: Arrays, batch: Batch, sums: Arrays, totals: Arrays) -> tuple[Arrays, Arrays]:
-        lesson, batch = self._lesson(weights, batch)
+        teacher, batch = self._teacher_outputs(weights, batch)
         dropout_keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.workload.seed), batch.row)
+        is_summed, from_logits = self.workload.loss.is_summed, self.workload.loss.from_logits
 
         def loss(sums: Arrays) -> tuple[tuple[Array, Arrays], Arrays]:
             model = self.model(weights, is_training=True)
-            loss_is_their_sum = self.workload.objective is next_token_loss
             x_BSD, routing, sums = model.hidden_states(
                 batch.tokens, batch.positions, batch.segments, sums, dropout_keys_B
             )
-            log_probs_BL, _, sums = model.log_probs(x_BSD, batch.tokens, batch.targets, sums, loss_is_their_sum, lesson)
-            added = self._totals(log_probs_BL, batch)
+            values, sums = model.target_values(
+                x_BSD, batch.tokens, batch.targets, sums, is_summed, teacher, from_logits
+            )
+            added = self._totals(values, batch)
             if routing is None:
                 return (added["loss"], sums), added
             added |= self._routing_totals(routing, batch)
@@ -198,7 +196,7 @@ class Step:
         return sums, jax.tree.map(jnp.add, totals, added)
 
     def _reduce(
-        self, sums: Arrays, totals: Arrays, applied: Array
+        self, sums: Arrays, totals: Arrays, applied: Array, extra_count: Array
     ) -> tuple[Arrays, Arrays, Arrays, GradientStats, Array]:
         whole = lax.psum({name: total[0] for name, total in totals.items()}, RULES["rows"])
         squares = lax.pcast(jnp.float32(0), self.mesh.axis_names, to="varying")
@@ -206,22 +204,23 @@ class Step:
             if (replicas := abstract.shape[0]) > 1:
                 sums[name] = lax.psum(sums[name], abstract.sharding.spec[0])
             squares += jnp.square(sums[name]).sum() / replicas
-        divisor = jnp.where(whole["count"] > 0, whole["count"], 1).astype(jnp.float32)
+        count = whole["count"] + extra_count
+        divisor = jnp.where(count > 0, count, 1).astype(jnp.float32)
         norm = jnp.sqrt(lax.psum(squares, self.mesh.axis_names)) / divisor
-        is_usable = (whole["count"] > 0) & jnp.isfinite(norm) & jnp.isfinite(whole["loss"])
+        is_usable = (count > 0) & jnp.isfinite(norm) & jnp.isfinite(whole["loss"])
         stats = GradientStats(divisor, norm, is_usable, applied)
         return sums, jax.tree.map(jnp.zeros_like, totals), whole, stats, applied + is_usable
 
-    def _evaluate(self, weights: Arrays, batch: Any) -> Evaluation:
-        model, (lesson, batch) = self.model(weights), self._lesson(weights, batch)
+    def _evaluate(self, weights: Arrays, batch: Batch) -> Evaluation:
+        model, loss = self.model(weights), self.workload.loss
+        teacher, batch = self._teacher_outputs(weights, batch)
         x_BSD, *_ = model.hidden_states(batch.tokens, batch.positions, batch.segments, {})
-        log_probs_BL, is_top_BL, _ = model.log_probs(x_BSD, batch.tokens, batch.targets, {}, False, lesson)
-        judged_BL = batch.targets & (batch.segments % 2 == 1) if self.workload.counts_pairs else batch.targets
-        judged_BL &= batch.advantages > 0 if isinstance(batch, WeightedBatch) else True
-        counts = dict(zip(ACCURACY_COUNTS, (is_top_BL.sum(where=judged_BL), judged_BL.sum()), strict=True))
+        values, _ = model.target_values(x_BSD, batch.tokens, batch.targets, {}, False, teacher, loss.from_logits)
+        log_probs_BL, mask_BL = values.log_probs_BL, loss.accuracy_mask(batch)
+        counts = dict(zip(ACCURACY_COUNTS, (values.is_top_BL.sum(where=mask_BL), mask_BL.sum()), strict=True))
         both = gather(jnp.stack([sequence_sums(log_probs_BL, batch.segments), log_probs_BL]), RULES["rows"], axis=1)
         # One all-reduce, ordered after the layers'.
-        totals, unravel = ravel_pytree(self._totals(log_probs_BL, batch) | counts)
+        totals, unravel = ravel_pytree(self._totals(values, batch) | counts)
         return Evaluation(unravel(lax.psum(totals, RULES["rows"])), *both)
 
     # The optimiser. It works on whole arrays: under `shard_map`, Muon would orthogonalise each shard by itself.
@@ -338,7 +337,9 @@ class Step:
             programs["accumulate"] = self._program(
                 self._accumulate, (self.weights, self.batch, *running), running, (2, 3)
             )
-            programs["reduce"] = self._program(self._reduce, (*running, self.count), reduced, (0, 1), checked=True)
+            programs["reduce"] = self._program(
+                self._reduce, (*running, self.count, self.rate), reduced, (0, 1), checked=True
+            )
             programs |= {program: self._apply_program(names) for program, names in self.apply_groups.items()}
         if self.workload.evaluates:
             column: Any = self.rate.update(shape=self.batch.tokens.shape)

@@ -8,9 +8,10 @@ from model.architecture import Architecture
 from model.lora import Adapter, weight_specs
 from model.platforms import Choices
 from model.specs import WeightSpec
+from model.vocabulary import names_from_logits
 from train.config.schema import OptimizerConfig
 from train.layout import Layout
-from train.objectives import Objective
+from train.objectives import Loss, columns_read
 from train.optimizer import MakeOptimizer, WeightOptimizer, optimizer_for
 
 
@@ -20,7 +21,7 @@ class Workload:
     dtype: str
     length: int
     optimizer: OptimizerConfig
-    objective: Objective
+    loss: Loss
     adapter: Adapter | None = None
     stored_dtype: str = "bfloat16"  # of the matrices under an adapter. Computing in bfloat16 holds them in that.
     seed: int = 0
@@ -31,8 +32,6 @@ class Workload:
     custom_optimizer: MakeOptimizer | None = None
     dither_seed: int | None = None  # None rounds master weights to the nearest value
     balance: float = 0.0  # the weight of a mixture's balancing loss
-    counts_pairs: bool = False  # and not target tokens
-    is_weighted: bool = False  # its batches are `WeightedBatch`
     has_groups: bool = False  # of answers to one prompt
     holds_reference: bool = False  # a second copy of the master weights, as they started
     temperature: float = 1.0  # of the logits
@@ -49,6 +48,16 @@ class Workload:
     @property
     def models(self) -> "tuple[Workload, ...]":
         return (self, self.teacher) if self.teacher else (self,)
+
+    @functools.cached_property
+    def logit_columns(self) -> tuple[str, ...]:
+        """The columns of a batch that the loss's `from_logits` gives."""
+        return names_from_logits(self.loss.from_logits, self.architecture.vocab_size) if self.loss.from_logits else ()
+
+    @functools.cached_property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that a batch must be loaded with."""
+        return tuple(name for name in columns_read(self.loss.objective, self.length) if name not in self.logit_columns)
 
     @functools.cached_property
     def specs(self) -> dict[str, WeightSpec]:

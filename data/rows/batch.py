@@ -1,6 +1,20 @@
-"""Rows as arrays. Shapes: B rows, L length."""
+"""Examples, and rows of them as arrays. Shapes: B rows, L length."""
 
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+class Example(NamedTuple):
+    """One sequence of tokens, with the numbers that an objective reads beside it."""
+
+    ids: np.ndarray
+    targets: np.ndarray  # whether each token is trained
+    # Each is one number for the whole example, or a list with one for each target token.
+    columns: Mapping[str, ArrayLike] = MappingProxyType({})
 
 
 class Batch(NamedTuple):
@@ -14,4 +28,9 @@ class Batch(NamedTuple):
     positions: Any  # (B, L) int32: from 0 in each sequence, and 0 on padding
     targets: Any  # (B, L) bool: whether that token is trained, which a sequence's first never is
     row: Any  # (B,) int32: its number in the run, or -1 for a row of padding
-    reference: Any  # (B, L) float32: a reference model's log-probability of each sequence, in the row's order
+    columns: dict[str, Any]  # (B, L) float32: an example's number on all its tokens, or a list's on its target tokens
+
+    def map(self, function: Callable[[Any], Any]) -> "Batch":
+        """The batch with a function applied to each of its arrays."""
+        arrays = (function(each) for each in (self.tokens, self.segments, self.positions, self.targets, self.row))
+        return Batch._make([*arrays, {name: function(each) for name, each in self.columns.items()}])

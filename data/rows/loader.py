@@ -1,23 +1,30 @@
 """Assemble requested rows into arrays, ahead of the training loop."""
 
 import functools
-from collections.abc import Generator, Iterable, Sequence
-from typing import Protocol
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Protocol, cast
 
 import grain
 import numpy as np
 
 from data.rows.batch import Batch
 from data.rows.examples import Tokens
-from data.rows.packing import Rows
 
 PREFETCH = 4
+# For each name, each sequence's value as in `Example.columns`. Only rows that are `Numbered` can have any.
+Columns = Mapping[str, Any]
+NO_COLUMNS: Columns = MappingProxyType({})
 
 
 class Readable(Protocol):
     length: int
 
     def read(self, rows: Iterable[int]) -> Iterable[list[Tokens]]: ...
+
+
+class Numbered(Protocol):
+    def sequence_numbers(self, row: int) -> list[int]: ...
 
 
 class RowSource(Readable, Protocol):
@@ -32,16 +39,13 @@ class RowSource(Readable, Protocol):
 
 
 def load(
-    rows: RowSource, requests: Sequence[np.ndarray], references: np.ndarray | None = None, *, threads: int = 1
+    rows: RowSource, requests: Sequence[np.ndarray], columns: Columns = NO_COLUMNS, *, threads: int = 1
 ) -> Generator[Batch, None, None]:
-    """A batch for each request, an array of row numbers in which -1 asks for a row of padding.
-
-    `references` has a score for each sequence of each example.
-    """
+    """A batch for each request, an array of row numbers in which -1 asks for a row of padding."""
     if not len(requests):
         return
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=PREFETCH if threads else 0)
-    dataset = grain.MapDataset.source(requests).map(functools.partial(assemble, rows, references))
+    dataset = grain.MapDataset.source(requests).map(functools.partial(assemble, rows, columns))
     batches = iter(dataset.to_iter_dataset(options))
     try:
         yield from batches
@@ -49,24 +53,28 @@ def load(
         batches.close()
 
 
-def assemble(rows: Readable, references: np.ndarray | None, request: np.ndarray) -> Batch:
+def assemble(rows: Readable, columns: Columns, request: np.ndarray) -> Batch:
     """Each array has the request's shape, and then the length of a row."""
     shape = (*request.shape, rows.length)
     tokens, segments, positions = np.zeros((3, *shape), np.int32)
-    batch = Batch(tokens, segments, positions, np.zeros(shape, bool), request.astype(np.int32), np.zeros(shape, "f"))
+    empty = {name: np.zeros(shape, np.float32) for name in columns}
+    batch = Batch(tokens, segments, positions, np.zeros(shape, bool), request.astype(np.int32), empty)
     counting = np.arange(rows.length, dtype=np.int32)
     places = [place for place, row in np.ndenumerate(request) if row >= 0]
     for place, sequences in zip(places, rows.read(request[request >= 0].tolist()), strict=True):
+        numbers = cast(Numbered, rows).sequence_numbers(int(request[place])) if columns else []
         start = 0
-        for segment, (ids, targets) in enumerate(sequences, 1):
+        for index, (ids, targets) in enumerate(sequences):
             span = (*place, slice(start, start + len(ids)))
             batch.tokens[span] = ids
-            batch.segments[span] = segment
+            batch.segments[span] = index + 1
             batch.positions[span] = counting[: len(ids)]
             batch.targets[span] = targets
+            for name, values in columns.items():
+                value = values[numbers[index]]
+                if np.ndim(value) == 0:
+                    batch.columns[name][span] = value
+                elif targets.any():  # a prompt that several answers share has none
+                    batch.columns[name][span][targets] = value
             start += len(ids)
-        if references is not None:
-            assert isinstance(rows, Rows), "only the token cache has pairs"
-            scores = references[rows.members(int(request[place]))].ravel()
-            batch.reference[place][: len(scores)] = scores
     return batch

@@ -51,6 +51,11 @@ class Rows:
         order, filling = self._layout(epoch if self._shuffle else 0)
         return filling[self._bounds[order[position]] : self._bounds[order[position] + 1]]
 
+    def sequence_numbers(self, row: int) -> list[int]:
+        """The indices of the sequences in a row. A pair has two."""
+        width = 2 if self.examples.pairs else 1
+        return [width * member + side for member in self.members(row).tolist() for side in range(width)]
+
     def read(self, rows: Iterable[int]) -> Iterable[list[Tokens]]:
         """The sequences of each row."""
         return ([each for member in self.members(row) for each in self.examples.sequences(member)] for row in rows)

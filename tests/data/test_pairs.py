@@ -78,7 +78,7 @@ def test_pairs_stay_whole_when_held_out_and_packed(build, letters, monkeypatch):
     assert (len(corpus.train), len(corpus.eval)) == (30, 10)
     rows, prompts = Rows(corpus.train, length=200, packing=True, shuffle=True, seed=0), []
     for row in range(rows.per_epoch):
-        tokens, segments, positions, *_ = assemble(rows, None, np.array(row))
+        tokens, segments, positions, *_ = assemble(rows, {}, np.array(row))
         assert segments.max() == 2 * len(rows.members(row))
         for k in range(1, len(rows.members(row)) + 1):
             chosen, rejected = (letters.decode(tokens[segments == side]) for side in (2 * k - 1, 2 * k))

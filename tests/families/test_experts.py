@@ -22,7 +22,7 @@ from train import api
 from train.config.schema import OptimizerConfig
 from train.errors import ConfigError, Interrupted
 from train.optimizer import optimizer_for
-from train.output.health import ExpertLoad
+from train.run.health import ExpertLoad
 
 CHATS = list(chats(5))
 BALANCED = {"moe.balance": 0.1, "run.steps": 3, "batch.global_rows": 9}

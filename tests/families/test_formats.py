@@ -25,7 +25,7 @@ from tests.formats.support import (
     stored_tensors,
 )
 from train import api
-from train.commands.convert import write_model
+from train.convert import write_model
 
 
 def test_a_decoder_that_transformers_took_from_its_wrapper(tmp_path):

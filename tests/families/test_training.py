@@ -19,6 +19,7 @@ from train.config.load import load_config
 from train.errors import ConfigError, Interrupted
 from train.inputs.prepare import open_source, prepare_inputs
 from train.inputs.trained_parts import warn_of_skipped_experts, workload_for
+from train.objectives import Loss
 
 CHATS = list(chats(3))
 IMAGE = "<image_soft_token>"
@@ -159,7 +160,10 @@ def test_the_image_token_that_gemma_3s_text_models_lack_adds_no_row(config, tmp_
 def test_freezing_the_embedding_freezes_the_per_layer_one(config, tmp_path):
     save("gemma4 small", base := tmp_path / "base")
     loaded, architecture = load_config(config, {"model.freeze": "embedding"}), open_model(str(base)).architecture
-    assert workload_for(loaded, architecture, None, "float32").frozen_weights == {"embedding", "layer_embedding"}
+    assert workload_for(loaded, architecture, None, "float32", Loss()).frozen_weights == {
+        "embedding",
+        "layer_embedding",
+    }
 
 
 @pytest.mark.parametrize("more", [[], ["experts"]])

@@ -28,7 +28,7 @@ from tests.formats.support import (
     write_checkpoint,
     write_model,
 )
-from train.commands.convert import convert
+from train.convert import convert
 
 PLAIN = Adapter(rank=4, alpha=6)
 ROWS = (int(IDS[0, 5]), 3, int(IDS[0, 1]))

@@ -7,9 +7,9 @@ import pytest
 from model.errors import ModelError
 from model.formats.source import open_model
 from tests.formats.support import assert_identical, edit_json, read_all, read_json, write_model
-from train.commands.convert import convert
 from train.commands.init import starter_config
 from train.config.load import load_config
+from train.convert import convert
 
 
 def test_files_whose_owner_has_no_name_as_in_a_container(tmp_path, monkeypatch):

@@ -18,12 +18,12 @@ from model.formats.peft_reader import open_adapter
 from model.formats.source import open_model
 from model.lora import Adapter
 from tests.formats.support import TINY, assert_identical, read_all, write_checkpoint, write_model
-from train.commands.convert import WRITERS, convert
+from train.convert import WRITERS, convert
 
 KILLED_WHILE_WRITING = """
 import os, signal, sys
 from model.formats import hf
-from train.commands.convert import convert
+from train.convert import convert
 hf.write_json = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 convert(*sys.argv[1:], to="hf", overwrite=True)
 """

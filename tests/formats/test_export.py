@@ -32,7 +32,7 @@ from tests.formats.support import (
     write_large_vocabulary,
     write_model,
 )
-from train.commands.convert import convert
+from train.convert import convert
 
 CHAT = [{"role": "user", "content": "Zürich in 2024?\n\nx  y"}, {"role": "assistant", "content": "Rain."}]
 SAMPLE = Path(__file__).with_name("version_1")
@@ -61,7 +61,7 @@ def test_a_sharded_checkpoint_converts_without_its_optimiser_state(tmp_path):
     from model.sharding import MeshShape, make_mesh
     from model.weights import load_weight
     from train.hosts.cluster import Cluster
-    from train.output.checkpoint import Checkpoints, Progress
+    from train.run.checkpoint import Checkpoints, Progress
     from train.step import Master
 
     arrays = write_model(tmp_path / "start")

@@ -22,7 +22,7 @@ from model.formats.source import open_model
 from model.lora import Adapter
 from tests.formats.support import TINY, assert_identical, read_all, read_json, write_checkpoint, write_model
 from tests.train.support import free_port
-from train.commands.convert import convert
+from train.convert import convert
 
 COMMIT = "c0ffee00" * 5
 LISTING, WEIGHTS = "GET /api/", r"GET .*\.safetensors"

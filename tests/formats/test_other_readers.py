@@ -26,7 +26,7 @@ from tests.formats.support import (
     write_model,
 )
 from tests.model.support import decoder_of
-from train.commands.convert import convert
+from train.convert import convert
 
 pytestmark = pytest.mark.ci
 

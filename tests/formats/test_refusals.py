@@ -16,7 +16,7 @@ from model.lora import Adapter
 from model.switches import RopeScaling
 from tests.formats.support import edit_json, edit_tensors, read_all, read_json, tiny, write_checkpoint, write_model
 from train.cli import run_command
-from train.commands.convert import convert
+from train.convert import convert
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

@@ -31,7 +31,7 @@ from tests.formats.support import (
     write_checkpoint,
     write_model,
 )
-from train.commands.convert import convert
+from train.convert import convert
 
 
 def through(source, *formats, **options):

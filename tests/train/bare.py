@@ -7,11 +7,11 @@ from data.rows.batch import Batch
 from model.kernels import kernels_beside
 from model.sharding import MeshShape
 from tests.model.support import mesh_of
+from train.batches import MicroBatches
 from train.config.schema import OptimizerConfig
-from train.feeds.stored import MicroBatches
 from train.layout import Layout
 from train.learner import Learner, frozen_weights, starting_masters
-from train.objectives import next_token_loss
+from train.objectives import Loss, next_token_loss
 from train.step import Step
 from train.workload import Workload
 
@@ -26,9 +26,7 @@ def pack(rows, length):
             start, end = end, end + len(ids)
             tokens[row, start:end], segments[row, start:end], positions[row, start:end] = ids, segment, range(len(ids))
             targets[row, end - trained : end] = True
-    return Batch(
-        tokens, segments, positions, targets, np.arange(len(rows), dtype=np.int32), np.zeros(tokens.shape, "f")
-    )
+    return Batch(tokens, segments, positions, targets, np.arange(len(rows), dtype=np.int32), {})
 
 
 def make_step(
@@ -49,7 +47,7 @@ def make_step(
     optimizer = OptimizerConfig(
         **{name: settings.pop(name) for name in OptimizerConfig.model_fields if name in settings}
     )
-    workload = Workload(architecture, dtype, length, optimizer, objective, stored_dtype="float32", **settings)
+    workload = Workload(architecture, dtype, length, optimizer, Loss(objective), stored_dtype="float32", **settings)
     return Step(
         workload,
         Layout(
@@ -74,7 +72,7 @@ def make_learner(step, read):
 def grouped(step, batch):
     """The rows as the micro-batches of one update."""
     request = MicroBatches(np.array([0, len(batch.row)]), step)[0]
-    return Batch(*(np.concatenate([part, np.zeros_like(part[:1])])[request] for part in batch))
+    return batch.map(lambda part: np.concatenate([part, np.zeros_like(part[:1])])[request])
 
 
 def trained_arrays(learner, field=None):

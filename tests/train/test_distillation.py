@@ -10,7 +10,7 @@ import optax
 import pytest
 import torch
 
-from data.questions import held_out_questions
+from data.questions import held_out_questions, labels_of
 from data.text.tokenizer import load_tokenizer
 from tests.formats.support import tiny, write_model
 from tests.train import oracles
@@ -18,7 +18,6 @@ from tests.train.support import chats, column, pairs
 from train import api
 from train.errors import ConfigError
 from train.inputs.prepare import open_source, prepare_inputs
-from train.run import training_labels
 
 ONE_UPDATE = {"run.steps": 1, "batch.global_rows": 6, "batch.packing": False, "data.shuffle": False}
 ONE_UPDATE |= {"optimizer": oracles.plain_sgd(0.1)}
@@ -173,7 +172,7 @@ def test_kto_reads_numbers_as_labels_and_expects_only_good_answers(config):
         config, {"objective": "kto", "data.fields": {"label": "liked"}}, [x | {"prompt": "R"} for x in records], records
     )
     inputs = prepare_inputs(given, *open_source(given), datetime.date.today(), publish=False)
-    assert training_labels(given, inputs)[0].tolist() == [True, False, True]
+    assert labels_of(inputs.corpus.trained_parts, inputs.corpus.settings).tolist() == [True, False, True]
     assert [each.expected["content"] for each in held_out_questions(inputs.corpus, inputs.tokenizer, 9)] == ["a", "c"]
 
 

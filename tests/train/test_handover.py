@@ -19,7 +19,7 @@ from tests.formats.support import read_all, read_json, tiny, write_model
 from tests.train.support import chats, column, metrics, pairs, write_config, write_lines
 from train import api
 from train.errors import ConfigError, TrainingError
-from train.output import lock
+from train.run import lock
 
 
 def noise(count, seed):

@@ -15,7 +15,7 @@ from tests.formats.support import logits
 from tests.train import oracles
 from tests.train.support import chats, column, metrics, pairs, podtune, write_config, write_lines
 from train import api
-from train.objectives import METHODS
+from train.config.methods import SFT
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = 2
@@ -98,7 +98,7 @@ def test_full_fine_tuning_equals_a_pytorch_loop(case, tmp_path):
     [
         ("tiny", 1e-2),
         pytest.param("SmolLM2", 1e-4, marks=pytest.mark.slow),
-        pytest.param("SmolLM2", METHODS["sft"](None).learning_rate, marks=pytest.mark.slow),
+        pytest.param("SmolLM2", SFT.learning_rate, marks=pytest.mark.slow),
     ],
     indirect=["case"],
 )

@@ -23,6 +23,7 @@ from train.config.schema import ParallelConfig
 from train.config.updates import rows_from_data
 from train.inputs.prepare import stated_architecture
 from train.inputs.trained_parts import stated_adapter, workload_for
+from train.methods import loss_of
 from train.plan import flags, planner
 from train.plan.chips import CHIPS, GIB
 from train.plan.planner import make_plan, refusal
@@ -44,7 +45,9 @@ def inspected(target):
 def estimated(target, name="llama3_8b.yaml", rows_per_chip=32, **overrides):
     config, hardware = load_config(name, overrides), named_hardware(target)
     architecture = stated_architecture(config)
-    workload = workload_for(config, architecture, stated_adapter(config, architecture), hardware.chip.fastest_dtype)
+    workload = workload_for(
+        config, architecture, stated_adapter(config, architecture), hardware.chip.fastest_dtype, loss_of(config)
+    )
     return workload, make_plan(workload, config.parallel, hardware, rows_per_chip * hardware.chips, None)
 
 

@@ -9,10 +9,10 @@ from train import api
 from train.config.load import load_config
 from train.errors import ConfigError, Interrupted, TrainingError
 from train.learner import Learner
-from train.output import checkpoint
-from train.output.lock import locked
-from train.output.resume import read_record
-from train.output.retention import keep_for
+from train.run import checkpoint
+from train.run.lock import locked
+from train.run.record import read_record
+from train.run.retention import keep_for
 
 SAVING = {"run.save_every": 2, "run.steps": 6}
 
@@ -166,13 +166,13 @@ def test_a_damaged_checkpoint_is_kept_and_the_one_before_is_used(damage, config,
 
 
 def test_updates_that_stay_non_finite_stop_the_run_and_keep_the_checkpoints(config, run, monkeypatch):
-    update = Learner.update
+    apply = Learner.apply
 
     def poisoned(self, *arguments):
         self.sums["up"] *= float("nan")
-        return update(self, *arguments)
+        return apply(self, *arguments)
 
-    monkeypatch.setattr(Learner, "update", poisoned)
+    monkeypatch.setattr(Learner, "apply", poisoned)
     with pytest.raises(TrainingError, match="5 in a row were not finite"):
         api.train(config, SAVING | {"run.steps": 40})
     assert column(metrics(run), "skipped") == ["non-finite"] * 5

@@ -14,10 +14,10 @@ from tests.train import oracles
 from tests.train.support import Hosts, chats, column, metrics, results, write_config, write_lines
 from train import api
 from train.answers.answerer import Answerer
-from train.answers.rewards import advantages
 from train.answers.tools import tool_schemas
 from train.errors import ConfigError, Interrupted
 from train.learner import Learner
+from train.methods.grpo import advantages
 
 PROMPTS = [{"prompt": chat["messages"][:1], "size": number} for number, chat in enumerate(chats(12))]
 REWARDS = """
@@ -304,9 +304,11 @@ def test_tools_reply_over_several_turns_and_their_replies_are_not_trained(grpo, 
         seen.extend(completions)
         return [each[-1]["content"] == "3" for each in completions]
 
-    update = Learner.update
+    accumulate = Learner.accumulate
     monkeypatch.setattr(Answerer, "extend", scripted)
-    monkeypatch.setattr(Learner, "update", lambda self, *given: trained.append(given[0]) or update(self, *given))
+    monkeypatch.setattr(
+        Learner, "accumulate", lambda self, *given: trained.append(given[0]) or accumulate(self, *given)
+    )
     settings = {"rewards": [], "prompts": 1, "group": 2, "max_new_tokens": 400}
     changes = {
         "output": tmp_path / "run",
@@ -320,11 +322,12 @@ def test_tools_reply_over_several_turns_and_their_replies_are_not_trained(grpo, 
     assert seen[0][1]["content"] == "3" and "Tool print not found" in seen[0][3]["content"]
 
     (batch,), theirs = trained, transformers.AutoTokenizer.from_pretrained(tmp_path / "run/hf")
-    assert tokenizer.decode(batch.tokens[batch.advantages > 0]) == "".join(scripts[0])
+    is_preferred = batch.targets & (batch.columns["advantage"] > 0)
+    assert tokenizer.decode(batch.tokens[is_preferred]) == "".join(scripts[0])
     schema = {"name": "add", "description": "Adds.", "parameters": tool_schemas([add])[0]["function"]["parameters"]}
     whole = theirs.apply_chat_template(
         PROMPTS[0]["prompt"] + seen[0], tools=[{"type": "function", "function": schema}], tokenize=False
     )
-    micro, row, place = np.argwhere(batch.advantages > 0)[0]
+    micro, row, place = np.argwhere(is_preferred)[0]
     is_own = batch.segments[micro, row] == batch.segments[micro, row, place]
     assert tokenizer.decode(batch.tokens[micro, row, is_own]) == whole.strip()

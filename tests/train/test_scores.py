@@ -23,8 +23,8 @@ from train.answers.matches import MATCHES
 from train.answers.reply import Reply
 from train.answers.saved import read_answers
 from train.errors import ConfigError, Interrupted
-from train.output.best import Best
-from train.output.resume import read_record
+from train.run.best import Best
+from train.run.record import read_record
 
 HELD_OUT = [chat | {"size": index} for index, chat in enumerate(chats(7, 2))]
 BY_STEP = {0: 0.99, 2: 0.3, 4: 0.9, 6: 0.5, 8: 0.8, 10: 0.1}

@@ -15,7 +15,7 @@ from train import api
 from train.answers import samples
 from train.answers.answerer import Answerer
 from train.errors import Interrupted
-from train.output import references
+from train.run import references
 
 RELEASED = Path(__file__).with_name("version_1") / "run" / references.FILE
 BUSY = HttpError({"code": 503, "message": "Busy"})

@@ -27,8 +27,9 @@ from train.hosts.cluster import Cluster
 from train.inputs.prepare import stated_architecture
 from train.inputs.trained_parts import workload_for
 from train.layout import Layout
-from train.output import array_writer
-from train.output.checkpoint import Checkpoints, Progress
+from train.objectives import Loss
+from train.run import array_writer
+from train.run.checkpoint import Checkpoints, Progress
 from train.step import Master, Step
 
 
@@ -42,7 +43,7 @@ def objects_of(masters):
 def abstract_step(config, architecture, shape):
     mesh = jax.sharding.AbstractMesh(MeshShape(*shape).grid, MESH_AXES)
     return Step(
-        workload_for(config, architecture, None, "bfloat16"),
+        workload_for(config, architecture, None, "bfloat16", Loss()),
         Layout(MeshShape(*shape), 1, "full", "none", Kernels("splash"), 8),
         mesh,
     )
@@ -148,7 +149,7 @@ def resumption(config, bucket, tmp_path, monkeypatch):
 
     # gcsfs would wait half a minute before giving up, and the lock a second.
     monkeypatch.setattr(gcsfs.retry, "min", lambda *_: 0, raising=False)
-    monkeypatch.setattr("train.output.lock.SETTLING_SECONDS", 0)
+    monkeypatch.setattr("train.run.lock.SETTLING_SECONDS", 0)
     yield Resumption(config, bucket, tmp_path)
     order_fault()
 
@@ -199,7 +200,7 @@ def failing(number):
 
 def test_a_failed_prune_or_curve_is_a_warning(config, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(type(epath.Path(tmp_path)), "rmtree", failing(errno.EIO))
-    monkeypatch.setattr("train.output.tensorboard.Events.log", failing(errno.ENOSPC))
+    monkeypatch.setattr("train.run.tensorboard.Events.log", failing(errno.ENOSPC))
     api.train(config, {"run.steps": 3, "run.save_every": 1, "run.keep": 1})
     said = capsys.readouterr().err
     assert "could not be removed" in said and said.count("gets no more curves") == 1 and "Finished" in said
@@ -208,7 +209,7 @@ def test_a_failed_prune_or_curve_is_a_warning(config, tmp_path, monkeypatch, cap
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["3", "4"]  # it finished with each
 
 
-@pytest.mark.parametrize("writer", ["train.output.lock.write_whole", "data.rows.source.write_entry"])
+@pytest.mark.parametrize("writer", ["train.run.lock.write_whole", "data.rows.source.write_entry"])
 def test_a_disk_that_is_full_at_start_up_is_a_passing_fault(writer, config, tmp_path, monkeypatch, command):
     monkeypatch.setattr(writer, failing(errno.ENOSPC))
     file = write_config(tmp_path / "config.yaml", config | {"cache": str(tmp_path / "cache")})

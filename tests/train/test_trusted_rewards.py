@@ -27,12 +27,12 @@ from train import api
 from train.answers.answerer import Answerer
 from train.answers.functions import UNSCORED, Loader, Score, with_lowest
 from train.answers.reply import Reply
-from train.answers.rewards import Rewards, advantages, with_groups_lowest
+from train.answers.rewards import Rewards, with_groups_lowest
 from train.answers.tools import tool_reply
 from train.config.load import load_config
 from train.errors import ConfigError, Interrupted, TrainingError
-from train.feeds import sampled
 from train.inputs.prepare import open_source, prepare_inputs
+from train.methods.grpo import advantages
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 LETTERS = load_tokenizer("bytes")
@@ -48,7 +48,7 @@ def low(completion_ids, **_):
     st.sampled_from([1.0, -2.0]),
 )
 def test_an_answer_that_cannot_be_scored_never_outranks_one_that_can(values, weight):
-    rewards = Rewards([Score("a"), Score("b")], [1.0, weight])
+    rewards = Rewards([Score("a"), Score("b")], [1.0, weight], "grpo.rewards")
     totals = rewards.total(dict(zip("ab", zip(*values, strict=True), strict=True)))
     found = advantages(with_groups_lowest(totals[None]), True)[0][0]
     failed = np.array([UNSCORED in each for each in values])
@@ -224,7 +224,9 @@ def test_a_reward_gets_what_trl_gives_it_and_the_advantages_are_equal(form, grpo
             return batch
 
     monkeypatch.setattr(Answerer, "extend", scripted)
-    monkeypatch.setattr(sampled, "advantages", lambda *given: found.append(advantages(*given)[0]) or advantages(*given))
+    monkeypatch.setattr(
+        "train.methods.grpo.advantages", lambda *given: found.append(advantages(*given)[0]) or advantages(*given)
+    )
     settings = {"rewards": [], "prompts": 2, "group": 4, "max_new_tokens": 300}
     changes = {"output": tmp_path / "run", "model.source": source, "batch.length": 1024, "grpo": settings}
     api.train(grpo, changes | {"run.steps": 1}, data=records, rewards=[first, second], tools=tools)

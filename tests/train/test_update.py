@@ -17,7 +17,8 @@ from tests.model.support import distance, reader
 from tests.train.bare import grouped, make_learner, make_step, pack, trained_arrays
 from train.config.schema import DpoConfig
 from train.hosts.machine import extra_for_accelerator
-from train.objectives import next_token_loss, preference_loss
+from train.methods.dpo import preference_loss
+from train.objectives import next_token_loss
 from train.plan.allocation import start_allocation
 from train.plan.kernels import kernels_for
 
@@ -128,8 +129,13 @@ def test_packed_examples_give_the_same_updates():
 def test_preference_loss_is_a_mean_over_pairs_however_they_are_packed():
     objective = functools.partial(preference_loss, DpoConfig(beta=0.01))
     pairs = [EXAMPLES[start : start + 2] for start in range(0, 12, 2)]
-    alone = train(pack(pairs, 96), objective=objective, micro_rows=6)
-    together = pack([pairs[0] + pairs[1] + pairs[2], pairs[3], pairs[4] + pairs[5]], 112)
+
+    def scored(rows, length):
+        batch = pack(rows, length)
+        return batch._replace(columns={"reference": np.zeros(batch.tokens.shape, "f")})
+
+    alone = train(scored(pairs, 96), objective=objective, micro_rows=6)
+    together = scored([pairs[0] + pairs[1] + pairs[2], pairs[3], pairs[4] + pairs[5]], 112)
     assert_same_training(train(together, objective=objective, mesh=(2, 1, 2)), alone)
 
 

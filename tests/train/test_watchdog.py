@@ -35,7 +35,7 @@ def download():
 
 def upload_slowly(objects):
     # Each object takes a while, in which the process neither writes to a file nor touches new memory.
-    from train.output import array_writer
+    from train.run import array_writer
     array_writer.WRITES_IN_FLIGHT = 1
     enter = asyncio.Semaphore.__aenter__
     async def enter_slowly(self):
@@ -75,7 +75,7 @@ def hosts(settings, tmp_path):
     ("delays", "stage"),
     [
         ({"train.plan.allocation.Allocation.plan": "sleep"}, "checking the kernels and compiling"),
-        ({"train.commands.train.starting_masters": "spin"}, "loading the weights"),
+        ({"train.loading.starting_masters": "spin"}, "loading the weights"),
     ],
 )
 def test_a_hang_at_start_up_ends_every_host_and_is_named(delays, stage, hosts):
@@ -87,7 +87,7 @@ def test_a_hang_at_start_up_ends_every_host_and_is_named(delays, stage, hosts):
 
 @pytest.mark.ci
 def test_slow_work_on_one_host_is_waited_for(hosts):
-    hosts({"train.run.prepare_inputs": "compute", "train.commands.train.Learner": "download"}).finish()
+    hosts({"train.run.opening.prepare_inputs": "compute", "train.loading.Learner": "download"}).finish()
 
 
 @pytest.mark.ci

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from data.questions import Question, reply_message, thought_opened_by
-from data.rows.examples import Tokens
+from data.rows.batch import Example
 from data.text.messages import Message
 from data.text.tokenizer import Tokenizer
 from model.sampling.answers import Answer, empty_answers
@@ -65,12 +65,12 @@ class Reply:
         return [*self.told, self._parsed() if is_parsed else {"role": "assistant", "content": plain}]
 
     @property
-    def tokens(self) -> Tokens:
-        """Only what the model wrote is a target."""
+    def example(self) -> Example:
+        """Its prompt and its answer as tokens. Only what the model wrote is a target."""
         are_own = np.ones(len(self.answer.ids), bool)
         for span in self.given:
             are_own[span] = False
-        return np.array(self.answer.known), np.pad(are_own, (len(self.answer.prompt), 0))
+        return Example(np.array(self.answer.known), np.pad(are_own, (len(self.answer.prompt), 0)))
 
     def add_tool_turns(self, results: list[ToolResult], ids: list[int] | None) -> None:
         """Without `ids` it ends at its call. Without room for them it counts as cut there."""

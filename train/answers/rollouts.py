@@ -23,7 +23,6 @@ class Rollouts:
     tokenizer: Tokenizer
     cluster: Cluster
     tools: Tools = ()
-    is_private: bool = False  # the data, and so the files of answers
 
     def answer(
         self,

@@ -2,23 +2,23 @@
 
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from etils import epath
 
 from data.questions import Question, held_out_questions
+from data.rows.columns import is_among
 from data.text.messages import Message, reasoning
-from train.answers.answerer import Answerer
 from train.answers.functions import Score, Value, mean, on_first_host, with_lowest
+from train.answers.reply import Reply
 from train.answers.rewards import Rewards
-from train.answers.rollouts import Rollouts
 from train.answers.saved import write_answers
 from train.config.schema import Config
 from train.errors import ConfigError
+from train.hosts.cluster import Cluster
 from train.inputs.prepare import Inputs
-from train.step import Arrays
 
 
 @dataclass(frozen=True)
@@ -27,27 +27,24 @@ class Scoring:
     rewards: Rewards | None  # whose functions are among the scores
     questions: list[Question]
     limit: int  # of new tokens
+    is_private: bool  # the data, and so the files of answers
 
-    def run(
-        self,
-        rollouts: Rollouts,
-        answerer: Answerer,
-        weights: Arrays,
-        file: epath.Path,
-        tick: Callable[[], None],
-        position: tuple[int, int] = (0, 0),
+    @property
+    def size(self) -> tuple[int, int]:
+        """How many answers an evaluation scores, and their limit in tokens."""
+        return len(self.questions), self.limit
+
+    def judge(
+        self, replies: list[Reply], cluster: Cluster, file: epath.Path, position: tuple[int, int]
     ) -> dict[str, Value]:
         """Each score's mean, on every host. `position` is the update and the run's number of them."""
-        replies = rollouts.answer(answerer, weights, self.questions, self.limit, tick)
-        values = on_first_host(
-            rollouts.cluster, lambda: {x.name: x.or_nothing(replies, *position) for x in self.scores}
-        )
+        values = on_first_host(cluster, lambda: {x.name: x.or_nothing(replies, *position) for x in self.scores})
         if self.rewards:
             values |= {"reward": [None if np.isnan(x) else float(x) for x in self.rewards.total(values)]}
         values = {name: with_lowest(each) for name, each in values.items()}
-        if rollouts.cluster.is_first:
+        if cluster.is_first:
             saved = [each.saved({name: x[index] for name, x in values.items()}) for index, each in enumerate(replies)]
-            write_answers(file, saved, rollouts.is_private)
+            write_answers(file, saved, self.is_private)
         truncated = sum(not reply.answer.stopped for reply in replies) / len(replies)
         return {f"eval_{name}": mean(each) for name, each in values.items()} | {"eval_truncated": truncated}
 
@@ -68,6 +65,13 @@ def with_rewards(scores: list[Score], rewards: Rewards | None) -> list[Score]:
     return list({score.name: score for score in (*scores, *(rewards.scores if rewards else ()))}.values())
 
 
+def reads_column(
+    scores: list[Score], rewards: Rewards | None, of_objective: Sequence[str] = ()
+) -> Callable[[str], bool]:
+    """A test of whether one of these functions, or the objective, reads a column of the data."""
+    return lambda column: is_among(column, of_objective) or any(x.reads(column) for x in with_rewards(scores, rewards))
+
+
 def written(message: Message) -> str:
     """As a model might have written it."""
     thought = f"<think>{reasoning(message)}</think>" if reasoning(message) else ""
@@ -84,7 +88,7 @@ def prepare_scoring(config: Config, scores: list[Score], rewards: Rewards | None
     if not (questions := held_out_questions(inputs.corpus, inputs.tokenizer, config.held_out_prompts, asks_for_calls)):
         raise ConfigError("eval.scores needs prompts with answers in data.eval, which holds none. Remove the scores.")
     for score in scores:
-        score.check("grpo.rewards, on data.eval" if rewards and score in rewards.scores else "eval.scores", questions)
+        score.check(f"{rewards.key}, on data.eval" if rewards and score in rewards.scores else "eval.scores", questions)
     expected = (each.expected for each in questions if each.expected)
     longest = max((len(inputs.tokenizer.encode(written(each))) for each in expected), default=0)
-    return Scoring(scores, rewards, questions, config.answer_limit(longest))
+    return Scoring(scores, rewards, questions, config.answer_limit(longest), inputs.corpus.is_private)

@@ -24,13 +24,14 @@ from train.answers.changes import Table, changed_answers
 from train.answers.saved import read_answers
 from train.config.load import load_config
 from train.config.schema import Config
+from train.config.stored import with_settings
 from train.console import duration, inert
 from train.errors import ConfigError, warning_on_failure
-from train.output import resume
-from train.output.charts import Line, chart, curve, page
-from train.output.checkpoint import Progress, read_progress
-from train.output.health import LAST_UPDATES
-from train.output.metrics import held_out_values, parse_metrics, read_metrics, with_speed
+from train.run import record as run_record
+from train.run.charts import Line, chart, curve, page
+from train.run.checkpoint import Progress, read_progress
+from train.run.health import LAST_UPDATES
+from train.run.metrics import held_out_values, parse_metrics, read_metrics, with_speed
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ NEVER_COMPARED = ("output", "cache")
 class PastRun(NamedTuple):
     name: str
     folder: epath.Path
-    record: resume.Record
+    record: run_record.Record
     config: Config
     lines: list[Line]
     progress: Progress  # of its last checkpoint
@@ -85,14 +86,14 @@ class PastRun(NamedTuple):
 
 def _open(name: str) -> PastRun:
     folder = epath.Path(name if is_remote(name) else os.path.expanduser(name))
-    if resume.FILE not in file_names(folder) or not (record := resume.read_record(folder)):
-        raise ConfigError(f"{name} is not a run: it has no {resume.FILE}. Name the folder that was its output.")
+    if run_record.FILE not in file_names(folder) or not (record := run_record.read_record(folder)):
+        raise ConfigError(f"{name} is not a run: it has no {run_record.FILE}. Name the folder that was its output.")
     config, progress = (
-        resume.with_settings(Config.model_validate({"output": name} | record.resolved), record.resolved),
+        with_settings(Config.model_validate({"output": name} | record.resolved), record.resolved),
         Progress(),
     )
     with warning_on_failure(f"The settings of {name} that may change on a resume are shown at their defaults"):
-        config = resume.with_settings(load_config(str(folder / "config.yaml"), {}), record.resolved)
+        config = with_settings(load_config(str(folder / "config.yaml"), {}), record.resolved)
     steps = complete_steps(folder / "checkpoints")
     with warning_on_failure(f"The best update and the wall time of {name} are unknown"):
         for step in steps[-1:]:

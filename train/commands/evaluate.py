@@ -14,36 +14,35 @@ from typing import Any
 from etils import epath
 
 from data.errors import DataError
-from data.questions import held_out_questions
 from model.formats import runs
 from model.formats.files import file_names, is_remote
 from model.formats.peft_reader import open_adapter
 from model.formats.stored import StoredModel
 from model.lora import NOTHING_TRAINED, Adapter
 from model.weights import Reader
-from train.answers.planning import greedy_answerer, training_answerer
 from train.answers.rollouts import Rollouts
+from train.answers.samplers import Samplers
 from train.answers.saved import answers_file
-from train.answers.scoring import prepare_scoring
+from train.answers.scoring import prepare_scoring, reads_column
 from train.answers.tools import tool_schemas
-from train.commands.reference import frozen_model, reference_model, score
 from train.config.load import config_text, load_config
 from train.config.schema import Config
 from train.console import say
 from train.errors import ConfigError
-from train.feeds.sampled import Explorer
-from train.feeds.stored import one_pass
 from train.hosts.process import cache_programs
-from train.inputs.prepare import Inputs, open_reference, open_source, prepare_inputs
+from train.inputs.prepare import Inputs, open_other_model, open_source, prepare_inputs
 from train.inputs.settings import cache_folder, output_folder, programs_folder
 from train.inputs.sources import refuse_merged_adapter
 from train.inputs.starting_model import TOKEN_RULE
 from train.learner import teacher_weights
-from train.output.held_out import kept_sources
-from train.output.references import References, read_references
-from train.output.resume import FILE, Record, read_record
+from train.loading import frozen_model
+from train.methods import loss_of, method_for
+from train.methods.base import Measurement
 from train.plan.allocation import start_allocation
-from train.run import Custom, reads_column
+from train.run.custom import Custom
+from train.run.held_out import kept_sources
+from train.run.record import FILE, Record, read_record
+from train.sharded_model import ShardedModel
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +88,11 @@ def _inputs(config: Config, record: Record | None, **options: Any) -> Inputs:
     if not isinstance(config.data.eval, float):
         return from_files(config.data.eval)
     kept = kept_sources(output, record, config) if record else []
-    with contextlib.suppress(*[DataError] * bool(kept)):
+    if not (record and kept):
+        return prepare_inputs(config, *model, date, False, revision, **options)
+    with contextlib.suppress(DataError):
         inputs = prepare_inputs(config, *model, date, False, revision, **options)
-        if not (record and kept) or inputs.corpus.fingerprint == record.contents["data"]:
+        if inputs.corpus.fingerprint == record.contents["data"]:
             return inputs
     say(f"data.eval={config.data.eval} would not give the run's held-out examples now, so its own copy is used.")
     return from_files(kept)
@@ -108,9 +109,10 @@ def _answers_file(config: Config, record: Record | None, is_own: bool) -> epath.
 def evaluate(config: Config, custom: Custom) -> dict[str, Any]:
     if config.data.eval is None:
         raise ConfigError("data.eval is not set. Name the held-out data, or a fraction of data.train such as 0.05.")
-    if config.objective == "kto":
+    if config.method.holds_reference and not config.method.is_rewarded:
         raise ConfigError(
-            "KTO's loss is against a run's starting model, so only the run measures it. See its metrics.jsonl."
+            f"{config.objective.upper()}'s loss is against a run's starting model, so only the run "
+            "measures it. See its metrics.jsonl."
         )
     scores, rewards = custom.functions(config)
     allocation, output = start_allocation(config.run.stall_timeout), output_folder(config)
@@ -119,7 +121,7 @@ def evaluate(config: Config, custom: Custom) -> dict[str, Any]:
         config = record.with_its_defaults(config) if record else config
         inputs = _inputs(config, record, tools=tool_schemas(custom.tools), is_in_use=reads_column(scores, rewards))
         config, is_own = inputs.config, _is_the_runs_own(config, inputs.stored)
-        reference, scoring = open_reference(config, inputs), prepare_scoring(config, scores, rewards, inputs)
+        other_model, scoring = open_other_model(config, inputs), prepare_scoring(config, scores, rewards, inputs)
         adapter, earlier = _stored_adapter(config, inputs)
     rows = inputs.eval_rows
     assert rows
@@ -134,44 +136,29 @@ def evaluate(config: Config, custom: Custom) -> dict[str, Any]:
         log.warning("%s", warning)
     cache_programs(programs_folder(config))
     with allocation.stage("fetching the weights", on_cpu=True, is_shown=False):
-        for stored in filter(None, (inputs.stored, reference)):
+        for stored in filter(None, (inputs.stored, other_model)):
             stored.fetch()
     token_rule = record.token_rule if record else TOKEN_RULE
-    known = References(rows) if config.method.has_reference else None
-    if known and reference:
-        with allocation.stage("scoring with the reference model") as watchdog:
-            scorer = reference_model(config, inputs, reference, allocation, rows.per_epoch, token_rule)
-            score(known, scorer, range(rows.per_epoch), watchdog.progress)
-            del scorer  # the two models need not fit together
+    method = method_for(config, inputs)
+    method.before_measuring(Measurement(allocation, other_model, token_rule, is_own))
     with allocation.stage("compiling and loading the model"):
-        if known and not reference and not read_references(output, [known], None):
-            raise ConfigError(
-                f"The reference scores in {output} are damaged. Name the model that gave them as dpo.reference."
-            )
         # As the run measures them: its own model as it is, and any other as it would stand before the first update.
         rule = None if is_own else token_rule
-        model, plan = frozen_model(config, inputs, inputs.stored, allocation, rows.per_epoch, adapter, earlier, rule)
-        model.weights |= teacher_weights(model.step, reference)
-        answerer = greedy_answerer(plan, inputs, scoring, [])
+        evaluator, plan = frozen_model(
+            config, inputs, inputs.stored, allocation, loss_of(config), rows.per_epoch, adapter, earlier, rule
+        )
+        evaluator.weights |= teacher_weights(evaluator.step, other_model)
+        samplers = Samplers(plan, inputs)
+        samplers.plan_held_out(scoring, [])
+        if config.method.samples and not rewards:
+            samplers.plan_training(config.method, min(config.held_out_prompts, len(inputs.corpus.eval or ())))
+        model = ShardedModel(evaluator, samplers, Rollouts(inputs.tokenizer, allocation.cluster, custom.tools))
     with allocation.stage("evaluating") as watchdog:
-        if known and (unknown := known.unknown_rows(rows.per_epoch)):
-            if is_own:
-                raise ConfigError(
-                    f"{output} has no reference scores for this data. Name its starting model as dpo.reference."
-                )
-            say("With no dpo.reference, the model is its own reference, as at the start of a run.")
-            score(known, model, unknown, watchdog.progress)
-        rollouts, batches = Rollouts(inputs.tokenizer, allocation.cluster, custom.tools, inputs.corpus.is_private), None
-        if not config.method.samples:
-            batches = one_pass(rows, model.step, known.values if known else None)
-        elif not rewards:
-            asked = held_out_questions(inputs.corpus, inputs.tokenizer, config.held_out_prompts)
-            explorer = training_answerer(config, plan, inputs, len(asked))
-            batches = Explorer(config, rollouts, explorer, asked).held_out(model, watchdog.progress)
-        results = model.evaluate(batches or (), watchdog.progress)
-        if scoring and answerer:
+        model.on_progress = watchdog.progress
+        results = model.evaluate(method.held_out(model))
+        if scoring:
             file = _answers_file(config, record, is_own)
-            results |= scoring.run(rollouts, answerer, model.weights, file, watchdog.progress)
+            results |= model.score(scoring, file)
             say(f"The answers are in {file}.")
     if not math.isfinite(results.get("eval_loss", 0)):
         log.warning("The loss is not finite. The model's weights may be damaged.")

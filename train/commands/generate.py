@@ -16,10 +16,8 @@ import numpy as np
 
 from data.errors import DataError
 from data.prompts import Prompt, read_prompts
-from data.questions import thought_opened_by
 from data.settings import Source
 from data.sources.asking import prompt_ids
-from data.text.replies import parse_reply
 from data.text.tokenizer import Tokenizer
 from model.decoder import Decoder
 from model.formats import runs
@@ -34,6 +32,7 @@ from model.sampling.choice import Sampling
 from model.sampling.programs import Programs
 from model.sharding import MeshShape, make_mesh
 from train import console
+from train.answers.requests import GREEDY_SAMPLES, check_request, result_of
 from train.cache import cache_at
 from train.config.load import read_settings
 from train.config.schema import Config, DataConfig
@@ -41,12 +40,12 @@ from train.errors import ConfigError
 from train.hosts.process import cache_programs
 from train.inputs.settings import data_sources, tokenizer_for
 from train.inputs.stop_tokens import stop_ids, tokenizer_of
-from train.output.resume import SYSTEM_FILE
 from train.plan.allocation import start_allocation
 from train.plan.chips import GIB
 from train.plan.kernels import Trials, best_kernels
 from train.plan.samplers import working_programs
 from train.plan.sampling import Demand, SamplingPlan, demand_of, plan_sampling
+from train.run.record import SYSTEM_FILE
 
 log = logging.getLogger(__name__)
 
@@ -100,12 +99,9 @@ class Responder:
     ) -> None:
         if dtype not in ("auto", "bfloat16", "float32"):
             raise ConfigError(f"--dtype must be bfloat16 or float32, not {dtype}.")
-        if not (0 <= (temperature or 0) < np.inf and (top_p is None or 0 < top_p <= 1)):
-            raise ConfigError("--temperature must be 0 or more, and --top-p above 0 and at most 1.")
+        check_request(temperature, top_p, samples)
         if not isinstance(system, str | None):
             raise ConfigError(f"system must be text, not {type(system).__name__}.")
-        if not isinstance(samples, int) or samples < 1:
-            raise ConfigError(f"samples must be 1 or more, not {samples!r}.")
         self.stored, self.samples, self._config = open_model(source), samples, config
         self._gives_log_probs = log_probs
         self.tokenizer = _tokenizer(self.stored, source, system, config)
@@ -113,13 +109,9 @@ class Responder:
         self.stop_ids = stop_ids(self.tokenizer, [*own["eos_token_id"], self.tokenizer.eos_id])
         self._new_tokens = max_new_tokens or own.get("max_new_tokens")
         self._length = min(own.get("max_length", DEFAULT_LENGTH), self.stored.architecture.max_positions)
-        if temperature is None:
-            temperature = own.get("temperature", 1.0) if own.get("do_sample") or top_p else 0.0
-        if samples > 1 and not temperature:
-            log.warning("The answers are greedy, so a prompt's samples are all the same. Give --temperature.")
-        self._sampling = Sampling(
-            temperature, top_p or own.get("top_p", 1.0), own.get("top_k", 0), own.get("repetition_penalty", 1.0)
-        )
+        self._sampling = Sampling.of_model(own, temperature, top_p)
+        if samples > 1 and not self._sampling.temperature:
+            log.warning(GREEDY_SAMPLES)
         allocation = start_allocation()
         self._hardware = allocation.hardware
         self._seed = allocation.cluster.share(secrets.randbits(63) if seed is None else int(seed))[0]
@@ -135,7 +127,7 @@ class Responder:
         if plan := plan_sampling(architecture, architecture.weights, self._dtype, self._hardware, demand):
             return plan
         size = f"{architecture.parameters * np.dtype(self._dtype).itemsize / GIB:.1f} GiB in {self._dtype}"
-        cache = f" and a cache of {demand.length:,} tokens" * (demand.length > 1)
+        cache = f" and a cache of {demand.length:,} tokens" if demand.length > 1 else ""
         raise ConfigError(f"This model needs {size}{cache}, more than {self._hardware.name} has. Use a larger machine.")
 
     def _cache(self) -> str:
@@ -209,14 +201,8 @@ class Responder:
                 with console.working("answering") as status:
                     extend(programs, model, left, lambda: status.count(answer.is_done for answer in answers))
         return [
-            {
-                "ids": x.ids,
-                "message": parse_reply(
-                    self.text(x.ids), prompts[n // self.samples].tools, thought_opened_by(x.prompt, self.tokenizer)
-                ),
-            }
-            | ({"log_probs": x.log_probs} if self._gives_log_probs else {})
-            for n, x in enumerate(answers)
+            result_of(each, prompts[number // self.samples], self.tokenizer, self.stop_ids, self._gives_log_probs)
+            for number, each in enumerate(answers)
         ]
 
     def text(self, ids: list[int]) -> str:

@@ -15,14 +15,16 @@ from model.formats.stored import StoredModel
 from model.sampling.choice import Sampling
 from train.answers.answerer import Answerer
 from train.config.load import SHIPPED, read_settings
+from train.config.methods import USUAL_PROMPTS
 from train.config.schema import Config
-from train.config.updates import Updates, as_schedule, size_key, stated_rows, trained_rows
+from train.config.updates import Updates, as_schedule, size_key, stated_rows, stated_size, trained_rows
 from train.console import duration, inert, say, working
 from train.errors import ConfigError
 from train.inputs.duration import known_updates
 from train.inputs.from_data import first_length
 from train.inputs.prepare import open_source, stated_architecture
 from train.inputs.trained_parts import stated_adapter, workload_for
+from train.methods import loss_of
 from train.plan import rates
 from train.plan.allocation import start_allocation, warn_of_limits
 from train.plan.chips import GIB
@@ -59,7 +61,8 @@ class Forecast(NamedTuple):
 
     @property
     def update_seconds(self) -> float:
-        return self.plan.chosen.estimate.seconds * self.passes + self.sampling_seconds * self.updates_sample
+        training = self.plan.chosen.estimate.seconds * self.passes
+        return training + self.sampling_seconds if self.updates_sample else training
 
     @property
     def seconds(self) -> float | None:
@@ -92,13 +95,15 @@ def plan_for(config: Config, target: str | None) -> Forecast:
     config = config.replace(first_length(config, architecture))
     if not isinstance(updates, str) and (too_few := updates.too_few(config.run, size_key(config))):
         log.warning("%s", too_few)
-    workload = workload_for(config, architecture, stated_adapter(config, architecture), hardware.chip.fastest_dtype)
+    workload = workload_for(
+        config, architecture, stated_adapter(config, architecture), hardware.chip.fastest_dtype, loss_of(config)
+    )
     workload = dataclasses.replace(workload, stored_dtype=stored.dtype) if stored else workload
     warn_of_limits(workload, config.parallel, hardware)
     unstated = max(1, ASSUMED_TOKENS_PER_CHIP // workload.length) * hardware.chips
     size = stated_rows(config.batch, hardware.chips) or (unstated if isinstance(updates, str) else updates.usual_rows)
     if config.method.samples:
-        size = size if config.objective == "distill" and stated_rows(config.batch, 1) else config.grpo.prompts
+        size = stated_size(config, hardware.chips) or USUAL_PROMPTS
     size = max(as_schedule(size).values())
     rows = trained_rows(config, size, config.max_length)
     parallel = config.parallel
@@ -114,8 +119,8 @@ def plan_for(config: Config, target: str | None) -> Forecast:
         sampling = _sampling(config, workload, plan, size) if config.eval.scores or config.method.samples else None
     answers = _usual_answers(config, size)
     seconds = sampling_seconds(workload, sampling, hardware, answers) if isinstance(sampling, SamplingPlan) else 0
-    iterations = config.grpo.iterations if config.objective == "grpo" else 1
-    passes = iterations + FORWARD_SHARE * (iterations > 1)  # several iterations first record the answers' probabilities
+    iterations = config.method.iterations
+    passes = iterations + FORWARD_SHARE if iterations > 1 else 1  # several first record the answers' probabilities
     return Forecast(workload, rows, plan, updates, sampling, size, seconds, config.method.samples, passes)
 
 
@@ -126,8 +131,8 @@ def _scored_prompts(config: Config) -> int:
 def _usual_answers(config: Config, prompts: int) -> Answers:
     """Prompts are taken to be as long as they may be, and answers to be half as long as their limit."""
     if config.method.samples:
-        limit = config.sampling.max_new_tokens
-        return Answers(prompts, config.group, config.max_length - limit, limit, limit / 2)
+        limit = config.method.max_new_tokens
+        return Answers(prompts, config.method.group, config.max_length - limit, limit, limit / 2)
     limit = config.answer_limit()
     return Answers(_scored_prompts(config), 1, config.max_length, limit, limit / 2)
 
@@ -135,7 +140,7 @@ def _usual_answers(config: Config, prompts: int) -> Answers:
 def _sampling(config: Config, workload: Workload, plan: Plan, prompts: int) -> SamplingPlan | str:
     """For the longest prompts that the data could hold. A run plans for those that it has."""
     if config.method.samples:
-        demand = Demand(prompts * config.group, config.max_length, prompts * config.max_length)
+        demand = Demand(prompts * config.method.group, config.max_length, prompts * config.max_length)
     else:
         count = _scored_prompts(config)
         demand = Demand(count, config.max_length + config.answer_limit(), count * config.max_length)
@@ -144,7 +149,7 @@ def _sampling(config: Config, workload: Workload, plan: Plan, prompts: int) -> S
         return NO_ROOM.format(demand.length)
     if not (plan.step and plan.fits):
         return layout
-    sampling = Sampling(config.sampling.temperature * config.method.samples)
+    sampling = Sampling(config.method.temperature if config.method.samples else 0)
     answerer = Answerer(plan.step, layout, hardware.chip, sampling, [0], plan.trials)
     plan.compiled |= answerer.programs.widest()
     compiled = layout._replace(memory=layout.memory | {"working space": answerer.working_bytes()}, is_compiled=True)

@@ -20,12 +20,13 @@ from data.values import counted
 from train.answers.functions import mean, with_lowest
 from train.answers.reply import Reply
 from train.answers.rewards import Rewards
-from train.answers.scoring import written
+from train.answers.scoring import reads_column, written
 from train.answers.tools import tool_schemas
 from train.config.schema import Config
 from train.console import inert, say
 from train.inputs.prepare import open_source, prepare_inputs
-from train.run import Custom, reads_column, training_prompts
+from train.methods.on_policy import training_prompts
+from train.run.custom import Custom
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +54,8 @@ def preview_config(config: Config, custom: Custom, examples: int | None, as_json
         log.info("tokenizer.template_vars is set to %s, as the answers need.", json.dumps(variables, default=str))
     for warning in inputs.warnings:
         log.warning("%s", warning)
-    if rewards and (prompts := training_prompts(config, inputs, rewards)):
-        _try_rewards(rewards, prompts.spread(TRIED_PROMPTS), inputs.tokenizer)
+    if rewards:
+        _try_rewards(rewards, training_prompts(inputs, rewards).spread(TRIED_PROMPTS), inputs.tokenizer)
 
 
 def _try_rewards(rewards: Rewards, questions: list[Question], tokenizer: Tokenizer) -> None:
@@ -66,7 +67,7 @@ def _try_rewards(rewards: Rewards, questions: list[Question], tokenizer: Tokeniz
         means = {}
         for label, cases in filter(lambda item: item[1], texts.items()):
             replies = [Reply.saying(text, question, tokenizer) for question, text in cases]
-            score.check_on_text("grpo.rewards", replies[0])
+            score.check_on_text(rewards.key, replies[0])
             means[label] = mean(with_lowest(score.or_nothing(replies, 0, 1)))
         shown = (f"{'no value' if value is None else f'{value:.4g}'} for {label}" for label, value in means.items())
         say(f"Reward {score.name}, on {counted(len(questions), 'prompt')}: {', '.join(shown)}")

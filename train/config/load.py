@@ -6,18 +6,21 @@ import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import yaml
 from etils import epath
 from pydantic import BaseModel, ValidationError
 
-from train.config.schema import Config, DpoConfig, GrpoConfig
+from train.config.methods import objective_hint
+from train.config.schema import Config
 from train.config.values import nested_types
 from train.errors import ConfigError
 
 # A wheel holds the shipped configurations inside this package; a checkout, beside it.
 _PACKAGE = Path(__file__).parents[1]
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]  # a file, a shipped recipe's name or the settings
+Overrides = Mapping[str, Any] | None  # by dotted key
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 ALIKE = 0.75
 MAX_BYTES, MAX_DEPTH = 1 << 20, 20
@@ -100,6 +103,10 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     return values
 
 
+def as_source(config: ConfigSource) -> str | Mapping[str, Any]:
+    return config if isinstance(config, Mapping) else os.fspath(config)
+
+
 def load_config(source: str | Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
     tree, origin = (read_settings(source), source) if isinstance(source, str) else (dict(source), "The configuration")
     for dotted, value in overrides.items():
@@ -148,13 +155,6 @@ def _suggestion(dotted: str, schema: type[BaseModel]) -> str:
     return f"There are: {', '.join(siblings)}." if siblings else "The manual lists all keys."
 
 
-def _objective_hint(name: str) -> str:
-    for objective, section in (("dpo", DpoConfig), ("grpo", GrpoConfig)):
-        if name in get_args(section.model_fields["loss"].annotation):
-            return f". For {name}, set objective={objective} {objective}.loss={name}"
-    return ""
-
-
 def _explain(error: ValidationError, tree: Any, schema: type[BaseModel]) -> list[str]:
     """A line for each key. pydantic reports each arm of a union, so only the arms that got furthest are told."""
     found: dict[str, list[Any]] = {}
@@ -180,7 +180,7 @@ def _explain(error: ValidationError, tree: Any, schema: type[BaseModel]) -> list
             messages = (re.sub("^(Input should be|Value error,) | or instance of .*", "", p["msg"]) for p in problems)
             expected = "expected " + ", or ".join(dict.fromkeys(messages))
             if dotted == "objective":
-                expected += _objective_hint(str(problems[0]["input"]).lower())
+                expected += objective_hint(str(problems[0]["input"]).lower())
             lines.append(f"{dotted} is {reprlib.repr(problems[0]['input'])}; {expected}." if dotted else f"{expected}.")
     return lines
 

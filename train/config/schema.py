@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from train.config.methods import SECTIONS, SFT, DistillConfig, DpoConfig, GrpoConfig, KtoConfig, Traits
 from train.config.values import (
     NEEDS_NO_BRACKETS,
     AllOrLayers,
@@ -25,7 +26,6 @@ from train.config.values import (
     Whole,
     key,
 )
-from train.objectives import METHODS, Method
 
 USUAL_LENGTH, USUAL_ANSWER = 2048, 256  # in tokens
 
@@ -197,64 +197,6 @@ class LoraConfig(Section):
     init: Text | None = key(None, "A PEFT adapter or a LoRA run to continue. It sets rank, alpha, targets and layers.")
 
 
-class DpoConfig(Section):
-    beta: Auto | Positive = key(
-        "auto", "A larger value keeps the model closer to the reference. Auto is 0.1; 2 for SimPO."
-    )
-    reference: Text | None = key(None, "A model with the same tokenizer. Null is the starting model.")
-    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = key("sigmoid", "The last two have no reference.")
-    sft_weight: Annotated[float, Field(ge=0)] = key(0.0, "Adds the chosen answer's mean loss for each token.")
-    gamma: Annotated[float, Field(ge=0)] = key(0.5, "SimPO's target margin.")
-
-    @model_validator(mode="after")
-    def _all_have_an_effect(self) -> Self:
-        if self.reference and self.loss in ("simpo", "orpo"):
-            raise ValueError(f"no reference, which {self.loss} does not use. Remove it")
-        if self.loss != "simpo" and self.gamma != type(self).model_fields["gamma"].default:
-            raise ValueError("loss: simpo, since gamma is set")
-        return self
-
-    @property
-    def resolved_beta(self) -> float:
-        """SimPO compares means over tokens, which differ far less than sums."""
-        return self.beta if self.beta != "auto" else 2.0 if self.loss == "simpo" else 0.1
-
-
-class KtoConfig(Section):
-    beta: Positive = key(0.1, "A larger value keeps the model closer to the starting one.")
-
-
-class DistillConfig(Section):
-    teacher: Text | None = key(None, "A model with the same tokenizer, of any family.")
-    architecture: dict[str, Any] | None = key(
-        None, "The teacher's whole shape, so that it can be planned with no download."
-    )
-    quantize: Literal["nf4", "int8"] | None = key(None, "Hold the teacher's projections in 4 or 8 bits.")
-    answers: Literal["student", "data"] = key("student", "Whose answers the teacher corrects.")
-    beta: Annotated[float, Field(ge=0, le=1)] = key(
-        1.0, "1 is the reverse KL, 0 the forward KL, and between is Jensen-Shannon."
-    )
-    temperature: Positive = key(1.0, "Of both models' distributions, and of the student's sampling.")
-    max_new_tokens: Count = key(512, "In each of the student's answers.")
-
-
-class RewardConfig(Section):
-    name: Text = key(..., "As in `eval.scores`.")
-    weight: float = key(1.0, "In the sum of the rewards.")
-
-
-class GrpoConfig(Section):
-    rewards: Annotated[list[Text | RewardConfig], NEEDS_NO_BRACKETS] = key([], "As `eval.scores`, or `{name, weight}`.")
-    prompts: Count = key(16, "In an update.")
-    group: Annotated[Count, Field(ge=2, le=4096)] = key(8, "Answers to each prompt.")
-    max_new_tokens: Count = key(512, "In each answer, with any tools' replies.")
-    temperature: Positive = key(1.0, "Of the sampling, and of the log-probabilities.")
-    beta: Annotated[float, Field(ge=0)] = key(0.0, "The weight of a KL term, for which the starting model is kept.")
-    iterations: Count = key(1, "Steps of the optimiser on each update's answers.")
-    loss: Literal["dapo", "dr_grpo", "grpo", "cispo", "gspo"] = key("dapo", "How tokens are weighted and clipped.")
-    scale_rewards: bool = key(True, "Divide advantages by their group's standard deviation. Dr. GRPO's paper does not.")
-
-
 class MoeConfig(Section):
     balance: Annotated[float, Field(ge=0, strict=True)] = key(
         0.0, "The weight of a mixture's balancing loss, which is computed for each example."
@@ -298,7 +240,7 @@ class Config(Section):
     cache: Text = key("auto", "A local folder for tokens and compiled programs. Auto is `~/.cache/podtune`.")
     shards: Text | None = key(None, "A folder or `gs://` address for `podtune prepare`. Null is `shards/` in `output`.")
     seed: Whole = key(0, "For shuffling, dropout and new weights.")
-    objective: Literal[*METHODS] = key(  # type: ignore[valid-type]
+    objective: Literal["sft", *SECTIONS] = key(  # type: ignore[valid-type]
         "sft", "`sft` predicts the target tokens. The others learn from pairs, labels, a teacher and rewards."
     )
     model: ModelConfig = ModelConfig()
@@ -335,7 +277,7 @@ class Config(Section):
             raise ValueError("a local folder or a gs:// address as shards")
         if self.shards and self.method.use != "answers":
             raise ValueError(f"no shards, which objective: {self.objective} cannot read")
-        if self.model.matmul_dtype and self.objective not in ("sft", "distill"):
+        if self.model.matmul_dtype and not self.method.takes_eight_bits:
             raise ValueError(
                 f"no model.matmul_dtype, since objective: {self.objective} learns from differences between "
                 "log-probabilities that are as small as the noise of 8 bits"
@@ -348,7 +290,7 @@ class Config(Section):
             raise ValueError("lora to be set, since export.formats names adapter")
         if self.lora and self.model.freeze:
             raise ValueError("model.freeze or lora, but not both. To adapt fewer layers, set lora.layers")
-        for name in METHODS.keys() - {self.objective}:
+        for name in SECTIONS.keys() - {self.objective}:
             # The config.yaml of an earlier release spells out what was then the default of dpo.beta.
             if (section := getattr(self, name, None)) and section not in (type(section)(), DpoConfig(beta=0.1)):
                 raise ValueError(f"objective: {name}, since {name} is set")
@@ -364,35 +306,22 @@ class Config(Section):
             raise ValueError(
                 "run.steps or run.epochs, since the tokens of answers that are yet to be sampled are unknown"
             )
-        if self.method.samples and self.sampling.max_new_tokens >= self.max_length:
+        if self.method.samples and self.method.max_new_tokens >= self.max_length:
             raise ValueError(
-                f"{self.objective}.max_new_tokens ({self.sampling.max_new_tokens}) below batch.length and "
+                f"{self.objective}.max_new_tokens ({self.method.max_new_tokens}) below batch.length and "
                 f"data.max_length ({self.max_length}), since a row holds a prompt and its answer"
             )
         return self
 
     @property
-    def method(self) -> Method:
-        return METHODS[self.objective](getattr(self, self.objective, None))
-
-    @property
-    def sampling(self) -> GrpoConfig | DistillConfig:
-        """The section with `temperature` and `max_new_tokens`."""
-        return self.grpo if self.objective == "grpo" else self.distill
-
-    @property
-    def other_model_key(self) -> str:
-        return "distill.teacher" if self.objective == "distill" else "dpo.reference"
-
-    @property
-    def group(self) -> int:
-        return self.grpo.group if self.objective == "grpo" else 1
+    def method(self) -> Traits:
+        return getattr(self, self.objective).traits if self.objective in SECTIONS else SFT
 
     @property
     def best_metric(self) -> str:
-        """The name of `eval.best` in the metrics. GRPO has no held-out loss."""
+        """The name of `eval.best` in the metrics. A method with rewards has no held-out loss."""
         name = f"eval_{self.eval.best.removeprefix('eval_')}"
-        return "eval_reward" if (self.objective, name) == ("grpo", "eval_loss") else name
+        return "eval_reward" if self.method.is_rewarded and name == "eval_loss" else name
 
     @property
     def dither_seed(self) -> int | None:
@@ -403,7 +332,7 @@ class Config(Section):
         """`batch.length` or, until the data has decided that, the least that auto gives in a long enough context."""
         if self.batch.length != "auto":
             return self.batch.length
-        answers = self.sampling.max_new_tokens + USUAL_LENGTH // 2 if self.method.samples else 0
+        answers = self.method.max_new_tokens + USUAL_LENGTH // 2 if self.method.samples else 0
         return max(USUAL_LENGTH, self.data.max_length or answers)
 
     @property
@@ -418,14 +347,14 @@ class Config(Section):
         """`eval.max_new_tokens`. Auto leaves an answer room to be wordier than the data's."""
         if self.eval.max_new_tokens != "auto":
             return self.eval.max_new_tokens
-        if self.objective == "grpo":
-            return self.grpo.max_new_tokens
+        if self.method.is_rewarded:
+            return self.method.max_new_tokens
         return max(USUAL_ANSWER, 2 * longest_expected)
 
     @property
     def row_length(self) -> int:
         """Both sides of a preference pair share a row."""
-        return max(self.length, 2 * self.max_length * self.method.pairs)
+        return max(self.length, 2 * self.max_length) if self.method.pairs else self.length
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its dotted key, in JSON's types."""

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 
 from data.rows.loader import RowSource
+from train.config.methods import USUAL_PROMPTS
 from train.config.schema import BatchConfig, Config, OptimizerConfig, RunConfig
 from train.errors import ConfigError
 
@@ -82,13 +83,17 @@ class Updates:
 
 
 def size_key(config: Config) -> str:
-    return "grpo.prompts" if config.objective == "grpo" else "batch.global_rows"
+    return f"{config.objective}.prompts" if config.method.prompts else "batch.global_rows"
+
+
+def stated_size(config: Config, devices: int) -> int | dict[int, int] | None:
+    """The rows or the prompts in an update, if the configuration decides them."""
+    return config.method.prompts or stated_rows(config.batch, devices)
 
 
 def updates_for(config: Config, rows: RowSource, devices: int) -> Updates:
     if config.method.samples:  # a row is a prompt
-        stated = None if config.objective == "grpo" else stated_rows(config.batch, devices)
-        return Updates(stated or config.grpo.prompts, rows.per_epoch, config.run)
+        return Updates(stated_size(config, devices) or USUAL_PROMPTS, rows.per_epoch, config.run)
     row_tokens = rows.tokens / rows.per_epoch
     # A budget below one epoch must still give enough updates.
     span = min(rows.per_epoch, math.ceil(config.run.tokens / row_tokens)) if config.run.tokens else rows.per_epoch
@@ -96,11 +101,17 @@ def updates_for(config: Config, rows: RowSource, devices: int) -> Updates:
     return Updates(size, rows.per_epoch, config.run, rows.tokens)
 
 
+def open_updates(config: Config, devices: int) -> Updates:
+    """What the planner and the schedule assume of a run whose records are yet to come."""
+    rows = stated_rows(config.batch, devices) or max(1, FEWEST_TOKENS // config.length // devices) * devices
+    return Updates(rows, MOST_UPDATES**2, RunConfig(steps=config.run.steps or 1))
+
+
 def trained_rows(config: Config, rows: int, longest: float) -> int:
-    """Of an update. For a method that samples, from its prompts, whose answers are taken to be half their limit."""
+    """The rows that an update trains on. For a method that samples, answers are taken to be half their limit."""
     if not config.method.samples:
         return rows
-    return math.ceil(rows * config.group * (longest - config.sampling.max_new_tokens / 2) / config.row_length)
+    return math.ceil(rows * config.method.group * (longest - config.method.max_new_tokens / 2) / config.row_length)
 
 
 def learning_rates(optimizer: OptimizerConfig, steps: int) -> np.ndarray:

@@ -1,11 +1,17 @@
 """The settings of this process, and starting its devices."""
 
+import functools
 import os
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from train.errors import ConfigError
+from model.errors import is_crash
+from model.formats.files import configure_buckets
+from train.console import is_printing_warnings, printing_warnings
+from train.errors import CRASH_REMEDY, ConfigError, TrainingError
 from train.hosts.cluster import exchange
 from train.hosts.machine import (
     GPU_MEMORY_SHARE,
@@ -19,6 +25,8 @@ from train.hosts.machine import (
     visible_gpus,
 )
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 # In GiB, for each GPU, since XLA keeps a pool for each. Offloading can need more than its default of 64.
 PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
@@ -28,6 +36,26 @@ def configure_process() -> None:
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
     os.environ.setdefault(PINNED_LIMIT, _pinned_gib(min(memory_limits().values()), len(visible_gpus())))
+
+
+def api_call(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Does around a function of the Python API what the command line does around each command."""
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if is_printing_warnings():  # this is within a command, or within another call
+            return function(*arguments, **options)
+        configure_buckets()
+        configure_process()
+        with printing_warnings():
+            try:
+                return function(*arguments, **options)
+            except RuntimeError as error:
+                if is_crash(error):
+                    raise TrainingError(CRASH_REMEDY) from error
+                raise
+
+    return call
 
 
 def _pinned_gib(host_bytes: int, gpus: int) -> str:

@@ -7,8 +7,9 @@ from data.values import counted
 from model.formats.source import checkpoint_of
 from model.formats.stored import StoredModel
 from train.config.schema import Config
-from train.config.updates import Updates, size_key, stated_rows, updates_for
+from train.config.updates import Updates, size_key, stated_rows
 from train.inputs.prepare import Inputs
+from train.inputs.records import PASSED_RECORDS
 from train.inputs.settings import cache_folder
 from train.inputs.trained_parts import target_names
 from train.plan.hardware import Hardware
@@ -42,17 +43,17 @@ def _cheap_evaluations(inputs: Inputs, workload: Workload, updates: Updates, har
 def resolve(
     given: Config,
     inputs: Inputs,
+    updates: Updates,
     workload: Workload,
-    reference: StoredModel | None,
+    other_model: StoredModel | None,
     hardware: Hardware,
     answers: tuple[int, int] | None,
-) -> tuple[Config, Updates, dict[str, Any]]:
-    """The resolved configuration, its updates, and the values that were chosen.
+) -> tuple[Config, dict[str, Any]]:
+    """The resolved configuration, and the values that were chosen.
 
     `answers` is how many an evaluation scores, and their limit in tokens.
     """
     config, adapter = inputs.config, workload.adapter
-    updates = updates_for(config, inputs.rows, hardware.chips)
     between = max(FEWEST_UPDATES_BETWEEN, math.ceil(updates.steps / EVALUATIONS_IN_A_RUN))
     if count := _cheap_evaluations(inputs, workload, updates, hardware, math.prod(answers or [0])):
         between = min(between, math.ceil(updates.steps / count))
@@ -61,11 +62,11 @@ def resolve(
     automatic = {
         "cache": str(cache_folder(config)),
         "model.compute_dtype": hardware.chip.fastest_dtype,
-        "data.too_long": _rule_for_long_examples(inputs),
+        "data.too_long": "auto" if config.data.train == PASSED_RECORDS else _rule_for_long_examples(inputs),
         "optimizer.learning_rate": config.method.lora_learning_rate if adapter else config.method.learning_rate,
         "optimizer.warmup_steps": math.ceil(WARMUP_SHARE * updates.steps),
         "run.eval_every": between if inputs.eval_rows else "never",
-        "dpo.beta": config.dpo.resolved_beta if config.objective == "dpo" else "auto",
+        **config.method.automatic,
         "eval.max_new_tokens": answers[1] if answers else "auto",
         "lora.alpha": adapter and adapter.alpha,
         "export.formats": ["hf", "adapter"] if adapter else ["hf"],
@@ -79,58 +80,72 @@ def resolve(
     }
     pinned: dict[str, Any] = {
         "model.source": inputs.stored and inputs.stored.pinned,
-        config.other_model_key: reference and reference.pinned,
         "data.max_length": config.max_length,
-        "batch.global_rows": updates.global_rows,
     }
-    if config.objective == "grpo":  # its size is grpo.prompts
-        del pinned["batch.global_rows"]
+    if config.method.other_model_key:
+        pinned[config.method.other_model_key] = other_model and other_model.pinned
+    if not config.method.prompts:
+        pinned["batch.global_rows"] = updates.global_rows
     if isinstance(share := config.optimizer.warmup_steps, float):
         pinned["optimizer.warmup_steps"] = math.ceil(round(share * updates.steps, 6))
     if adapter and config.lora and config.lora.init:
         pinned |= {"lora.init": str(checkpoint)} if (checkpoint := checkpoint_of(config.lora.init)) else {}
         pinned |= {"lora.layers": adapter.layers} if adapter.layers else {}
         pinned |= {"lora.rank": adapter.rank, "lora.targets": target_names(adapter, inputs.architecture)}
-    return config.replace(chosen | pinned), updates, chosen
+    return config.replace(chosen | pinned), chosen
+
+
+def _model_line(config: Config, inputs: Inputs, workload: Workload) -> str:
+    model = f"{config.model.source or 'random weights'}, {inputs.architecture.parameters:,} parameters"
+    if lora := config.lora:
+        frozen = f"frozen in {lora.quantize}" if lora.quantize else "frozen"
+        model += f", {frozen} under adapters of rank {lora.rank}"
+    if config.model.freeze:
+        model += f", {sum(spec.size for spec in workload.trained.values()):,} of them trained"
+    if workload.teacher:
+        model += f", taught by {config.method.other_model}, of {workload.teacher.architecture.parameters:,}"
+    if inputs.architecture.tied_head and len({"embedding", "head"} & set(config.model.freeze)) == 1:
+        model += " (its head is its embedding, so both are frozen)"
+    return f"Model: {model}, computing in {workload.precision}"
+
+
+def _run_line(config: Config, inputs: Inputs, updates: Updates | None) -> str:
+    rate = f"peak rate: {config.optimizer.learning_rate:g}"
+    if not updates:
+        schedule = f"over {counted(config.run.steps, 'step')}" if config.run.steps else "held, as run.steps is not set"
+        return f"Run: rows of {config.row_length:,} tokens; {rate}, {schedule}"
+    epochs = updates.ends[-1] / inputs.rows.per_epoch
+    if config.method.samples:
+        answers = f"{counted(config.method.group, 'answer')} of up to {config.method.max_new_tokens:,} tokens"
+        size = f"{counted(updates.usual_rows, 'prompt')} with {answers} each"
+    else:
+        size = f"{config.batch.global_rows} x {config.row_length:,} tokens ({inputs.rows.efficiency:.0%} full)"
+        size += f"; about {round(epochs * inputs.rows.tokens):,} tokens"
+    return f"Run: {counted(updates.steps, 'step')} of {size}; epochs: {epochs:.3g}; {rate}"
 
 
 def summary(
     config: Config,
     inputs: Inputs,
     workload: Workload,
-    updates: Updates,
+    updates: Updates | None,
     chosen: dict[str, Any],
     hardware: Hardware,
     hosts: int,
 ) -> list[str]:
-    model = f"{config.model.source or 'random weights'}, {inputs.architecture.parameters:,} parameters"
-    if lora := config.lora:
-        model += f", frozen{f' in {lora.quantize}' * bool(lora.quantize)} under adapters of rank {lora.rank}"
-    if config.model.freeze:
-        model += f", {sum(spec.size for spec in workload.trained.values()):,} of them trained"
-    epochs = updates.ends[-1] / inputs.rows.per_epoch
-    tokens = round(epochs * inputs.rows.tokens)
-    size = f"{config.batch.global_rows} x {config.row_length:,} tokens ({inputs.rows.efficiency:.0%} full)"
-    size += f"; about {tokens:,} tokens"
-    if config.method.samples:
-        answers = f"{counted(config.group, 'answer')} of up to {config.sampling.max_new_tokens:,} tokens"
-        size = f"{counted(updates.usual_rows, 'prompt')} with {answers} each"
-    if workload.teacher:
-        model += f", taught by {config.distill.teacher}, of {workload.teacher.architecture.parameters:,}"
-    if inputs.architecture.tied_head and len({"embedding", "head"} & set(config.model.freeze)) == 1:
-        model += " (its head is its embedding, so both are frozen)"
+    """The lines that a run prints as it starts. `updates` is None where it reads no data."""
+    data = [*inputs.corpus.summary(), *inputs.notes] if updates else inputs.notes
     return [
-        f"Model: {model}, computing in {workload.precision}",
+        _model_line(config, inputs, workload),
         f"Devices: {hardware.name}" + (f" on {hosts} hosts" if hosts > 1 else ""),
-        *(f"Data: {line}" for line in [*inputs.corpus.summary(), *inputs.notes]),
-        f"Run: {counted(updates.steps, 'step')} of {size}; epochs: {epochs:.3g}; peak rate: "
-        f"{config.optimizer.learning_rate:g}",
+        *(f"Data: {line}" for line in data),
+        _run_line(config, inputs, updates),
         f"Chosen: {', '.join(f'{name}={value}' for name, value in chosen.items()) or 'nothing was left on auto'}",
     ]
 
 
 def warnings_for(config: Config, inputs: Inputs, updates: Updates) -> list[str]:
     warnings = [*inputs.corpus.warnings(), *inputs.warnings, updates.too_few(config.run, size_key(config))]
-    if config.objective == "grpo" and stated_rows(config.batch, 1):
-        warnings.append("The size of an update in `batch` has no effect, since GRPO's is grpo.prompts x grpo.group.")
+    if config.method.prompts and stated_rows(config.batch, 1):
+        warnings.append(f"The size of an update in `batch` has no effect, since {size_key(config)} decides it.")
     return [each for each in warnings if each]

@@ -7,7 +7,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from model.formats.hub import HUB_ID
 from train.config.schema import Config
-from train.config.updates import MOST_UPDATES, Updates, stated_rows, updates_for
+from train.config.updates import MOST_UPDATES, Updates, stated_size, updates_for
 from train.errors import INPUT_ERRORS
 from train.inputs.prepare import open_source, prepare_inputs
 from train.inputs.settings import data_paths, shards_folder
@@ -46,7 +46,7 @@ def known_updates(config: Config, chips: int) -> tuple[Config, Updates | str]:
             return inputs.config, updates_for(inputs.config, inputs.rows, chips)
         except INPUT_ERRORS as error:  # a plan needs no data, so this is no reason to refuse one
             reason = str(error).partition("\n")[0]
-    rows = config.grpo.prompts if config.objective == "grpo" else stated_rows(config.batch, chips)
+    rows = stated_size(config, chips)
     if config.run.steps and rows:
         return config, Updates(rows, MOST_UPDATES**2, config.run)
     return config, reason

@@ -21,6 +21,7 @@ from train.workload import Workload
 
 UNTOUCHED = "untouched tensors"  # of model.source. Only an export reads them again, and checks them then.
 EXPERT_FORM = "experts"  # noted with the weights, since a resume does not read them
+OF_THE_TASK = ("data", "packer's version", "custom objective")  # a loop over `Trainer` may change these
 PROBE_TOLERANCE = 1e-4  # for other chips and other versions of JAX
 
 
@@ -29,8 +30,8 @@ def of_weights(
 ) -> dict[str, str]:
     """Of the stored weights that the run still needs, by the key that names them. Each is read whole."""
     found, known, stored = {}, resumed or {}, start.inputs.stored
-    method, key = start.config.method, start.config.other_model_key
-    if stored and (start.adapter or method.holds_reference or (method.has_reference and resumed is None)):
+    method, key = start.config.method, start.config.method.other_model_key
+    if stored and (start.adapter or method.holds_reference or (method.scores_reference and resumed is None)):
         found["model.source"] = fingerprint(stored, known.get("model.source"))
     if stored and stored.original and resumed is None:
         stored.fetch()
@@ -48,7 +49,7 @@ def of_weights(
         for name in sorted(earlier.specs):
             digest.update(earlier.read(name, () if is_whole else (slice(0, 1),)).tobytes())
         found["lora.init"] = WHOLE * is_whole + digest.hexdigest()[:32]
-    if reference and epath.Path(reference.pinned).exists():  # a Hub commit cannot change
+    if key and reference and epath.Path(reference.pinned).exists():  # a Hub commit cannot change
         found[key] = fingerprint(reference, known.get(key))
     return found
 
@@ -77,12 +78,11 @@ def _probe_objective(workload: Workload) -> list[Any]:
     segments_BL, positions_BL = np.divmod(places_BL, max(1, workload.length // 4))
     targets_BL, wave_BL = positions_BL > 0, _wave(1, workload.length)
     tokens_BL = places_BL % workload.architecture.vocab_size
-    batch = Batch(
-        *map(jnp.asarray, (tokens_BL, segments_BL + 1, positions_BL, targets_BL, np.zeros(1, np.int32), -wave_BL))
-    )
+    columns = dict.fromkeys(workload.columns, wave_BL)
+    batch = Batch(tokens_BL, segments_BL + 1, positions_BL, targets_BL, np.zeros(1, np.int32), columns).map(jnp.asarray)
 
     def loss(log_probs_BL: jax.Array) -> tuple[jax.Array, jax.Array]:
-        sums = workload.objective(log_probs_BL, batch)
+        sums = workload.loss.objective(log_probs_BL, batch)
         return sums["loss"], sums["count"]
 
     sums, gradient_BL = jax.jit(jax.value_and_grad(loss, has_aux=True))(-8 * wave_BL**4 * targets_BL)

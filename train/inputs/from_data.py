@@ -21,9 +21,9 @@ def first_length(config: Config, architecture: Architecture) -> dict[str, Any]:
     if config.batch.length != "auto":
         return {}
     length = max(min(config.length, architecture.max_positions), config.data.max_length or 0)
-    if config.method.samples and config.sampling.max_new_tokens >= length:
+    if config.method.samples and config.method.max_new_tokens >= length:
         raise ConfigError(
-            f"{config.objective}.max_new_tokens is {config.sampling.max_new_tokens:,}, which leaves "
+            f"{config.objective}.max_new_tokens is {config.method.max_new_tokens:,}, which leaves "
             "no room for a prompt "
             f"in the model's context of {length:,}. Lower it."
         )

@@ -100,13 +100,14 @@ def _from_files(
     architecture: Architecture,
     make_tokenizer: Callable[[Config], Tokenizer],
     make_settings: Callable[[Config], DataSettings],
+    chooses_template: bool,
     **options: Any,
 ) -> tuple[Config, Tokenizer, Corpus]:
     is_open = config.batch.length == "auto" and not config.data.max_length
     config = config.replace(first_length(config, architecture))
     tokenizer, settings, remote = make_tokenizer(config), make_settings(config), remote_cache(config)
     listings, folders = list_sources(settings), (cache_folder(config) / "tokens", remote and remote / "tokens")
-    if chosen := template_choice(config, listings[: len(settings.train)], settings, tokenizer):
+    if chooses_template and (chosen := template_choice(config, listings[: len(settings.train)], settings, tokenizer)):
         config = config.replace(chosen)
         tokenizer = make_tokenizer(config)
     sources = tokenise(listings, settings, tokenizer, *folders, **options)
@@ -130,6 +131,7 @@ def prepare_inputs(
     tools: tuple[Any, ...] = (),
     is_in_use: Callable[[str], bool] = lambda column: False,
     measures_only: bool = False,
+    chooses_template: bool = True,
 ) -> Inputs:
     """`revision` is that of a run that has begun. `is_in_use` says whether a score or a reward reads a column."""
 
@@ -154,7 +156,13 @@ def prepare_inputs(
     else:
         make_tokenizer = functools.partial(tokenizer_for, stored=stored, date=date)
         config, tokenizer, corpus = _from_files(
-            config, architecture, make_tokenizer, make_settings, publish=publish, most_bytes=most_bytes
+            config,
+            architecture,
+            make_tokenizer,
+            make_settings,
+            chooses_template,
+            publish=publish,
+            most_bytes=most_bytes,
         )
         rows = Rows(corpus.train, **packing_of(config)._asdict(), seed=config.seed)
     cache.trim(cache_folder(config))
@@ -204,21 +212,22 @@ def _of_the_system_prompt(given: str | None, default: str | None, seen: set[str 
     return [], []
 
 
-def open_reference(config: Config, inputs: Inputs) -> StoredModel | None:
-    """The other model that the method reads, if any: DPO's reference, or the teacher."""
-    if config.distill.teacher:
-        teacher, corpus = open_teacher(config, inputs.tokenizer), inputs.corpus
-        if not corpus.settings.is_lenient and (config.method.samples or corpus.systems):  # a plain text need not stop
-            stops = inputs.generation["eos_token_id"] if config.method.samples else corpus.stop_ids
+def open_other_model(config: Config, inputs: Inputs) -> StoredModel | None:
+    """The reference or the teacher that the method names, if any."""
+    method, corpus = config.method, inputs.corpus
+    if method.other_model is None:
+        return None
+    if method.teacher:
+        teacher = open_teacher(config, inputs.tokenizer)
+        if not corpus.settings.is_lenient and (method.samples or corpus.systems):  # a plain text need not stop
+            stops = inputs.generation["eos_token_id"] if method.samples else corpus.stop_ids
             check_stop_tokens(config, teacher, inputs.tokenizer, stops)
         return teacher
-    if config.dpo.reference is None:
-        return None
-    reference = open_model(config.dpo.reference)
+    reference = open_model(method.other_model)
     sizes = (inputs.architecture.vocab_size, inputs.stored and inputs.stored.architecture.vocab_size)
     if reference.architecture.vocab_size not in sizes:
         raise ConfigError(
-            f"dpo.reference has {reference.architecture.vocab_size:,} tokens and the model {sizes[0]:,}. "
+            f"{method.other_model_key} has {reference.architecture.vocab_size:,} tokens and the model {sizes[0]:,}. "
             "Name a model with the same tokenizer."
         )
     return reference

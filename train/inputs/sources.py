@@ -3,10 +3,11 @@
 from model.formats import kept, runs
 from model.formats.fingerprint import fingerprint
 from model.formats.source import checkpoint_of, locate, open_model
+from train.config.methods import OTHER_MODEL_KEYS
 from train.config.schema import Config
 from train.errors import ConfigError
 
-KEYS = ("model.source", "dpo.reference", "distill.teacher", "lora.init", "tokenizer.source", "tokenizer.chat_template")
+KEYS = ("model.source", *OTHER_MODEL_KEYS, "lora.init", "tokenizer.source", "tokenizer.chat_template")
 
 
 def named_sources(config: Config) -> dict[str, str]:
@@ -23,7 +24,7 @@ def lasting_sources(config: Config) -> dict[str, str]:
 def replaced_sources(config: Config, fingerprints: dict[str, str]) -> dict[str, str]:
     """The same for a run of an earlier release, which names an hf/ that may have been replaced since."""
     found = {}
-    for key in ("model.source", config.other_model_key):
+    for key in ("model.source", *OTHER_MODEL_KEYS):
         source, expected = named_sources(config).get(key), fingerprints.get(key)
         for earlier in kept.earlier_exports(source) if source and expected else ():
             if key not in found and fingerprint(open_model(earlier), expected) == expected:

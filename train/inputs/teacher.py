@@ -1,4 +1,4 @@
-"""The frozen model that distillation learns from."""
+"""A frozen model whose whole distribution a student is trained towards."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,12 +12,14 @@ from train.config.schema import Config
 from train.errors import ConfigError
 from train.inputs.architecture import build_architecture
 from train.inputs.stop_tokens import stop_ids, tokenizer_of
+from train.objectives import Loss
 from train.workload import Workload
 
 
 def with_teacher(config: Config, student: Workload) -> Workload:
     """Only the rows that both vocabularies have are compared. The rest only pad, since the tokenizers are the same."""
-    settings, size = config.distill, student.architecture.vocab_size
+    settings, size = config.method.teacher, student.architecture.vocab_size
+    assert settings
     stored = None if settings.architecture else open_model(str(settings.teacher))
     architecture = stored.architecture if stored else build_architecture(settings.architecture or {})
     teacher = Workload(
@@ -25,14 +27,14 @@ def with_teacher(config: Config, student: Workload) -> Workload:
         student.dtype,
         student.length,
         student.optimizer,
-        student.objective,
+        Loss(),
         dataclasses.replace(NOTHING_TRAINED, quantize=settings.quantize),
         stored.dtype if stored else "bfloat16",
         trains=False,
         temperature=student.temperature,
     )
     tokens = architecture.vocab_size if architecture.vocab_size < size else None
-    return dataclasses.replace(student, teacher=teacher, teacher_tokens=tokens)
+    return dataclasses.replace(student, teacher=teacher, teacher_tokens=tokens, divergence_beta=settings.beta)
 
 
 def check_stop_tokens(config: Config, teacher: StoredModel, tokenizer: Tokenizer, students: Sequence[int]) -> None:
@@ -42,24 +44,26 @@ def check_stop_tokens(config: Config, teacher: StoredModel, tokenizer: Tokenizer
     if teachers and students and not set(teachers) & set(students):
         theirs, ours = (" or ".join(map(tokenizer.token, ids[:3])) for ids in (teachers, students))
         raise ConfigError(
-            f"distill.teacher ends an answer with {theirs}, and the model with {ours}, so it would "
+            f"{config.objective}.teacher ends an answer with {theirs}, and the model with {ours}, so it would "
             "learn never to stop. "
-            f"Set tokenizer.chat_template={config.distill.teacher}, or name a teacher with the model's template."
+            f"Set tokenizer.chat_template={config.method.other_model}, or name a teacher with the model's template."
         )
 
 
 def open_teacher(config: Config, tokenizer: Tokenizer) -> StoredModel:
-    teacher, stated = open_model(str(config.distill.teacher)), config.distill.architecture
+    assert config.method.teacher
+    teacher, stated = open_model(str(config.method.other_model)), config.method.teacher.architecture
     if stated and (expected := build_architecture(stated)) != teacher.architecture:
         fields = (each.name for each in dataclasses.fields(Architecture))
         name = next(name for name in fields if getattr(expected, name) != getattr(teacher.architecture, name))
         raise ConfigError(
-            f"distill.architecture gives {name} as {getattr(expected, name)}, but {config.distill.teacher} has "
-            f"{getattr(teacher.architecture, name)}. Correct it, or set distill.architecture=null."
+            f"{config.objective}.architecture gives {name} as {getattr(expected, name)}, but "
+            f"{config.method.other_model} has "
+            f"{getattr(teacher.architecture, name)}. Correct it, or set {config.objective}.architecture=null."
         )
     if tokenizer.rows_needed(rows := teacher.architecture.vocab_size) > rows:
         raise ConfigError(
-            f"distill.teacher has {rows:,} tokens and the model's tokenizer {tokenizer.size:,}. "
+            f"{config.objective}.teacher has {rows:,} tokens and the model's tokenizer {tokenizer.size:,}. "
             "Name a teacher with the same tokenizer."
         )
     theirs = own.backend.get_vocab() if (own := tokenizer_of(teacher.folder)) else None
@@ -67,7 +71,7 @@ def open_teacher(config: Config, tokenizer: Tokenizer) -> StoredModel:
         odd := [token for token, index in tokenizer.backend.get_vocab().items() if theirs.get(token) != index]
     ):
         raise ConfigError(
-            f"distill.teacher has other ids than the model for {len(odd):,} tokens, such as {min(odd)!r}. "
+            f"{config.objective}.teacher has other ids than the model for {len(odd):,} tokens, such as {min(odd)!r}. "
             "Name a teacher with the same tokenizer."
         )
     return teacher

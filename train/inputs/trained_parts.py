@@ -14,6 +14,7 @@ from train.config.schema import Config
 from train.config.values import FREEZABLE, layer_ranges
 from train.errors import ConfigError
 from train.inputs.teacher import with_teacher
+from train.objectives import Loss
 from train.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -115,32 +116,35 @@ def _frozen_weights(config: Config, architecture: Architecture) -> frozenset[str
     return frozenset(name for name, spec in specs if name in named or (spec.role == "norm" and "norms" in named))
 
 
-def workload_for(config: Config, architecture: Architecture, adapter: Adapter | None, auto_dtype: str) -> Workload:
+def workload_for(
+    config: Config, architecture: Architecture, adapter: Adapter | None, auto_dtype: str, loss: Loss
+) -> Workload:
+    method = config.method
     layers = [each for each in config.model.freeze if each not in FREEZABLE]
     workload = Workload(
         architecture,
         auto_dtype if config.model.compute_dtype == "auto" else config.model.compute_dtype,
         config.row_length,
         config.optimizer,
-        config.method.objective,
+        loss,
         adapter,
         seed=config.seed,
         dither_seed=config.dither_seed,
-        evaluates=config.method.has_reference or config.method.is_weighted or config.data.eval is not None,
+        evaluates=method.scores_reference
+        or method.holds_reference
+        or method.is_rewarded
+        or config.data.eval is not None,
         frozen_weights=_frozen_weights(config, architecture),
         frozen_layers=_layers("model.freeze", layers, architecture),
         balance=config.moe.balance,
-        counts_pairs=config.method.pairs,
-        is_weighted=config.method.is_weighted,
-        has_groups=config.group > 1,
-        holds_reference=config.method.holds_reference,
-        temperature=config.sampling.temperature,
-        divergence_beta=config.distill.beta,
+        has_groups=method.group > 1,
+        holds_reference=method.holds_reference,
+        temperature=method.temperature,
         matmul_dtype=config.model.matmul_dtype,
         # Other methods put both sides of a pair in one row, or pack their rows themselves.
-        is_packed=config.batch.packing or config.method.use != "answers",
+        is_packed=config.batch.packing or method.use != "answers",
     )
-    if config.distill.teacher:
+    if method.teacher:
         workload = with_teacher(config, workload)
     if config.moe.balance and not architecture.mixture:
         raise ConfigError("moe.balance is set, but this model is no mixture of experts. Remove it.")

@@ -13,7 +13,6 @@ from model.lora import NOTHING_TRAINED, PROJECTIONS
 from model.platforms import CHOICES
 from model.sharding import RULES, VOCAB_AXES, shard_size
 from train.layout import Layout
-from train.objectives import next_token_loss
 from train.plan import rates
 from train.plan.chips import Chip
 from train.plan.hardware import Hardware
@@ -141,7 +140,7 @@ def _arithmetic_seconds(workload: Workload, layout: Layout, chip: Chip) -> float
     recomputed = sum(whole.parameters[name] for name in PROJECTIONS if whole.widths[name] and name not in kept)
     recomputed += whole.parameters["up"] * (not whole.widths["up"] and "up" not in kept)  # only experts have it
     # Other objectives than the next-token loss compute the logits twice.
-    matmuls = _matmul_flops(workload, 2 if workload.objective is next_token_loss else 3) + 2 * recomputed * backward
+    matmuls = _matmul_flops(workload, 2 if workload.loss.is_summed else 3) + 2 * recomputed * backward
     matmuls += 2 * workload.teacher.architecture.active_parameters if workload.teacher else 0
     matmuls += 2 * architecture.active_parameters * workload.holds_reference
     matmuls -= _eight_bit_saving(workload, recomputed, chip)

@@ -1,7 +1,7 @@
 """Takes the cost model's best layout, and has the compiler confirm that it fits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from model.sharding import RULES, make_mesh
 from train.config.schema import ParallelConfig
 from train.console import say
 from train.errors import ConfigError
+from train.objectives import Loss
 from train.plan.chips import GIB, Chip
 from train.plan.cost import GPU_CODE_BYTES, cudnn_workspace_bytes
 from train.plan.flags import compiler_options, scheduler_budget
@@ -58,12 +59,19 @@ def _chip_bytes(abstract: Any, step: Step) -> int:
 
 
 def _compile(
-    workload: Workload, chosen: Candidate, hardware: Hardware, devices: Sequence[Any], trials: Trials | None
+    workload: Workload,
+    chosen: Candidate,
+    hardware: Hardware,
+    devices: Sequence[Any],
+    trials: Trials | None,
+    only: Container[str] | None = None,
 ) -> Plan:
     step = Step(workload, chosen.layout, make_mesh(chosen.layout.mesh, devices))
     plan = Plan(hardware, chosen, 0, step)
     resident = _chip_bytes(step.resident(), step)
     for name, program in step.programs().items():
+        if only is not None and name not in only:
+            continue
         argument_bytes = _chip_bytes(program.arguments, step)
         budget = scheduler_budget(hardware.chip, argument_bytes, usable_bytes(hardware) - resident)
         options = compiler_options(hardware.chip, workload.dtype, step.mesh, budget)
@@ -91,6 +99,19 @@ def _compile(
     all_code = sum(counts["code"] for counts in plan.programs.values())
     plan.memory_bytes = all_code + max(sum(counts.values()) - counts["code"] for counts in plan.programs.values())
     return plan
+
+
+def with_loss(plan: Plan, loss: Loss) -> Plan:
+    """The programs that add another loss's gradient to those of a compiled plan."""
+    assert plan.step
+    workload = replace(plan.step.workload, loss=loss)
+    other = _compile(workload, plan.chosen, plan.hardware, jax.devices(), plan.trials, only=("accumulate", "reduce"))
+    if not other.fits:
+        raise ConfigError(
+            f"This objective needs {other.memory_bytes / GIB:.1f} GiB on each device, more than the plan leaves room "
+            "for. Lower parallel.micro_rows, or set parallel.remat=full."
+        )
+    return other
 
 
 def _check_matmul_dtype(workload: Workload, chip: Chip) -> None:

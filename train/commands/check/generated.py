@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from data.rows.batch import Batch
-from train.feeds.stored import MicroBatches
+from train.batches import MicroBatches
 from train.learner import Learner
 
 
@@ -20,11 +20,11 @@ def packed_rows(count: int, length: int, vocab_size: int) -> Batch:
     tokens, segments, positions = (
         np.where(index < length - 2, x, 0).astype("i") for x in (tokens, segments, positions)
     )
-    return Batch(tokens, segments, positions, positions > 0, np.arange(count, dtype="i"), np.zeros(tokens.shape, "f"))
+    return Batch(tokens, segments, positions, positions > 0, np.arange(count, dtype="i"), {})
 
 
 def repeated_updates(learner: Learner, rows: Batch, count: int, rate: float) -> Iterator[dict[str, Any]]:
     request = MicroBatches(np.array([0, len(rows.row)]), learner.step)[0]
-    loaded = Batch(*(np.concatenate([part, np.zeros_like(part[:1])])[request] for part in rows))  # -1 is an empty row
+    loaded = rows.map(lambda part: np.concatenate([part, np.zeros_like(part[:1])])[request])  # -1 is an empty row
     for _ in range(count):
         yield learner.update(loaded, np.float32(rate))

@@ -12,13 +12,13 @@ from train.commands.check.generated import packed_rows, repeated_updates
 from train.commands.check.kernels import Mismatch
 from train.config.schema import OptimizerConfig, ParallelConfig
 from train.learner import Learner, starting_masters
-from train.objectives import next_token_loss
-from train.output.progress_bar import peak_memory_gib
+from train.objectives import Loss
 from train.plan.allocation import Allocation
 from train.plan.chips import GIB
 from train.plan.cost import model_flops
 from train.plan.hardware import Hardware
 from train.plan.planner import make_plan
+from train.run.progress_bar import peak_memory_gib
 from train.workload import Workload
 
 ONE_BILLION = Architecture(16, 2048, 32, 8, 8192, 128256, rope_theta=5e5, tied_head=True)
@@ -31,7 +31,7 @@ def _workload(hardware: Hardware, dtype: str) -> tuple[Workload, int]:
     length, rows = (256, 1) if on_cpu else (2048, 8 * hardware.chips if hardware.chip.tflops > 100 else hardware.chips)
     for layers in (2, 1) if on_cpu else (16, 8, 4, 2, 1):
         architecture = dataclasses.replace(ONE_BILLION, layers=layers)
-        workload = Workload(architecture, dtype, length, OptimizerConfig(), next_token_loss, evaluates=False)
+        workload = Workload(architecture, dtype, length, OptimizerConfig(), Loss(), evaluates=False)
         if make_plan(workload, ParallelConfig(), hardware, rows, None).fits:
             break
     return workload, rows

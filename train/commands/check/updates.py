@@ -29,13 +29,13 @@ from train.config.schema import OptimizerConfig
 from train.hosts.cluster import Cluster
 from train.layout import Layout
 from train.learner import Learner, frozen_weights, starting_masters
-from train.objectives import next_token_loss
-from train.output.checkpoint import Checkpoints, Progress
+from train.objectives import Loss
 from train.plan.cost import estimate
 from train.plan.flags import compiler_options
 from train.plan.hardware import Hardware
 from train.plan.sampling import demand_of, held_by, plan_sampling
 from train.plan.search import Candidate
+from train.run.checkpoint import Checkpoints, Progress
 from train.step import Step
 from train.workload import Workload
 
@@ -91,7 +91,7 @@ class Updates:
         (architecture, adapter), length = _models()[model], CHECKED_LENGTH[self.hardware.chip.platform]
         layout = Layout(MeshShape(self.hardware.chips), 1, "none", "none", self.kernels, head_chunk=128)
         layout = dataclasses.replace(layout, **settings)
-        workload = Workload(architecture, dtype, length, OptimizerConfig(), next_token_loss, adapter, evaluates=False)
+        workload = Workload(architecture, dtype, length, OptimizerConfig(), Loss(), adapter, evaluates=False)
         workload = dataclasses.replace(workload, matmul_dtype=matmul_dtype)
         return Step(workload, layout, make_mesh(layout.mesh, jax.devices()))
 
@@ -130,7 +130,7 @@ class Updates:
         return f"{agreement}, and a projection at {speed_up(self.dtype, matmul_dtype):.2f} times its speed"
 
     def sample(self, model: str) -> str:
-        """As GRPO does, from a run's weights. Its log-probabilities must be those that training finds."""
+        """Samples from a run's weights. The log-probabilities must be those that training finds."""
         step, random = self._step(self.dtype, model, mesh=self._split), np.random.default_rng(0)
         workload, weights = step.workload, frozen_weights(step, None, step.weights, {})
         text = random.integers(SMALL.vocab_size, size=max(PROMPT_LENGTHS)).tolist()

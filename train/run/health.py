@@ -45,13 +45,13 @@ class ExpertLoad:
         return {"expert_load": busiest, "expert_load_max": max(busiest), "idle_experts": round(float(idle), 4)}
 
 
-def refuse_non_finite(weights: dict[str, Array]) -> None:
+def refuse_non_finite(weights: dict[str, Array], teacher_key: str | None) -> None:
     def is_finite(name: str) -> bool:
         return all(jnp.isfinite(array).all() for array in jax.tree.leaves(weights[name]))
 
     if names := [name for name in sorted(weights) if not is_finite(name)]:
         own = [name for name in names if not name.startswith(TEACHER)]
-        model, key = ("starting model", "model.source") if own else ("teacher", "distill.teacher")
+        model, key = ("starting model", "model.source") if own else ("teacher", teacher_key)
         raise ModelError(
             f"The {model} has NaN or infinite values in {some_of(x.removeprefix(TEACHER) for x in own or names)}, so "
             f"nothing can be learned. Name an undamaged copy as {key}."

@@ -1,10 +1,8 @@
 """The end of a run: its last or its best checkpoint, converted to each format of `export.formats`."""
 
-import contextlib
-import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 
@@ -17,51 +15,60 @@ from model.formats.integrity import file_checksum
 from model.formats.orbax import describe, replace_description
 from model.formats.source import open_model
 from model.lora import Adapter, dither_seeds
-from train.commands.convert import write_model
-from train.commands.finished import EXPORTS, export_facts
 from train.console import repeat_warnings, say
+from train.convert import write_model
 from train.errors import ConfigError, may_pass
 from train.inputs.fingerprints import EXPERT_FORM, UNTOUCHED
-from train.output.best import exported_step, warn_of_the_export
-from train.output.checkpoint import Progress
-from train.output.health import warn_if_diverged
-from train.output.metrics import held_out_values, read_metrics
-from train.run import Run
+from train.run.best import exported_step, warn_of_the_export
+from train.run.checkpoint import Progress
+from train.run.finished import EXPORTS, export_facts
+from train.run.health import warn_if_diverged
+from train.run.metrics import held_out_values, read_metrics
+from train.run.opening import Run
+
+CHOSEN_BY_A_LOOP = (
+    "objective",
+    "batch.global_rows",
+    *(f"optimizer.{name}" for name in ("learning_rate", "schedule", "final_share", "warmup_steps")),
+)
 
 
-@contextlib.contextmanager
-def model_files(run: Run, adapter: Adapter | None) -> Iterator[Path]:
-    """A folder with what each checkpoint holds beside its arrays, to be a model source."""
+def write_model_files(run: Run, adapter: Adapter | None, folder: Path) -> None:
+    """Writes what each checkpoint holds beside its arrays, which makes it a model source."""
     inputs, settings = run.inputs, run.config.export
     original = inputs.stored.original if inputs.stored else None
-    with tempfile.TemporaryDirectory() as folder:
-        inputs.tokenizer.save(folder, eos_id=next(iter(inputs.corpus.stop_ids), None))
-        Path(folder, provenance.FILE).write_bytes(_provenance(run).as_file())
-        describe(
-            epath.Path(folder),
-            inputs.architecture,
-            inputs.generation,
-            settings.dtype,
-            inputs.stored.family if inputs.stored else None,
-            dither_seeds=dither_seeds(inputs.architecture, adapter, run.config.dither_seed),
-            original=original and replace(original, separate_experts=EXPERT_FORM in run.record.weights),
-            untouched_checksum=run.record.weights.get(UNTOUCHED),
-            adapter=adapter,
-            base=run.config.model.source,
-            base_fingerprint=run.record.weights.get("model.source"),
-            merge_into=settings.merge_into,
-        )
-        yield Path(folder)
+    inputs.tokenizer.save(folder, eos_id=next(iter(inputs.corpus.stop_ids), None))
+    (folder / provenance.FILE).write_bytes(_provenance(run).as_file())
+    describe(
+        epath.Path(folder),
+        inputs.architecture,
+        inputs.generation,
+        settings.dtype,
+        inputs.stored.family if inputs.stored else None,
+        dither_seeds=dither_seeds(inputs.architecture, adapter, run.config.dither_seed),
+        original=original and replace(original, separate_experts=EXPERT_FORM in run.record.weights),
+        untouched_checksum=run.record.weights.get(UNTOUCHED),
+        adapter=adapter,
+        base=run.config.model.source,
+        base_fingerprint=run.record.weights.get("model.source"),
+        merge_into=settings.merge_into,
+    )
 
 
 def _provenance(run: Run) -> provenance.Provenance:
     """What holds for every checkpoint. The step and the scores are added when one is converted."""
     stored, corpus = run.inputs.stored, run.inputs.corpus
-    room = corpus.settings.answer_room  # tokens that only hold the place of each prompt's answer
-    return provenance.Provenance(
+    known = provenance.Provenance(
         base_model=provenance.base_model_of(stored.pinned) if stored else None,
         run=run.output.name.encode(errors="replace").decode(),
         settings=provenance.shown_settings(run.config.model_dump(mode="json")),
+    )
+    if not run.reads_data:  # the user's loop has chosen the objective, the updates and perhaps their rates
+        settings = {name: x for name, x in known.settings.items() if name not in CHOSEN_BY_A_LOOP}
+        return known.model_copy(update={"settings": settings})
+    room = corpus.settings.answer_room  # tokens that only hold the place of each prompt's answer
+    return provenance.Provenance(
+        **known.model_dump(exclude_unset=True),
         data={
             name: provenance.Counts(
                 examples=len(each), tokens=each.tokens - room * len(each), targets=0 if room else each.target_tokens
@@ -100,8 +107,8 @@ def _write_formats(run: Run, checkpoint: epath.Path, files: Path) -> dict[str, i
     return checksums
 
 
-def export(run: Run, progress: Progress, files: Path) -> None:
-    """`files` are from `model_files`."""
+def export(run: Run, progress: Progress, files: Path) -> dict[str, Any]:
+    """Returns what it has changed in the run's record. `files` are from `write_model_files`."""
     settings, best = run.config.export, progress.best
     step = exported_step(run.config, best, progress.step)
     checkpoint = run.output / "checkpoints" / str(step)
@@ -113,8 +120,8 @@ def export(run: Run, progress: Progress, files: Path) -> None:
         raise ModelError(
             f"{error}\nThat is the best checkpoint. To export the last, set export.checkpoint=last."
         ) from None
-    facts = export_facts(run, step, progress.step, best)
-    run.record.model_copy(update={"exported": facts, "exported_files": checksums}).write(run.output)
+    changes = {"exported": export_facts(run, step, progress.step, best), "exported_files": checksums}
+    run.record.model_copy(update=changes).write(run.output)
     best_one = f"best model, of update {step} with {run.config.best_metric} {best.value:.4g},"
     where = " and ".join(str(run.output / name) for name in settings.formats) or checkpoint
     which = best_one if step != progress.step or (settings.checkpoint == "best" and best.step) else "model"
@@ -122,16 +129,20 @@ def export(run: Run, progress: Progress, files: Path) -> None:
     lines = read_metrics(run.output)
     values = held_out_values(lines).get(run.config.best_metric.removeprefix("eval_"), {})
     warn_of_the_export(run.config, run.output, best, step, values)
-    if step not in values and run.config.objective != "grpo":  # whose loss says nothing of the model
+    # The loss of a run with rewards, or of a loop of the user's, may say nothing of the model.
+    if step not in values and run.reads_data and not run.rewards:
         warn_if_diverged([line for line in lines if line["step"] <= step])
     if step != progress.step and settings.checkpoint == "auto":
         say(f"The last update is clearly worse than update {step}. To export it even so, set export.checkpoint=last.")
     if all("skipped" in line for line in lines if "grad_norm" in line) and any("skipped" in line for line in lines):
         which = "model, which has learned nothing since every update was skipped,"
     say(f"{_ending(run, progress)}. The {which} is in {where}.")
+    return changes
 
 
 def _ending(run: Run, progress: Progress) -> str:
+    if not run.reads_data:
+        return f"Exported after update {progress.step}"
     if progress.step == run.updates.steps:
         return "Finished"
     if progress.best.has_waited(run.config.eval.patience):

@@ -5,10 +5,10 @@ from typing import Any
 
 from model.formats.integrity import file_checksum
 from train.errors import ConfigError, warning_on_failure
-from train.output.best import Best
-from train.output.checkpoint import read_progress
-from train.output.metrics import mended_metrics
-from train.run import Run
+from train.run.best import Best
+from train.run.checkpoint import read_progress
+from train.run.metrics import mended_metrics
+from train.run.opening import Run
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +20,21 @@ def export_facts(run: Run, step: int, last_step: int, best: Best) -> dict[str, A
 
 
 def last_step_of(run: Run) -> int:
-    """Of a run that has exported."""
+    """The update after which the run exported."""
     exported = run.record.exported or {}
     return exported.get("last_step", exported.get("step", 0))
 
 
+def refuse_to_start_again(run: Run) -> None:
+    """That would replace a model which no checkpoint could make again."""
+    if run.has_past and not run.saved:
+        raise ConfigError(
+            f"{run.output} holds a finished model but no checkpoint, so this command would start again and replace "
+            "it. Name another output, perhaps with that model as model.source."
+        )
+
+
 def is_finished(run: Run) -> bool:
-    """Refuses to go on where that would replace a model that no checkpoint could make again."""
     present = all((run.output / name / EXPORTS[name][1]).exists() for name in run.config.export.formats)
     exported: dict[str, Any] = {"checkpoint": "last"} | (run.record.exported or {})  # earlier releases lack the key
     best = Best.model_validate(exported.get("best", {}))
@@ -34,11 +42,8 @@ def is_finished(run: Run) -> bool:
     is_as_asked = run.config.export.model_dump().items() <= exported.items()
     is_as_asked &= exported["checkpoint"] == "last" or best.metric == run.config.best_metric
     finished = present and has_ended and is_as_asked and not run.rolls_back
-    if run.has_past and not run.saved and not finished:
-        raise ConfigError(
-            f"{run.output} holds a finished model but no checkpoint, so this command would start again and replace "
-            "it. Name another output, perhaps with that model as model.source."
-        )
+    if not finished:
+        refuse_to_start_again(run)
     if finished and run.saved and run.done != last_step_of(run):
         return False
     if finished:

@@ -16,54 +16,14 @@ from model.formats.files import file_names, is_remote, write_whole
 from model.formats.integrity import is_intact, sealed
 from train.config.load import config_text, load_config
 from train.config.schema import Config
+from train.config.stored import FORMER_DEFAULTS, MAY_CHANGE, PINNED, fixed_settings, with_settings
 from train.errors import ConfigError, warning_on_failure
 from train.inputs.prepare import Inputs
 from train.inputs.settings import output_folder
 
 FILE, VERSION = "run.json", 3
-MAY_CHANGE = ("output", "parallel", "run", "cache", "shards", "eval", "export", "log")
 WRITTEN_BY_A_RUN = {"checkpoints", "hf", "adapter", "config.yaml", "metrics.jsonl", "system.txt"}
-# Keys that version 1 lacked, and the values that mean what it did. They are left out at those, as are later sections
-# at their defaults, because a run's stored reference scores are keyed on its settings.
-LATER_SECTIONS = ("moe", "kto", "distill", "grpo")
-LATER_KEYS: dict[str, dict[str, Any]] = {
-    "model": {"freeze": [], "rounding": "nearest", "matmul_dtype": None},
-    "data": {"system": None, "format": None, "documents": False, "mix_by": "examples", "ignore": []},
-    "optimizer": {"name": "adamw", "final_share": 0},
-    "lora": {"layers": "all"},
-    "dpo": {"loss": "sigmoid", "sft_weight": 0, "gamma": 0.5},
-}
-
-
-# Defaults that have changed. A run that began under them keeps them, unless its configuration says otherwise.
-FORMER_DEFAULTS = {"batch.length": 2048, "dpo.beta": 0.1, "export.checkpoint": "last", "eval.max_new_tokens": 256}
-# What a run pins, and another that starts from its config.yaml should have too.
-PINNED = (
-    "output",
-    "model.source",
-    "dpo.reference",
-    "distill.teacher",
-    "lora.init",
-    "lora.rank",
-    "lora.targets",
-    "lora.layers",
-)
 SYSTEM_FILE = "system.txt"  # the system prompt that all of the run's conversations had, for `podtune generate`
-
-
-def fixed_settings(config: Config) -> dict[str, Any]:
-    unused = [name for name in LATER_SECTIONS if getattr(config, name) == Config.model_fields[name].default]
-    settings = config.model_dump(mode="json", exclude={*MAY_CHANGE, *unused})
-    for section, later in LATER_KEYS.items():
-        if values := settings[section]:
-            settings[section] = {name: x for name, x in values.items() if name not in later or x != later[name]}
-    return settings
-
-
-def with_settings(config: Config, fixed: dict[str, Any]) -> Config:
-    free = {name: getattr(config, name) for name in MAY_CHANGE}
-    later = {section: values | fixed[section] for section, values in LATER_KEYS.items() if fixed[section]}
-    return Config.model_validate({"output": config.output} | fixed | later).model_copy(update=free)
 
 
 class Record(BaseModel):
@@ -91,7 +51,7 @@ class Record(BaseModel):
             return config
         settings, began = config.flat(), with_settings(config, self.given).flat()
         former = {name: value for name, value in FORMER_DEFAULTS.items() if settings[name] == "auto"}
-        if config.objective == "grpo":  # its limit was its own then too
+        if config.method.is_rewarded:  # its limit was its own then too
             former.pop("eval.max_new_tokens", None)
         return config.replace(
             {name: x for name, x in former.items() if name.startswith(MAY_CHANGE) or began[name] == x}
@@ -126,11 +86,15 @@ def version_1_curves_id(output: epath.Path, config: Config) -> str:
     return hashlib.sha256(f"{output} {fixed_settings(config)}".encode()).hexdigest()[:16]
 
 
-def write_settings(output: epath.Path, record: Record, config: Config, inputs: Inputs) -> None:
+def write_settings(output: epath.Path, record: Record, config: Config) -> None:
     record.write(output)
-    corpus = inputs.corpus
-    with warning_on_failure(f"config.yaml, skipped.txt or {SYSTEM_FILE} could not be written"):
+    with warning_on_failure("config.yaml could not be written"):
         write_whole(output / "config.yaml", config_text(config))
+
+
+def write_data_notes(output: epath.Path, inputs: Inputs) -> None:
+    corpus = inputs.corpus
+    with warning_on_failure(f"skipped.txt or {SYSTEM_FILE} could not be written"):
         if corpus.skipped:
             write_whole(output / "skipped.txt", "".join(f"{line}\n" for line in corpus.skipped), corpus.is_private)
         if inputs.shared_system is not None:

@@ -30,9 +30,9 @@ from model.formats.integrity import has_status, is_damage, is_intact, is_passing
 from model.formats.orbax import PROGRESS
 from train.errors import ConfigError, Interrupted, PassingFault, TrainingError, warning_on_failure
 from train.hosts.cluster import RESUME, Cluster
-from train.output.array_writer import ArrayWriter
-from train.output.best import Best
-from train.output.retention import SAVING, prune
+from train.run.array_writer import ArrayWriter
+from train.run.best import Best
+from train.run.retention import SAVING, prune
 from train.step import Master
 
 VERSION = 2

@@ -21,8 +21,8 @@ from model.formats.files import is_remote, write_whole
 from model.formats.provenance import shown_settings
 from train.config.schema import Config
 from train.errors import ConfigError, warning_on_failure
-from train.output.checkpoint import METRICS, Progress
-from train.output.tensorboard import Events
+from train.run.checkpoint import METRICS, Progress
+from train.run.tensorboard import Events
 
 log = logging.getLogger(__name__)
 

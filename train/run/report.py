@@ -12,11 +12,11 @@ from train.answers.samples import read_samples
 from train.answers.saved import read_answers, sampled_answers
 from train.console import duration
 from train.errors import warning_on_failure
-from train.output.best import exported_step
-from train.output.charts import Line, chart, curve, page
-from train.output.checkpoint import Progress
-from train.output.metrics import held_out_values, parse_metrics, with_speed
-from train.run import Run
+from train.run.best import exported_step
+from train.run.charts import Line, chart, curve, page
+from train.run.checkpoint import Progress
+from train.run.metrics import held_out_values, parse_metrics, with_speed
+from train.run.opening import Run
 
 BINS = 24
 REFRESH_SECONDS = 30

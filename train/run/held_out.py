@@ -11,8 +11,9 @@ from data.prepare import Corpus
 from data.shards.corpus import ShardedCorpus
 from model.formats.files import write_whole
 from train.config.schema import Config, SourceConfig
+from train.config.stored import with_settings
 from train.errors import warning_on_failure
-from train.output.resume import Record, with_settings
+from train.run.record import Record
 
 FOLDER = "held_out"
 

@@ -5,6 +5,7 @@ import io
 import logging
 import re
 import zipfile
+from collections.abc import Callable
 
 import numpy as np
 from etils import epath
@@ -12,7 +13,9 @@ from etils import epath
 from data.rows.loader import RowSource
 from data.rows.packing import Rows
 from model.formats.files import write_whole
+from train.batches import MicroBatches, one_pass
 from train.errors import warning_on_failure
+from train.learner import Evaluator
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +33,18 @@ class References:
         self.values = np.full((len(rows.examples), 2), np.nan, np.float32)
 
     def unknown_rows(self, end: int) -> range:
-        """Of the rows before `end`. The first epoch's hold every pair."""
+        """The rows before `end` that are still to be scored. Those of the first epoch hold every pair."""
         rows = range(min(end, self.rows.per_epoch))
         return rows[next((row for row in rows if np.isnan(self.values[self.rows.members(row)]).any()), len(rows)) :]
+
+    def score(self, model: Evaluator, span: range, progress: Callable[[], None]) -> None:
+        """Fills in the pairs of these rows."""
+        numbers = MicroBatches(np.array([span.start, span.stop]), model.step, of_all_hosts=True)[0]
+        for rows, found in zip(numbers, model.forward_tokens(one_pass(self.rows, model.step, span=span)), strict=True):
+            for row, sums_L in zip(rows[rows >= 0], found.by_sequence_BL[rows >= 0], strict=True):
+                members = self.rows.members(int(row))
+                self.values[members] = sums_L[: 2 * len(members)].reshape(-1, 2)
+            progress()
 
 
 def read_references(output: epath.Path, wanted: list[References], model: str | None) -> bool:

@@ -1,0 +1,82 @@
+"""Records in memory as examples, by the rules for a file of them. Nothing is written to a disk."""
+
+import contextlib
+import json
+import uuid
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from fsspec.implementations.memory import MemoryFileSystem
+
+from data.errors import DataError
+from data.rows.batch import Example
+from data.rows.cache import TARGET
+from data.rows.columns import column_values
+from data.rows.encode import Encoder
+from data.rows.tally import Tally
+from data.rows.verdicts import check_columns
+from data.settings import DataSettings
+from data.sources.files import File
+from data.sources.readers import read_records
+from data.sources.records import reader_for
+from data.text.drafts import SWITCHED
+from data.text.tokenizer import Tokenizer
+from data.values import counted
+
+NAME = "records"  # in place of a file's, where a message names a record
+
+
+@contextlib.contextmanager
+def _as_file(json_lines: bytes) -> Iterator[File]:
+    file = File(NAME, MemoryFileSystem(), f"/{uuid.uuid4().hex}.jsonl")
+    file.system.pipe_file(file.path, json_lines)
+    try:
+        yield file
+    finally:
+        file.system.rm_file(file.path)
+
+
+def _check(tally: Tally, settings: DataSettings, template_vars: Sequence[str]) -> None:
+    """A run judges its data as a whole. These records are only a part, so whatever would need that is refused."""
+    check_columns(tally, [NAME], settings)
+    if tally.too_long and settings.too_long != "drop":
+        raise DataError(
+            f"{counted(tally.too_long.total(), 'record')} would be dropped, the longest with {max(tally.too_long):,} "
+            f"tokens, as the limit is {settings.max_length:,}. Raise batch.length, or set data.too_long: drop."
+        )
+    for switch in (kind.removeprefix(SWITCHED) for kind in tally.notes if kind.startswith(SWITCHED)):
+        if not json.loads(switch).keys() <= set(template_vars):
+            raise DataError(
+                "The chat template prompts for another kind of answer than these records have. So that the model is "
+                f"prompted as it is trained, set tokenizer.template_vars: {switch}"
+            )
+
+
+def examples_of(
+    json_lines: bytes,
+    settings: DataSettings,
+    tokenizer: Tokenizer,
+    template_vars: Sequence[str],
+    columns: Sequence[str],
+) -> list[list[Example]]:
+    """For each record its sequences, with these columns: usually one, and none if it has nothing to train."""
+    if not json_lines:
+        return []
+    source = settings.train[0]
+    encoder = Encoder(settings, source, tokenizer)
+    with _as_file(json_lines) as file:
+        groups = list(encoder.encode([file]))
+        records = list(read_records(file, reader_for(source, settings).is_header)) if columns else []
+    tally = encoder.tally
+    _check(tally, settings, template_vars)
+    examples: list[list[Example]] = [[] for _ in range(tally.records)]
+    # `left_out` does not list the records that were lost after the last kept one.
+    for number, group in zip(np.delete(np.arange(tally.records), tally.left_out), groups, strict=False):
+        counts = [int((tokens >= TARGET).sum()) for tokens in group]
+        values = {
+            name: column_values(f"{NAME}:{records[number][0]}", records[number][1], name, counts) for name in columns
+        }
+        for index, tokens in enumerate(group):
+            own = {name: each[index] for name, each in values.items()}
+            examples[number].append(Example((tokens & ~TARGET).view(np.int32), tokens >= TARGET, own))
+    return examples

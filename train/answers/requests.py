@@ -1,0 +1,44 @@
+"""What `generate` and `Trainer.sample` are asked for, and what they return."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from data.prompts import Prompt
+from data.questions import thought_opened_by
+from data.sources.asking import prompt_ids
+from data.sources.vendors import respelled_tools
+from data.text.replies import parse_reply
+from data.text.tokenizer import Tokenizer
+from data.text.tools import read_tools
+from model.sampling.answers import Answer
+from train.errors import ConfigError
+
+Prompts = Sequence[str | list[dict[str, Any]]]  # each is a user's text, or a list of messages
+GREEDY_SAMPLES = "The answers are greedy, so a prompt's samples are all the same. Give a temperature."
+
+
+def check_request(temperature: float | None, top_p: float | None, samples: int) -> None:
+    if not (0 <= (temperature or 0) < math.inf and (top_p is None or 0 < top_p <= 1)):
+        raise ConfigError("The temperature must be 0 or more, and top-p above 0 and at most 1.")
+    if not isinstance(samples, int) or samples < 1:
+        raise ConfigError(f"samples must be 1 or more, not {samples!r}.")
+
+
+def rendered(prompts: Prompts, tools: list[dict[str, Any]] | None, tokenizer: Tokenizer) -> list[Prompt]:
+    if isinstance(prompts, str):
+        raise ConfigError("prompts is a list. Put the one prompt in brackets.")
+    offered = read_tools(respelled_tools(tools)) or None
+    chats = ([{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts)
+    return [Prompt(prompt_ids(tokenizer, chat, tools), offered) for chat in chats]
+
+
+def result_of(
+    answer: Answer, prompt: Prompt, tokenizer: Tokenizer, stop_ids: Sequence[int], log_probs: bool
+) -> dict[str, Any]:
+    text = tokenizer.decode(token for token in answer.ids if token not in stop_ids)
+    result = {
+        "ids": answer.ids,
+        "message": parse_reply(text, prompt.tools, thought_opened_by(answer.prompt, tokenizer)),
+    }
+    return result | {"log_probs": answer.log_probs} if log_probs else result

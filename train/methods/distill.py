@@ -1,0 +1,40 @@
+"""Distillation: move the student's whole distribution towards a teacher's, on its own answers or on the data's."""
+
+import functools
+from collections.abc import Generator
+
+from data.questions import Question, held_out_questions
+from data.rows.batch import Batch
+from train.config.schema import Config
+from train.inputs.prepare import Inputs
+from train.methods.base import Method, Update
+from train.methods.on_policy import OnPolicy, answer_metrics
+from train.methods.sft import StoredRows
+from train.objectives import Loss, next_token_loss
+from train.sharded_model import ShardedModel
+from train.trainer import Trainer
+
+
+def loss(config: Config) -> Loss:
+    """Under a teacher, the head gives minus the divergence in place of a log-probability. See `model.divergence`."""
+    return Loss(next_token_loss)
+
+
+class OwnAnswers(OnPolicy):
+    """The student's answers, for the teacher to correct."""
+
+    def updates(self, trainer: Trainer) -> Generator[Update, None, None]:
+        for replies in self.rollouts(trainer):
+            yield Update(self.pack(trainer, [reply.example for reply in replies]), answer_metrics(replies))
+
+    @functools.cached_property
+    def _held_out_prompts(self) -> list[Question]:
+        return held_out_questions(self.inputs.corpus, self.inputs.tokenizer, self.config.held_out_prompts)
+
+    def held_out(self, model: ShardedModel) -> Generator[Batch, None, None]:
+        """The draws are the same at every evaluation."""
+        yield model.pack([reply.example for reply in self.sample(model, self._held_out_prompts, step=0)])
+
+
+def method(config: Config, inputs: Inputs) -> Method:
+    return OwnAnswers(config, inputs) if config.method.samples else StoredRows(config, inputs)

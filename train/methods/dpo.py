@@ -1,0 +1,181 @@
+"""Direct preference optimisation, and its relatives IPO, SimPO and ORPO: prefer the chosen answer of each pair.
+
+A row's sequences alternate between the chosen and the rejected side. The reference model scores each pair once, before
+training, so that no second model is held. Shapes: B rows, L length, P the most pairs that a row could hold.
+"""
+
+import dataclasses
+import functools
+import json
+import time
+from collections.abc import Callable, Generator
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from data.rows.batch import Batch
+from model.formats.fingerprint import fingerprint
+from model.formats.stored import StoredModel
+from model.lora import NOTHING_TRAINED
+from train.config.methods import DpoConfig
+from train.config.schema import Config
+from train.console import say, show_count
+from train.errors import ConfigError, Interrupted
+from train.hosts.cluster import RESUME, Cluster
+from train.inputs.prepare import Inputs
+from train.inputs.settings import output_folder
+from train.learner import Evaluator
+from train.loading import frozen_model, starting_weights
+from train.methods.base import Measurement, Method
+from train.methods.reference_scores import References, read_references, write_references
+from train.methods.sft import StoredRows
+from train.objectives import Loss, sequence_sums
+from train.plan.allocation import Allocation
+from train.run.record import refuse_changes
+from train.run.setup import Setup
+from train.sharded_model import ShardedModel
+
+SAVE_SECONDS = 300
+
+
+def preference_loss(settings: DpoConfig, log_probs_BL: Array, batch: Batch) -> dict[str, Array]:
+    is_pair_BP = jnp.arange(log_probs_BL.shape[1] // 2) < batch.segments.max(1, keepdims=True) // 2
+    sums_BL, beta = sequence_sums(log_probs_BL, batch.segments), settings.resolved_beta
+    lengths_BL = sequence_sums(batch.targets.astype(jnp.float32), batch.segments).clip(1)
+    means_BL = sums_BL / lengths_BL
+
+    def differences(x_BL: Array) -> Array:
+        return x_BL[:, :-1:2] - x_BL[:, 1::2]
+
+    if settings.traits.scores_reference:
+        # Every token of a sequence carries its reference score, so the first alone is read.
+        references_BL = sequence_sums(jnp.where(batch.positions == 0, batch.columns["reference"], 0), batch.segments)
+        log_ratios_BL = sums_BL - references_BL
+    else:
+        log_ratios_BL = means_BL
+    margins_BP = differences(beta * log_ratios_BL)
+    sft_weight = settings.sft_weight
+    if settings.loss == "ipo":
+        losses_BP = (differences(log_ratios_BL / lengths_BL) - 1 / (2 * beta)) ** 2
+    elif settings.loss == "orpo":
+        log_odds_BL = means_BL - jnp.log(-jnp.expm1(jnp.minimum(means_BL, -1e-7)))
+        losses_BP = -beta * jax.nn.log_sigmoid(differences(log_odds_BL))
+        sft_weight += 1
+    elif settings.loss == "simpo":
+        losses_BP = -jax.nn.log_sigmoid(margins_BP - settings.gamma)
+    else:
+        losses_BP = -jax.nn.log_sigmoid(margins_BP)
+    if sft_weight:
+        losses_BP -= sft_weight * means_BL[:, :-1:2]
+    return {
+        "loss": losses_BP.sum(where=is_pair_BP),
+        "count": is_pair_BP.sum(),
+        "reward_margin": margins_BP.sum(where=is_pair_BP),
+        "reward_accuracy": (margins_BP > 0).sum(where=is_pair_BP),
+    }
+
+
+def loss(config: Config) -> Loss:
+    return Loss(
+        functools.partial(preference_loss, config.dpo),
+        token_weights=lambda batch: jnp.where(batch.positions == 1, 0.5, 0),  # each side is half of a pair
+        accuracy_mask=lambda batch: batch.targets & (batch.segments % 2 == 1),  # the chosen sides
+    )
+
+
+class ScoredPairs(StoredRows):
+    """Stored rows of pairs, with the reference model's log-probability of each side as the column `reference`."""
+
+    supplied_columns = ("reference",)
+    _unscored: References | None = None  # held-out pairs that `podtune eval` must score with the model itself
+
+    def before_training(self, setup: Setup) -> None:
+        run, inputs, record = setup.run, self.inputs, setup.run.record
+        known = [References(rows) for rows in (inputs.rows, inputs.eval_rows) if rows]
+        identity = json.dumps([record.resolved[name] for name in ("model", "lora", "dpo", "seed")] + [record.weights])
+        with run.allocation.stage("scoring with the reference model") as watchdog:
+            read_references(run.output, known, identity)
+            ends = (int(run.updates.ends[-1]), inputs.eval_rows.per_epoch if inputs.eval_rows else 0)
+            unknown = {each: each.unknown_rows(end) for each, end in zip(known, ends, strict=False)}
+            run.allocation.cluster.require_same({"stored reference": [len(rows) for rows in unknown.values()]})
+            if count := sum(map(len, unknown.values())):
+                say(f"Scoring {count:,} rows with the reference model.")
+                save = functools.partial(write_references, run.output, known, identity)
+                _score_together(run.allocation.cluster, self._reference(setup), unknown, save, watchdog.progress)
+        for columns, scores in zip((self.columns, self.eval_columns), known, strict=False):
+            columns["reference"] = scores.values.ravel()
+
+    def _reference(self, setup: Setup) -> Evaluator:
+        run = setup.run
+        if run.other_model:
+            return self._named(
+                run.config, run.other_model, run.allocation, run.updates.usual_rows, run.record.token_rule
+            )
+        stored, expected = self.inputs.stored, run.record.weights.get("model.source")
+        if stored and run.done and not setup.start.adapter and fingerprint(stored, expected) != expected:
+            refuse_changes(run.output, ["the weights of model.source are not those that it started with"])
+        return Evaluator(setup.step, setup.plan.compiled, starting_weights(setup, setup.step.weights))
+
+    def _named(
+        self, config: Config, reference: StoredModel, allocation: Allocation, rows: int, token_rule: int
+    ) -> Evaluator:
+        """`dpo.reference`. It is quantised as the trained model is, so it fits where that does, and can equal it."""
+        adapter = dataclasses.replace(NOTHING_TRAINED, quantize=config.lora.quantize if config.lora else None)
+        rule = token_rule if token_rule >= 3 else None  # under the earlier rules, a reference got no fresh tokens
+        return frozen_model(config, self.inputs, reference, allocation, loss(config), rows, adapter, None, rule)[0]
+
+    def before_measuring(self, measurement: Measurement) -> None:
+        rows, allocation, output = self.inputs.eval_rows, measurement.allocation, output_folder(self.config)
+        assert rows
+        known = References(rows)
+        if measurement.other_model:
+            with allocation.stage("scoring with the reference model") as watchdog:
+                model = self._named(
+                    self.config, measurement.other_model, allocation, rows.per_epoch, measurement.token_rule
+                )
+                known.score(model, range(rows.per_epoch), watchdog.progress)
+        elif not read_references(output, [known], None):
+            raise ConfigError(
+                f"The reference scores in {output} are damaged. Name the model that gave them as dpo.reference."
+            )
+        elif known.unknown_rows(rows.per_epoch):
+            if measurement.is_of_the_run:
+                raise ConfigError(
+                    f"{output} has no reference scores for this data. Name its starting model as dpo.reference."
+                )
+            self._unscored = known
+        self.eval_columns["reference"] = known.values.ravel()
+
+    def held_out(self, model: ShardedModel) -> Generator[Batch, None, None]:
+        if known := self._unscored:
+            say("With no dpo.reference, the model is its own reference, as at the start of a run.")
+            known.score(model.evaluator, known.unknown_rows(known.rows.per_epoch), model.on_progress)
+            self.eval_columns["reference"] = known.values.ravel()
+        return super().held_out(model)
+
+
+def _score_together(
+    cluster: Cluster,
+    model: Evaluator,
+    wanted: dict[References, range],
+    save: Callable[[], None],
+    progress: Callable[[], None],
+) -> None:
+    """This can take hours, so what is known is saved now and then, and when a signal comes."""
+    size, saved_at = 16 * model.step.batch.tokens.shape[0], time.monotonic()
+    parts = [(each, rows[start : start + size]) for each, rows in wanted.items() for start in range(0, len(rows), size)]
+    with cluster.deferring_signals():
+        for number, (each, rows) in enumerate(parts, 1):
+            each.score(model, rows, progress)
+            show_count(f"{number / len(parts):.0%} done")
+            (stop,) = cluster.any(cluster.signalled)
+            if cluster.is_first and (stop or number == len(parts) or time.monotonic() > saved_at + SAVE_SECONDS):
+                save()
+                saved_at = time.monotonic()
+            if stop:
+                raise Interrupted(f"Interrupted. {RESUME}")
+
+
+def method(config: Config, inputs: Inputs) -> Method:
+    return ScoredPairs(config, inputs) if config.method.scores_reference else StoredRows(config, inputs)

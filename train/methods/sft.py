@@ -1,0 +1,61 @@
+"""Supervised fine-tuning: predict the target tokens of rows that were packed beforehand."""
+
+import contextlib
+import zlib
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+
+from data.prepare import Corpus
+from data.questions import columns_of
+from data.rows.batch import Batch
+from data.rows.loader import load
+from train.batches import MicroBatches, one_pass
+from train.config.schema import Config
+from train.errors import ConfigError
+from train.inputs.prepare import Inputs
+from train.methods.base import Method, Update
+from train.objectives import Loss, next_token_loss
+from train.run.opening import Run
+from train.sharded_model import ShardedModel
+from train.trainer import Trainer
+
+
+def loss(config: Config) -> Loss:
+    return Loss(next_token_loss)
+
+
+class StoredRows(Method):
+    """Rows from the token cache or from shards, with the columns that a custom objective reads."""
+
+    supplied_columns: tuple[str, ...] = ()  # that a subclass gives, and the data does not
+
+    def __init__(self, config: Config, inputs: Inputs) -> None:
+        super().__init__(config, inputs)
+        self.columns: dict[str, Any] = {}  # for each name, the value of each sequence
+        self.eval_columns: dict[str, Any] = {}
+
+    def prepare(self, run: Run) -> dict[str, Any]:
+        names = [name for name in run.custom.columns(run.config) if name not in self.supplied_columns]
+        if not names:
+            return {}
+        corpus = self.inputs.corpus
+        if not isinstance(corpus, Corpus):
+            raise ConfigError(f"The objective reads the column {names[0]!r}, and shards keep none. Train without them.")
+        self.columns = columns_of(corpus.trained_parts, corpus.settings, names)
+        self.eval_columns = columns_of(corpus.held_out_parts, corpus.settings, names)
+        checksums = {name: zlib.crc32(np.hstack(self.columns[name] + self.eval_columns[name]).data) for name in names}
+        return {"data's numeric columns": checksums}
+
+    def updates(self, trainer: Trainer) -> Generator[Update, None, None]:
+        requests = MicroBatches(trainer.run.updates.ends[trainer.step :], trainer.learner.step)
+        with contextlib.closing(load(self.inputs.rows, requests, self.columns)) as batches:
+            yield from map(Update, batches)
+
+    def held_out(self, model: ShardedModel) -> Generator[Batch, None, None]:
+        assert self.inputs.eval_rows
+        return one_pass(self.inputs.eval_rows, model.evaluator.step, self.eval_columns)
+
+
+method = StoredRows

@@ -1,1 +1,0 @@
-"""A run's folder: its lock, record, checkpoints, metrics and report."""

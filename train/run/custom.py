@@ -1,0 +1,40 @@
+"""What the Python API can add to a configuration."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from train.answers.functions import Loader, Score
+from train.answers.rewards import Rewards, load_rewards
+from train.answers.tools import Tools
+from train.config.methods import REWARDED
+from train.config.schema import Config
+from train.errors import ConfigError
+from train.objectives import Objective, columns_read
+from train.optimizer import MakeOptimizer
+
+Callback = Callable[[dict[str, Any]], Any]
+
+
+@dataclass(frozen=True)
+class Custom:
+    objective: Objective | None = None
+    optimizer: MakeOptimizer | None = None
+    callbacks: Sequence[Callback] = ()
+    scores: Sequence[str | Callable[..., Any]] = ()
+    rewards: Sequence[str | Callable[..., Any]] = ()
+    tools: Tools = ()
+
+    def functions(self, config: Config) -> tuple[list[Score], Rewards | None]:
+        """The scores and the rewards, the configuration's among them."""
+        if self.tools and not config.method.is_rewarded:
+            raise ConfigError(f"tools are for objective: {REWARDED}.")
+        if self.objective and not config.method.takes_objective:
+            raise ConfigError(f"A custom objective cannot replace that of {config.objective}. Leave `objective` unset.")
+        loader = Loader()
+        scores = loader.scores("eval.scores", [*config.eval.scores, *self.scores])
+        return scores, load_rewards(config, self.rewards, loader)
+
+    def columns(self, config: Config) -> tuple[str, ...]:
+        """The names in `batch.columns` that the objective reads."""
+        return columns_read(self.objective, config.row_length) if self.objective else ()

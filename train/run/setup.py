@@ -1,0 +1,167 @@
+"""From an opened run to its compiled programs: fetch the starting weights, and plan training and sampling."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from etils import epath
+
+from model.formats.files import copy_missing
+from model.sampling.answers import Answer
+from train.answers.samplers import Samplers
+from train.answers.samples import empty_samples
+from train.config.load import ConfigSource, Overrides, as_source
+from train.config.methods import SFT
+from train.config.schema import OptimizerConfig, ParallelConfig
+from train.console import ABOUT_THE_MODEL, say
+from train.errors import ConfigError, warning_on_failure
+from train.hosts.process import cache_programs
+from train.inputs import fingerprints
+from train.inputs.records import PASSED_RECORDS
+from train.inputs.settings import output_folder, programs_folder, remote_cache
+from train.inputs.sources import named_sources
+from train.inputs.starting_model import StartingModel, stored_dtype
+from train.objectives import Loss
+from train.optimizer import MakeOptimizer
+from train.plan.allocation import start_allocation
+from train.plan.chips import GIB
+from train.plan.planner import Plan
+from train.run.custom import Custom
+from train.run.finished import refuse_to_start_again
+from train.run.opening import Run, open_run
+from train.run.record import check_output_of, load_for_its_output, refuse_changes
+from train.run.retention import keep_for
+from train.step import Step
+from train.workload import Workload
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A run that is ready to be loaded. Nothing of it is on the chips yet."""
+
+    run: Run
+    start: StartingModel
+    plan: Plan
+    samplers: Samplers
+
+    @property
+    def step(self) -> Step:
+        assert self.plan.step, "a plan that fits these devices was compiled for them"
+        return self.plan.step
+
+
+def set_up(run: Run) -> Setup:
+    allocation = run.allocation
+    for line in run.summary:
+        say(line)
+    for warning in run.warnings:
+        log.warning("%s", warning, extra=ABOUT_THE_MODEL)
+    start = StartingModel(run.config, run.inputs, run.record.token_rule)
+    with allocation.stage("fetching the weights", on_cpu=True, is_shown=False), allocation.cluster.together():
+        run, workload = _fetch(run, start)
+    with allocation.stage("checking the kernels and compiling"):
+        run, plan = _plan(run, workload)
+        samplers = Samplers(plan, run.inputs)
+        run = _plan_sampling(run, samplers)
+        allocation.cluster.stop_if_signalled()
+    return Setup(run, start, plan, samplers)
+
+
+def set_up_without_data(source: ConfigSource, overrides: Overrides, optimizer: MakeOptimizer | None) -> Setup:
+    """For a loop of the user's, which passes the records and the objective with each call."""
+    config = load_for_its_output(as_source(source), {**(overrides or {}), "data.train": PASSED_RECORDS})
+    if config.method is not SFT:
+        raise ConfigError(f"A Trainer takes its objective with each call. Remove objective: {config.objective}.")
+    if config.optimizer.schedule not in (OptimizerConfig().schedule, "constant") and not config.run.steps:
+        raise ConfigError(f"optimizer.schedule: {config.optimizer.schedule} needs the run's length. Set run.steps.")
+    if not isinstance(source, Mapping) and "output" not in (overrides or {}):
+        check_output_of(os.fspath(source), output_folder(config))
+    allocation = start_allocation(config.run.stall_timeout)
+    with allocation.stage("preparing the model", on_cpu=True):
+        allocation.cluster.require_same({name: value for name, value in config.flat().items() if name != "cache"})
+        run = open_run(config, Custom(optimizer=optimizer), lambda _: Loss(), allocation)
+        with allocation.cluster.together():
+            refuse_to_start_again(run)
+    return set_up(run)
+
+
+def sample_answers(run: Run) -> list[Answer]:
+    """Empty answers to the prompts of `log.samples`. A run with rewards scores and shows all its answers instead."""
+    return [] if run.rewards else empty_samples(run.inputs, run.config.log.samples)
+
+
+def _fetch(run: Run, start: StartingModel) -> tuple[Run, Workload]:
+    """Download the starting weights if any are still needed, and make sure that a resumed run has the same."""
+    stored = run.inputs.stored
+    for key, source in named_sources(run.config).items():
+        if run.allocation.cluster.is_first and not key.startswith("tokenizer"):
+            keep_for(run.output, source)
+    adapter = start.adapter
+    workload = run.workload(adapter)
+    if stored and (adapter or not run.done) and start.read:  # asking for `read` fetches the weights
+        workload = dataclasses.replace(workload, stored_dtype=stored_dtype(stored))
+    if workload.teacher and run.other_model:
+        run.other_model.fetch()
+        teacher = dataclasses.replace(workload.teacher, stored_dtype=stored_dtype(run.other_model))
+        workload = dataclasses.replace(workload, teacher=teacher)
+    found = fingerprints.of_weights(start, run.other_model, run.record.weights if run.done else None)
+    changed = [name for name in found if run.done and found[name] != run.record.weights.get(name)]
+    refuse_changes(
+        run.output,
+        [f"the weights of {name} are changed or damaged: they are not those that it started with" for name in changed],
+    )
+    if adapter and (adapter.token_ids or adapter.also_train):
+        log.info("This adapter trains more than LoRA's factors, so vLLM cannot serve it alone. It can serve hf/.")
+    return run.with_record(weights=run.record.weights | found), workload
+
+
+def _with_line(run: Run, line: str) -> Run:
+    say(line)
+    return dataclasses.replace(run, summary=[*run.summary, line])
+
+
+def _plan(run: Run, workload: Workload) -> tuple[Run, Plan]:
+    """On the same hardware, a resumed run keeps its layout, and so finds its compiled programs."""
+    config, hardware = run.config, run.allocation.hardware
+    programs, remote = epath.Path(programs_folder(config)), remote_cache(config)
+    cache_programs(programs)
+    if remote:
+        with warning_on_failure("Compiled programs could not be fetched"):
+            copy_missing(remote / "programs", programs)
+    asked, earlier = config.parallel.model_dump(), run.record.plans.get(hardware.name)
+    memory_gib = hardware.chip.memory_gib  # machines of one name may differ in it
+    is_same = earlier and ParallelConfig(**earlier["asked"]) == config.parallel
+    holds = earlier and is_same and earlier.get("memory_gib", 0) <= 1.01 * memory_gib
+    parallel = config.parallel
+    if earlier and holds:  # the kernels are tried again, since the setting names only one of them
+        parallel = ParallelConfig(**earlier["chosen"] | {"attention": parallel.attention})
+    plan = run.allocation.plan(workload, parallel, run.usual_rows)
+    if remote:  # JAX writes them on one host, which on a pod need not be the first
+        with warning_on_failure("Compiled programs could not be kept for the next start"):
+            copy_missing(programs, remote / "programs")
+    layout = plan.chosen.layout
+    run = run.with_record(
+        plans=run.record.plans
+        | {hardware.name: {"asked": asked, "chosen": layout.settings(), "memory_gib": memory_gib}}
+    )
+    run = _with_line(run, f"Plan: {layout}; {plan.memory_bytes / GIB:.2f} of {memory_gib:.1f} GiB a chip")
+    config = config.replace({"parallel": layout.settings() | {"mesh": layout.mesh._asdict()}})
+    return dataclasses.replace(run, config=config), plan
+
+
+def _plan_sampling(run: Run, samplers: Samplers) -> Run:
+    """Whatever the run depends on is compiled now, so that it cannot fail after hours of training."""
+    greedy = samplers.plan_held_out(run.scoring, sample_answers(run))
+    needed = {}
+    if run.config.method.samples:
+        needed["sampling"] = samplers.plan_training(run.config.method, run.updates.usual_rows)
+    if run.scoring and greedy:
+        needed["answering held-out prompts"] = greedy
+    for purpose, answerer in needed.items():
+        run = _with_line(run, f"Plan: {purpose}, {answerer.plan}")
+        answerer.programs.compile()
+    return run

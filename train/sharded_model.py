@@ -1,0 +1,53 @@
+"""A model on the chips, with the calls that read it: to measure it, and to sample from it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from data.questions import Question
+from data.rows.batch import Batch, Example
+from model.sampling.answers import Answer
+from model.sampling.choice import Sampling
+from train.answers.reply import Reply
+from train.answers.rollouts import Rollouts
+from train.answers.samplers import Samplers
+from train.answers.scoring import Scoring
+from train.batches import PackedExamples
+from train.learner import Evaluator
+
+
+class ShardedModel:
+    """Every host makes the same calls with the same arguments, and gets the same results."""
+
+    def __init__(self, evaluator: Evaluator, samplers: Samplers, rollouts: Rollouts) -> None:
+        self.evaluator, self.samplers, self._rollouts = evaluator, samplers, rollouts
+        self.on_progress: Callable[[], None] = lambda: None  # called between the parts of long work, which it may stop
+
+    def pack(self, examples: Sequence[Example], first_row: int = 0) -> Batch:
+        """This host's micro-batches. Dropout is keyed on each row's number, which counts from `first_row`."""
+        step = self.evaluator.step
+        return PackedExamples(examples, step).batch(step.workload.columns, first_row)
+
+    def log_probs(self, records: Sequence[Example]) -> list[np.ndarray]:
+        """For each, the log-probabilities of its target tokens."""
+        return self.evaluator.log_probs(records)
+
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
+        """The objective's sums over all the batches, each divided by its count."""
+        return self.evaluator.evaluate(batches, self.on_progress)
+
+    def extend(self, answers: Sequence[Answer], sampling: Sampling) -> None:
+        """Samples until each answer is done."""
+        self.samplers[sampling].extend(self.evaluator.weights, answers, self.on_progress)
+
+    def rollouts(self, questions: Sequence[Question], sampling: Sampling, limit: int, seed: int = 0) -> list[Reply]:
+        """An answer to each of the data's prompts, over several turns where it calls tools."""
+        weights = self.evaluator.weights
+        return self._rollouts.answer(self.samplers[sampling], weights, questions, limit, self.on_progress, seed)
+
+    def score(self, scoring: Scoring, file: epath.Path, position: tuple[int, int] = (0, 0)) -> dict[str, Any]:
+        """The mean scores of greedy answers to the held-out prompts. The answers are written to `file`."""
+        replies = self.rollouts(scoring.questions, self.samplers.greedy, scoring.limit)
+        return scoring.judge(replies, self._rollouts.cluster, file, position)

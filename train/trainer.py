@@ -1,0 +1,285 @@
+"""`Trainer`: a model in training, a call at a time. `podtune train` and a loop of the user's both drive it."""
+
+import dataclasses
+import functools
+import logging
+import math
+import time
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from data.rows.batch import Batch, Example
+from data.rows.columns import is_among
+from data.rows.in_memory import examples_of
+from data.sources.masks import IGNORED_LABEL
+from data.sources.memory import json_lines
+from model.sampling.answers import empty_answers
+from model.sampling.choice import Sampling
+from model.vocabulary import FromLogits
+from train.answers.requests import GREEDY_SAMPLES, Prompts, check_request, rendered, result_of
+from train.answers.rollouts import Rollouts
+from train.batches import PackedExamples
+from train.config.load import ConfigSource, Overrides
+from train.config.updates import learning_rates
+from train.console import working
+from train.errors import ConfigError
+from train.hosts.process import api_call
+from train.inputs.records import Records
+from train.inputs.settings import data_settings
+from train.learner import COUNTS, Learner, Programs, added, means
+from train.loading import load_learner, load_reference
+from train.objectives import Loss, Objective
+from train.optimizer import MakeOptimizer
+from train.plan.planner import with_loss
+from train.plan.sampling import Demand
+from train.run.export import check_destinations
+from train.run.folder import RunFolder
+from train.run.health import ExpertLoad
+from train.run.progress_bar import peak_memory_gib
+from train.run.setup import Setup, set_up_without_data
+from train.sharded_model import ShardedModel
+
+log = logging.getLogger(__name__)
+
+KEPT_LOSSES = 8  # whose compiled programs stay in memory
+
+
+class Trainer(ShardedModel):
+    """A model that is planned, sharded and ready to train. It goes on from the last checkpoint in `output`, if any.
+
+    On several hosts, each makes the same calls with the same arguments. The commands give a `Setup` as `config`.
+    """
+
+    @api_call
+    def __init__(
+        self, config: ConfigSource | Setup, overrides: Overrides = None, optimizer: MakeOptimizer | None = None
+    ) -> None:
+        setup = config if isinstance(config, Setup) else set_up_without_data(config, overrides, optimizer)
+        self.run = setup.run
+        self.folder = RunFolder(self.run, setup.step.workload.adapter)
+        self.learner: Learner = load_learner(setup, self.folder)
+        self.reference = load_reference(setup, self.learner) if self.run.config.method.holds_reference else None
+        self.progress = self.folder.saved
+        rollouts = Rollouts(self.run.inputs.tokenizer, self.run.allocation.cluster, self.run.custom.tools)
+        super().__init__(self.learner, setup.samplers, rollouts)
+
+        mixture = self.run.inputs.architecture.mixture
+        self._expert_load = ExpertLoad(mixture) if mixture else None
+        self._programs_for = functools.lru_cache(KEPT_LOSSES)(functools.partial(_compiled, setup))
+        self._rates = _scheduled_rates(setup)
+        self._optimizer_steps: list[dict[str, Any]] = []  # the results of those in the present update
+        self._rows = self.progress.rows  # that have been trained on, if they came as records
+        self._dropped = self._sample_calls = 0  # in the present update
+        self.update_began = time.perf_counter()
+
+    @property
+    def step(self) -> int:
+        """The number of updates so far."""
+        return self.progress.step
+
+    # Training.
+
+    @api_call
+    def forward_backward(
+        self,
+        records: Records | Batch,
+        objective: Objective | None = None,
+        from_logits: FromLogits | None = None,
+        *,
+        extra_count: float = 0,
+    ) -> None:
+        """Adds the gradient of the records' summed loss to those of the calls since the last `optim_step`.
+
+        Each new pair of functions is compiled, so define them outside the loop. `extra_count` joins the objective's.
+        """
+        if from_logits and not objective:
+            raise ConfigError("from_logits needs an objective, which reads what it returns from batch.columns.")
+        programs = self._programs_for(Loss(objective, from_logits) if objective else self.run.loss)
+        if not isinstance(records, Batch):
+            columns = programs.step.workload.columns
+            by_record = self._examples(records, columns)
+            packed = PackedExamples([example for examples in by_record for example in examples], programs.step)
+            records = packed.batch(columns, self._rows)
+            self._rows += len(packed)
+            self._dropped += by_record.count([])
+        self.learner.accumulate(records, extra_count, programs)
+
+    @api_call
+    def optim_step(
+        self, learning_rate: float | None = None, *, metrics: Mapping[str, Any] | None = None, ends_update: bool = True
+    ) -> dict[str, Any]:
+        """Divides the gradients by their count, clips them and steps the optimiser. Returns the line of metrics.
+
+        `metrics` are added to that line. An update may take several steps; all but its last return no line.
+        """
+        rate = self._rate(learning_rate)
+        self._optimizer_steps.append(self.learner.apply(np.float32(rate)))
+        if not ends_update:
+            return {}
+        line = self._line(rate, metrics or {})
+        rows = int(self.run.updates.ends[line["step"]]) if self.run.reads_data else self._rows
+        self.progress = self.progress.model_copy(update={"step": line["step"], "rows": rows})
+        self.folder.log(line)
+        self._optimizer_steps, self._dropped, self._sample_calls = [], 0, 0
+        self.update_began = time.perf_counter()
+        return dict(line)
+
+    def _rate(self, given: float | None) -> float:
+        if given is not None:
+            if not 0 <= given < math.inf:
+                raise ConfigError(f"learning_rate must be 0 or more, not {given}.")
+            return float(given)
+        config = self.run.config
+        has_end = self.run.reads_data or config.run.steps
+        decays = config.optimizer.schedule != "constant"
+        if has_end and decays and self.step >= len(self._rates):
+            raise ConfigError(f"The schedule has ended after {self.step} updates. Raise run.steps, or give a rate.")
+        return float(self._rates[min(self.step, len(self._rates) - 1)])
+
+    def _line(self, rate: float, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        step, count = self.step + 1, len(self._optimizer_steps)
+        totals = functools.reduce(added, self._optimizer_steps)
+        was_applied, grad_norm = totals.pop("good") == count, totals.pop("grad_norm") / count
+        expert_load = totals.pop("expert_load", None)
+        line = {"step": step, **means(totals), "grad_norm": grad_norm, "learning_rate": rate}
+        line |= {name: totals[name] for name in COUNTS}
+        line |= {"seconds": time.perf_counter() - self.update_began, "peak_memory_gib": round(peak_memory_gib(), 3)}
+        if self._dropped:
+            line["dropped"] = self._dropped
+        line |= metrics
+        if not (was_applied or "skipped" in line):
+            line["skipped"] = "non-finite" if totals["count"] else "no targets"
+            log.warning("Update %d is skipped (%s); the weights are unchanged.", step, line["skipped"])
+        if self._expert_load and totals["tokens"]:
+            line |= self._expert_load.note(step, expert_load)
+        return line
+
+    # Reading the live weights.
+
+    @api_call
+    def log_probs(self, records: Records) -> list[np.ndarray]:
+        """For each record, the log-probabilities of its target tokens."""
+        by_record = self._examples(records, None)
+        found = iter(super().log_probs([example for examples in by_record for example in examples]))
+        return [np.concatenate([np.zeros(0, np.float32), *(next(found) for _ in examples)]) for examples in by_record]
+
+    @api_call
+    def sample(
+        self,
+        prompts: Prompts,
+        samples: int = 1,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+        *,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        tools: list[dict[str, Any]] | None = None,
+        log_probs: bool = False,
+    ) -> list[dict[str, Any]]:
+        """As `generate`. Each result also has a `record` of its exact ids, in which only the answer is trained.
+
+        Without a `seed`, the draws follow from the run's seed and its step, so a resumed loop repeats them.
+        """
+        check_request(temperature, top_p, samples)
+        config, inputs = self.run.config, self.run.inputs
+        asked = [prompt for prompt in rendered(prompts, tools, inputs.tokenizer) for _ in range(samples)]
+        if not asked:
+            return []
+        limits = [_answer_limit(each.ids, max_new_tokens, inputs.generation, config.max_length) for each in asked]
+        sampling = Sampling.of_model(inputs.generation, temperature, top_p, top_k)
+        if samples > 1 and not sampling.temperature:
+            raise ConfigError(GREEDY_SAMPLES)
+        if seed is None:
+            seed = (config.seed << 64) + (self.step << 32) + self._sample_calls
+            self._sample_calls += 1
+        answers = empty_answers([each.ids for each in asked], limits, seed)
+        self._require_same("prompts", repr([sampling, seed, limits, [each.ids for each in asked]]).encode())
+        # The sampler is planned for whole rows, so that other prompts need no other programs.
+        longest = max(answer.length + answer.limit for answer in answers)
+        length = config.max_length if longest <= config.max_length else _power_of_two(longest)
+        sequences = _power_of_two(len(answers))
+        with working("answering"):
+            self.samplers.plan(sampling, Demand(sequences, length, sequences * length // 2)).programs.compile()
+            self.extend(answers, sampling)
+        return [
+            result_of(answer, prompt, inputs.tokenizer, inputs.generation["eos_token_id"], log_probs)
+            | {"record": {"input_ids": list(answer.known), "labels": [IGNORED_LABEL] * len(prompt.ids) + answer.ids}}
+            for answer, prompt in zip(answers, asked, strict=True)
+        ]
+
+    def _examples(self, records: Records, columns: tuple[str, ...] | None) -> list[list[Example]]:
+        """Each record's examples. With no `columns` they are only measured, so an unread column is no fault."""
+        if isinstance(records, str | Mapping):
+            raise ConfigError("records is a list. Put the one record in brackets.")
+        if isinstance(records, list) and records and isinstance(records[0], Example):
+            return [[example] for example in records]
+        config, lines = self.run.config, json_lines(records)
+        self._require_same("records", lines)
+        settings = dataclasses.replace(
+            data_settings(config), is_in_use=lambda column: columns is None or is_among(column, columns)
+        )
+        variables = list(config.tokenizer.template_vars)
+        return examples_of(lines, settings, self.run.inputs.tokenizer, variables, columns or ())
+
+    def _require_same(self, what: str, content: bytes) -> None:
+        if len(set(self.run.allocation.cluster.share(zlib.crc32(content)))) > 1:
+            raise ConfigError(f"The hosts were given different {what}. Give each all of them, and it takes its share.")
+
+    # The run's folder.
+
+    @api_call
+    def save(self) -> None:
+        """Writes a checkpoint of the last update, unless it has one. Gradients since then are not part of it."""
+        if self.step == self.folder.saved.step:
+            return
+        progress = self.progress.model_copy(update={"applied": int(self.learner.applied)})
+        if self.folder.is_writing:
+            self.folder.save(self.learner.masters, progress)
+        else:
+            with self.folder.locked(), self.folder.writing():
+                self.folder.save(self.learner.masters, progress)
+
+    @api_call
+    def export(self) -> None:
+        """Saves, and writes the model to `output` in each of `export.formats`."""
+        if not self.step:
+            raise ConfigError("There is no update to export yet. `convert` writes the starting model.")
+        self.save()
+        with self.folder.locked():
+            with self.run.allocation.cluster.together():
+                check_destinations(self.run)
+            self.folder.export(self.progress)
+
+
+def _compiled(setup: Setup, loss: Loss) -> Programs:
+    plan = setup.plan
+    if loss != setup.run.loss:
+        with working("compiling the objective"):
+            plan = with_loss(plan, loss)
+    assert plan.step
+    return Programs(plan.step, plan.compiled)
+
+
+def _scheduled_rates(setup: Setup) -> np.ndarray:
+    """A run of no known length only warms up, and then holds the last of these."""
+    run, optimizer = setup.run, setup.run.config.optimizer
+    if run.reads_data or run.config.run.steps:
+        return learning_rates(optimizer, run.updates.steps)
+    return learning_rates(optimizer.model_copy(update={"schedule": "constant"}), int(optimizer.warmup_steps) + 1)
+
+
+def _answer_limit(prompt: list[int], given: int | None, generation: Mapping[str, Any], max_length: int) -> int:
+    """By default an answer ends where the row does, so that it can be trained on."""
+    if given is not None and given < 1:
+        raise ConfigError(f"max_new_tokens must be 1 or more, not {given}.")
+    if given is None and len(prompt) >= max_length:
+        raise ConfigError(f"A prompt of {len(prompt):,} tokens fills a row. Shorten it, or raise batch.length.")
+    return given or min(generation.get("max_new_tokens") or max_length, max_length - len(prompt))
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
