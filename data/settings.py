@@ -43,6 +43,7 @@ class DataSettings:
     tools: tuple[dict[str, Any], ...] = ()  # that every such prompt offers
     mix_by: Literal["examples", "tokens"] = "examples"  # what a source's weight is a share of
     measures_only: bool = False  # `train` names the held-out data again, since nothing is trained
+    vocab_size: int | None = None  # a limit on ids in place of the tokenizer's: a model can sample its padding rows
     # Whether a reward or a score reads a column.
     is_in_use: Callable[[str], bool] = field(default=lambda column: False, compare=False)
     # It is told how many records of a source have been read.

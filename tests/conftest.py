@@ -39,6 +39,48 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ.setdefault("HF_HOME", str(user_cache / "huggingface"))
     CACHE = tempfile.TemporaryDirectory(prefix="podtune-tests-")
     os.environ["XDG_CACHE_HOME"] = CACHE.name
+    # Compiled programs outlast a test run, since compiling them is most of its time. They are keyed on their content.
+    programs = Path(__file__).parents[1] / ".pytest_cache/programs"
+    programs.mkdir(parents=True, exist_ok=True)
+    for program in programs.glob("*-cache"):
+        if program.stat().st_mtime < time.time() - 3 * 24 * 3600:
+            program.unlink(missing_ok=True)
+    Path(CACHE.name, "podtune").mkdir()
+    Path(CACHE.name, "podtune/programs").symlink_to(programs)
+
+TIME_LIMITS = {"slow": 5400, "ci": 1800}  # in seconds, by marker
+QUICK_TIME_LIMIT = 600
+# A test may be skipped only for want of one of these. Any other skip fails, so that no test stops running unseen.
+MAY_BE_MISSING = (
+    "PODTUNE_TEST_DATA",
+    "the cuda extra",
+    "libtpu",
+    "llama-server",
+    "this copy's history",
+    "the stand-in driver is compiled",
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        limits = (seconds for marker, seconds in TIME_LIMITS.items() if item.get_closest_marker(marker))
+        item.add_marker(pytest.mark.timeout(next(limits, QUICK_TIME_LIMIT)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and not any(reason in str(report.longrepr) for reason in MAY_BE_MISSING):
+        report.outcome, report.longrepr = "failed", f"This skip is not in MAY_BE_MISSING: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kept_programs():
+    from train.cache import cache_at
+    from train.hosts.process import cache_programs
+
+    cache_programs(cache_at() / "programs")
 
 
 @pytest.fixture(scope="session", autouse=True)

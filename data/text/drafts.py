@@ -86,7 +86,7 @@ class Drafter:
             has_answer = any(not _is_blank(m) for m in example.messages if trains_all or m["role"] == "assistant")
             drafts = self._draft_answers(self._with_system(example), notes) if has_answer else []
         elif isinstance(example, Tokenized):
-            self.tokenizer.check_ids(example.ids)
+            self.tokenizer.check_ids(example.ids, self._settings.vocab_size)
             drafts = [Draft(given=example)] if example.ids else []
         else:
             drafts = [self._draft_text(example)] if example.strip() else []

@@ -92,9 +92,10 @@ class Tokenizer:
         """In a model that has `rows`. The tokenizer of Gemma 3's text models ends with a token that they leave out."""
         return rows if self.size == rows + 1 and self.token(rows) == "<image_soft_token>" else max(rows, self.size)
 
-    def check_ids(self, ids: list[int]) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self.size:
-            raise BadExample(f"input_ids must be from 0 to {self.size - 1}, the tokenizer's ids")
+    def check_ids(self, ids: list[int], vocab_size: int | None = None) -> None:
+        size = vocab_size or self.size
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            raise BadExample(f"input_ids must be from 0 to {size - 1}, the {'model' if vocab_size else 'tokenizer'}'s ids")
 
     def respell(self, value: Any) -> Any:
         """A JSON value with an Eole corpus's spellings, such as `｟newline｠`, replaced by what they stand for."""
