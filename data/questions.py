@@ -113,7 +113,7 @@ def question_of(
     expected: Message | None = None
     tools: list[dict[str, Any]] = []
     if isinstance(example, Tokenized) and (
-        start := answer_start(example) or len(example.ids) * bool(settings.answer_room)
+        start := answer_start(example) or (len(example.ids) if settings.answer_room else 0)
     ):
         ids, rest = example.ids[:start], zip(example.ids[start:], (example.targets or [])[start:], strict=False)
         example = Chat([{"role": "user", "content": tokenizer.plain_text(ids)}], [], frozenset(), 0)

@@ -31,7 +31,7 @@ import jax
 from train import api
 
 def squared(log_probs, batch):
-    targets = batch.targets
+    segments, targets = batch.segments, batch.targets
     total, _ = jax.lax.scan(lambda total, x: (total + (x**2).sum(), None), 0.0, api.sequence_sums(log_probs, segments))
     return {"loss": total, "count": targets.sum()}
 

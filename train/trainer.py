@@ -220,7 +220,9 @@ class Trainer(ShardedModel):
         config, lines = self.run.config, json_lines(records)
         self._require_same("records", lines)
         settings = dataclasses.replace(
-            data_settings(config), vocab_size=self.run.inputs.architecture.vocab_size, is_in_use=lambda column: columns is None or is_among(column, columns)
+            data_settings(config),
+            vocab_size=self.run.inputs.architecture.vocab_size,
+            is_in_use=lambda column: columns is None or is_among(column, columns),
         )
         variables = list(config.tokenizer.template_vars)
         return examples_of(lines, settings, self.run.inputs.tokenizer, variables, columns or ())

@@ -21,8 +21,8 @@ def record_digest(sequences: Iterable[np.ndarray]) -> int:
 def _spans(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
     """Where each record's tokens start and end. Its sequences are adjacent."""
     ends = np.cumsum(entry.lengths)
-    is_first, is_last = np.diff(entry.records, prepend=-1) > 0, np.diff(entry.records, append=len(entry.records)) > 0
-    return (ends - entry.lengths)[is_first], ends[is_last]
+    opens, closes = np.diff(entry.records, prepend=-1) > 0, np.diff(entry.records, append=len(entry.records)) > 0
+    return (ends - entry.lengths)[opens], ends[closes]
 
 
 def _signatures(entry: Entry) -> np.ndarray:

@@ -33,7 +33,7 @@ def read_chat(values: Values, unread: set[str]) -> Chat:
 
 def read_pair(values: Values, unread: set[str]) -> Pair:
     if all(_spelled_turns(values.get(side)) for side in SIDES):
-        _parse(values, *SIDES, *["prompt"] * bool(_spelled_turns(values.get("prompt"))))
+        _parse(values, *SIDES, *(["prompt"] if _spelled_turns(values.get("prompt")) else []))
     has_prompt = values.get("prompt", values.get("messages")) is not None
     if not has_prompt and all(isinstance(values.get(side), str) for side in SIDES):
         if not os.path.commonprefix([values[side] for side in SIDES]).strip():  # noqa: RUF071

@@ -57,7 +57,7 @@ def without_blocks(turn: Message, unread: set[str]) -> list[Message]:
         turn["reasoning_content"] = "".join(found["reasoning"])
     if "call" in found:
         turn["tool_calls"] = structure(turn.get("tool_calls") or [], list, "tool_calls") + found["call"]
-    return replies + [turn] * bool(found)
+    return [*replies, turn] if found else replies
 
 
 def _read_block(given: dict[str, Any], unread: set[str]) -> tuple[str, Any]:

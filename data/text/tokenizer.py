@@ -95,7 +95,9 @@ class Tokenizer:
     def check_ids(self, ids: list[int], vocab_size: int | None = None) -> None:
         size = vocab_size or self.size
         if ids and not 0 <= min(ids) <= max(ids) < size:
-            raise BadExample(f"input_ids must be from 0 to {size - 1}, the {'model' if vocab_size else 'tokenizer'}'s ids")
+            raise BadExample(
+                f"input_ids must be from 0 to {size - 1}, the {'model' if vocab_size else 'tokenizer'}'s ids"
+            )
 
     def respell(self, value: Any) -> Any:
         """A JSON value with an Eole corpus's spellings, such as `｟newline｠`, replaced by what they stand for."""

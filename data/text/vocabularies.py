@@ -152,7 +152,7 @@ def from_sentencepiece(content: bytes, given: Settings) -> tuple[Tokenizer, Sett
         prepend = "never"
     backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend, split=False)
     unspell = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence(unspell + [decoders.Strip(" ", left=1)] * (prepend != "never"))
+    backend.decoder = decoders.Sequence(unspell if prepend == "never" else [*unspell, decoders.Strip(" ", left=1)])
 
     backend.add_tokens(special(p.piece for p in pieces if p.type in (p.CONTROL, p.UNKNOWN)))
     backend.add_tokens([AddedToken(p.piece, normalized=False) for p in pieces if p.type == p.USER_DEFINED])

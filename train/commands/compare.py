@@ -171,5 +171,6 @@ def compare_runs(names: Sequence[str], as_json: bool, html: Path | None) -> None
         table = RichTable(*(Column(Text(inert(cell)), overflow="fold") for cell in header), box=None, pad_edge=False)
         for row in rows:
             table.add_row(*(Text(inert(cell)) for cell in row))
-        terminal.print(*[table, ""] * bool(rows))
-    print(*notes, sep="\n", end="\n" * bool(notes))
+        terminal.print(*([table, ""] if rows else []))
+    for note in notes:
+        print(note)

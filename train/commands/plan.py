@@ -226,7 +226,7 @@ def _explanation(config: Config, forecast: Forecast) -> list[str]:
     method = "by the compiler" if plan.programs else "estimated, not compiled"
     is_known = stated_rows(config.batch, 1) or not isinstance(updates, str)
     assumed = "" if is_known else " (assumed: training takes the size from the data)"
-    active = f", {facts['active_parameters']:,} of them active," * bool(workload.architecture.mixture)
+    active = f", {facts['active_parameters']:,} of them active," if workload.architecture.mixture else ""
     lines = [
         f"{'Fits' if forecast.fits else 'Does not fit'} on {plan.hardware.name}: {facts['memory_gib']:.1f} of "
         f"{facts['limit_gib']:.1f} GiB a chip, {method}. {MARGIN:.0%} is kept free.",

@@ -50,9 +50,11 @@ def shard_rules(
         listings = [list_source(source, settings, "train") for source in settings.train]
         found = template_choice(first, listings, settings, tokenizer)
         if config.batch.length == "auto" and not config.data.max_length:
-            sampler = tokenizer_for(first.replace(found), stored, started.date)
+            sampling_tokenizer = tokenizer_for(first.replace(found), stored, started.date)
             tallies = [
-                _sampled(file, each.source, settings, sampler) for each in listings for file in _spread(each.files)
+                _sampled(file, each.source, settings, sampling_tokenizer)
+                for each in listings
+                for file in _spread(each.files)
             ]
             found["batch.length"] = longer_length(tallies, first.length, architecture)
         root.save(name, chosen := Chosen(settings=found))

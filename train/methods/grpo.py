@@ -173,7 +173,8 @@ class RewardHealth:
         self._low, self._high = np.nanmin([self._low, *rewards_PG.flat]), np.nanmax([self._high, *rewards_PG.flat])
         if len(self._recent) == self._recent.maxlen and all(each["reward"] is None for each in self._recent):
             raise TrainingError(
-                f"No answer of the last {len(self._recent)} updates has a reward: a function gave -inf, or all gave None. "
+                f"No answer of the last {len(self._recent)} updates has a reward: a function gave "
+                "-inf, or all gave None. "
                 "Mend them, and run the same command again."
             )
         if self._is_new_problem("tool_failures"):

@@ -200,6 +200,6 @@ def what_would_fit(workload: Workload, parallel: ParallelConfig, hardware: Hardw
         for advice, adapter in lighter.items()
         if fits(hardware, dataclasses.replace(workload, adapter=adapter, frozen_layers=()))
     )
-    unfreeze = ", and remove model.freeze" * bool(workload.frozen_weights or workload.frozen_layers)
+    unfreeze = ", and remove model.freeze" if workload.frozen_weights or workload.frozen_layers else ""
     advice = next((each + unfreeze for each in fitting), "a smaller model or a shorter batch.length")
     return f"{rent}To stay on this one, try {advice}."

@@ -63,7 +63,7 @@ class RunFolder:
         with self._cluster.together():
             best = self._resumed_best(progress) if self._cluster.is_first else progress.best
         self.saved = progress.model_copy(
-            update={"best": Best.model_validate(self._cluster.share(best.model_dump())[0])}
+            update={"is_unscheduled": False, "best": Best.model_validate(self._cluster.share(best.model_dump())[0])}
         )
         return masters
 

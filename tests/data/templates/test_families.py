@@ -55,7 +55,7 @@ def test_mistrals_earlier_answers_lack_the_system_prompt_and_so_are_trained_apar
     found = drafted(mistral, messages)
     assert found.text == "<s>[INST]Q1[/INST]A1</s>[INST]S\n\nQ2[/INST]A2</s>"
     assert found.runs == ["A1</s>", "A2</s>"] and "one at a time" in str(found.notes)
-    for remedy in ({"loss_on": "last"}, {"muted": [2]}):
+    for remedy in ({"loss_on": "last"}, {"masked": [2]}):
         found = drafted(mistral, messages, **remedy)
         assert (found.runs, found.notes) == (["A2</s>"], {})
 
