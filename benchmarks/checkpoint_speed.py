@@ -15,13 +15,13 @@ import jax
 from etils import epath
 
 from model.architecture import Architecture
-from model.formats.integrity import sealed
+from model.formats.integrity import with_checksum
 from model.sharding import MeshShape, make_mesh
 from model.weights import random_weight
 from train.hosts import machine
 from train.hosts.cluster import Cluster
 from train.run.checkpoint import Checkpoints, Progress
-from train.step import Master
+from train.step import ParamState
 
 SMOL = Architecture(30, 576, 9, 3, 1536, 49152, tied_head=True)
 
@@ -29,7 +29,7 @@ SMOL = Architecture(30, 576, 9, 3, 1536, 49152, tied_head=True)
 def saving(folder: Path) -> None:
     mesh = make_mesh(MeshShape(), jax.devices()[:1])
     state = {
-        name: Master(weight, {"mu": mu, "nu": nu})
+        name: ParamState(weight, {"mu": mu, "nu": nu})
         for name, spec in SMOL.weights.items()
         for weight, mu, nu in [(random_weight(name, spec, mesh, "float32", seed) for seed in range(3))]
     }
@@ -63,7 +63,7 @@ def resuming(folder: Path, step: int) -> float:
     size = (run / "metrics.jsonl").write_text("".join(f"{json.dumps(line | {'step': n + 1})}\n" for n in range(step)))
     progress = (run / "checkpoints/1").rename(run / f"checkpoints/{step}") / "progress/progress.json"
     relabelled = {"step": step, "metrics_bytes": size, "metrics_checksum": None}
-    progress.write_text(json.dumps(sealed(json.loads(progress.read_text()) | relabelled)))
+    progress.write_text(json.dumps(with_checksum(json.loads(progress.read_text()) | relabelled)))
     started = time.perf_counter()
     with subprocess.Popen([*command, "run.steps=200000"], stderr=subprocess.PIPE, text=True) as process:
         next(said for said in process.stderr if said.startswith(f"step {step + 1}/"))

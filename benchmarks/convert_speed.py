@@ -23,8 +23,8 @@ from etils import epath
 from model.architecture import Architecture
 from model.formats import hf
 from model.formats.source import open_model
-from model.formats.stored import DTYPES, Index, StoredModel, Stream
-from model.switches import Mixture
+from model.formats.stored import DTYPES, Index, StoredModel, WeightStream
+from model.switches import MoEConfig
 
 ROUTE = ("hf", "orbax", "eole", "hf", "eole", "orbax", "hf")  # all six directions, two copies at a time
 MIXTURE_ROUTE = ("hf", "orbax", "hf")  # Eole's format holds no experts
@@ -34,7 +34,7 @@ DEVICES = 8
 class RandomModel(StoredModel):
     def __init__(self, layers: int, experts: int | None) -> None:
         """Experts share out the MLP's weights, so the size stays the same."""
-        mixture = Mixture(experts, 2, 14336 // experts) if experts else None
+        mixture = MoEConfig(experts, 2, 14336 // experts) if experts else None
         self.architecture = Architecture(
             layers, 4096, 32, 8, 14336, 128256, rope_theta=5e5, max_positions=8192, mixture=mixture
         )
@@ -95,7 +95,7 @@ def checksum(folder: Path) -> int:
 def run(scratch: Path, layers: int, experts: int | None) -> None:
     model, source = RandomModel(layers, experts), scratch / "start"
     source.mkdir()
-    hf.write(epath.Path(source), Stream(model, "bfloat16", model.dtypes, lambda _: None))
+    hf.write(epath.Path(source), WeightStream(model, "bfloat16", model.dtypes, lambda _: None))
     original = checksum(source)
     print(f"{model.architecture.parameters:,} parameters, {model.architecture.parameters * 2 / 1e9:.1f} GB\n")
     print(

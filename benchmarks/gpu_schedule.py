@@ -78,7 +78,7 @@ def fusion_bytes(fused: Computation) -> float:
         return found
 
     def read(name: str) -> float:
-        if all(is_first and user.operation in {*READS_A_PART, *WRITES_A_PART} for user, is_first in users(name)):
+        if all(is_main and user.operation in {*READS_A_PART, *WRITES_A_PART} for user, is_main in users(name)):
             return sum(user.bytes for user, _ in users(name) if user.operation in READS_A_PART)
         return fused[name].bytes
 

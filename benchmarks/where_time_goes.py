@@ -16,7 +16,7 @@ import jax
 from benchmarks import workloads
 from train import api
 from train.hosts import machine
-from train.plan.allocation import Allocation
+from train.plan.runtime import Runtime
 
 KINDS = {
     "attention": r"\battention\b",
@@ -58,10 +58,10 @@ def seconds_by_kind(spans: list[tuple[float, float, str]]) -> Counter:
 
 def main(data: str, name: str = "gsm8k") -> None:
     base, _, lora = name.partition("-")
-    plans, plan_here = [], Allocation.plan
+    plans, plan_here = [], Runtime.plan
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(Allocation, "plan", lambda *given: plans.append(plan_here(*given)) or plans[-1]),
+        mock.patch.object(Runtime, "plan", lambda *given: plans.append(plan_here(*given)) or plans[-1]),
     ):
         work = workloads.from_gsm8k(base, Path(data), 3, Path(folder))
         api.train(work.config(Path(folder), lora), {"run.profile": True})

@@ -13,7 +13,7 @@ from data.text.tokenizer import load_tokenizer
 from model.architecture import Architecture
 from model.formats import hf
 from model.formats.source import open_model
-from model.formats.stored import DTYPES, StoredModel, Stream
+from model.formats.stored import DTYPES, StoredModel, WeightStream
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {
@@ -76,7 +76,8 @@ def generated(shape: str, updates: int, folder: Path) -> Workload:
     if not model.exists():
         load_tokenizer("bytes").save(model)
         hf.write(
-            model, Stream(RandomModel(architecture), "bfloat16", dict.fromkeys(architecture.weights, "bfloat16"), id)
+            model,
+            WeightStream(RandomModel(architecture), "bfloat16", dict.fromkeys(architecture.weights, "bfloat16"), id),
         )
     rows, length = (4, 256) if shape == "toy" else (16, 2048)
     ids = np.random.default_rng(0).integers(256, size=(updates * rows, length))

@@ -17,7 +17,7 @@ from data.rows.cache import Entry
 from data.rows.examples import Examples, Part
 from data.rows.held_out import divide
 from data.rows.source import Listing, cached_tokens, list_source, original_records, own_system_prompts
-from data.rows.tally import Tally
+from data.rows.tally import DataStats
 from data.rows.verdicts import check_columns, check_fields, check_losses, tally_notes, tally_warnings
 from data.settings import LENIENT_REVISION, REVISION, DataSettings
 from data.text.tokenizer import Tokenizer
@@ -154,7 +154,7 @@ class Corpus:
         return warnings + repeated_warning(sum(self._repeated()) if self.settings.is_lenient else 0)
 
 
-def describe_source(path: str, files: int, tally: Tally, examples: int, settings: DataSettings) -> str:
+def describe_source(path: str, files: int, tally: DataStats, examples: int, settings: DataSettings) -> str:
     facts = [f"kept {tally.records - tally.lost:,} of {counted(tally.records, 'example')}"]
     facts += [f"dropped {', '.join(tally.describe_losses(settings.max_length))}"] if tally.lost else []
     facts += [f"{tally.truncated:,} truncated"] if tally.truncated else []

@@ -57,17 +57,17 @@ def reply_message(text: str, tools: list[dict[str, Any]] | None = None, opened: 
     return message
 
 
-class Record(NamedTuple):
+class DataRecord(NamedTuple):
     place: str  # its file and line
     columns: dict[str, Any]
     reader: RecordReader
 
 
-def records_of(parts: Sequence[tuple[Prepared, np.ndarray]], settings: DataSettings) -> Iterator[Record]:
+def records_of(parts: Sequence[tuple[Prepared, np.ndarray]], settings: DataSettings) -> Iterator[DataRecord]:
     """Each part has a mask of the sequences whose records are wanted."""
     for each, mask in parts:
         reader = reader_for(each.listing.source, settings)
-        yield from (Record(*found, reader) for found in original_records(each.listing, settings, each.entry, mask))
+        yield from (DataRecord(*found, reader) for found in original_records(each.listing, settings, each.entry, mask))
 
 
 def columns_of(
@@ -98,12 +98,12 @@ def _asked_turn(chat: Chat, settings: DataSettings, asks_for_calls: bool) -> int
     """The last answer or, with `asks_for_calls`, the last that calls a tool. A prompt may have none."""
     if settings.answer_room:
         return len(chat.messages) - (chat.messages[-1]["role"] == "assistant")
-    turns = [n for n, each in enumerate(chat.messages) if each["role"] == "assistant" and n not in chat.muted]
+    turns = [n for n, each in enumerate(chat.messages) if each["role"] == "assistant" and n not in chat.masked]
     return max([n for n in turns if asks_for_calls and "tool_calls" in chat.messages[n]] or turns, default=0)
 
 
 def question_of(
-    record: Record, settings: DataSettings, tokenizer: Tokenizer, asks_for_calls: bool = False
+    record: DataRecord, settings: DataSettings, tokenizer: Tokenizer, asks_for_calls: bool = False
 ) -> Question | None:
     """A plain text gives none, unless all records are read as prompts."""
     example = record.reader.read(record.columns, {})
@@ -142,7 +142,7 @@ def question_of(
     return question
 
 
-def _with_answer(question: Question, record: Record, settings: DataSettings) -> Question:
+def _with_answer(question: Question, record: DataRecord, settings: DataSettings) -> Question:
     """With the answer that a column gives, where all records are read as prompts."""
     answer, expected, columns = record.reader.answer(record.columns), question.expected, question.columns
     label = None if settings.is_lenient else record.reader.false_label(record.columns)

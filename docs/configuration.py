@@ -4,7 +4,7 @@ import dataclasses
 import json
 
 from model.architecture import Architecture
-from model.switches import DeltaNetSizes, Mixture, RopeScaling
+from model.switches import DeltaNetSizes, MoEConfig, RopeScaling
 from train.config.load import schema_keys
 
 OPENING = """\
@@ -60,7 +60,7 @@ def page() -> str:
     lines += [f"`rope_scaling` has {_fields(RopeScaling)}."]
     lines += ["`kind` is `linear`, `llama3`, `yarn`, `longrope` or `proportional`.", ""]
     lines += [f"`delta_net` has {_fields(DeltaNetSizes)}.", ""]
-    return "\n".join([*lines, f"`mixture` has {_fields(Mixture)}.", ""])
+    return "\n".join([*lines, f"`mixture` has {_fields(MoEConfig)}.", ""])
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """The model: embedding, stacked layers, final norm and head.
 
 `Decoder.__call__` gives logits from whole arrays. The other methods run inside `jax.shard_map`, on one device's part
-of each weight. Training calls `hidden_states` and then `target_values`, which never holds all the logits. Their `sums`
-are the gradient accumulators of `model.gradient_sums`, and are empty where no gradient is wanted.
+of each weight. Training calls `hidden_states` and then `target_values`, which never holds all the logits. Their
+`grad_acc` has the gradient accumulators of `model.gradient_sums`, and is empty where no gradient is wanted.
 
 Shapes: B rows, L length (within the layers, that of a stretch), S this device's part of it, N tokens, D hidden size,
 V vocabulary.
@@ -28,10 +28,10 @@ from model.dithering import dithered, dithered_shard
 from model.divergence import Divergence, TeacherOutputs
 from model.errors import ModelError
 from model.execution import Execution
-from model.gradient_sums import Sums, accumulate_into
+from model.gradient_sums import GradAcc, accumulate_into
 from model.layer_scan import LayerScan, scan_layers
 from model.layers import LAYER_INPUTS, Layer
-from model.layers.basics import Context, Dropout, Linear, Memory, Parts
+from model.layers.basics import AttentionBackend, Context, Dropout, Linear, Parts
 from model.lora import NOTHING_TRAINED, Adapter, weight_specs
 from model.ops.matmul import project
 from model.ops.rope import rotation
@@ -150,32 +150,32 @@ class Decoder(nnx.Module):
         )
         return functools.partial(sharded, weights)
 
-    def _accumulating(self, child: str, sums: Sums) -> tuple[Any, Sums]:
-        """A child module whose gradients go to `sums`."""
+    def _accumulating(self, child: str, grad_acc: GradAcc) -> tuple[Any, GradAcc]:
+        """A child module whose gradients go to `grad_acc`."""
         skeleton, weights = flatten({child: getattr(self, child)})
-        weights, sums = accumulate_into(weights, sums)
-        return skeleton.fill(weights)[child], sums
+        weights, grad_acc = accumulate_into(weights, grad_acc)
+        return skeleton.fill(weights)[child], grad_acc
 
-    def _look_up(self, name: str, ids_BL: Array, sums: Sums) -> tuple[Array, Sums]:
+    def _look_up(self, name: str, ids_BL: Array, grad_acc: GradAcc) -> tuple[Array, GradAcc]:
         ids_BS = own_part(ids_BL, RULES["length"], axis=1)
-        table, sums = self._accumulating(name, sums)
+        table, grad_acc = self._accumulating(name, grad_acc)
         x_ND = vocabulary.embed(table.shard(self.execution.dither_seed), ids_BS.reshape(-1), self.execution.dtype)
-        return x_ND.reshape(*ids_BS.shape, -1), sums
+        return x_ND.reshape(*ids_BS.shape, -1), grad_acc
 
-    def _layer_inputs(self, ids_BL: Array, x_BSD: Array, sums: Sums) -> tuple[Array, Sums]:
+    def _layer_inputs(self, ids_BL: Array, x_BSD: Array, grad_acc: GradAcc) -> tuple[Array, GradAcc]:
         """Each layer's own embedding of the tokens, as (layers, B, S, its size)."""
         architecture, name = self.architecture, "embedding_projection"
         size = architecture.layer_embedding_size
-        own, sums = self._look_up("layer_embedding", ids_BL, sums)
-        projection, sums = self._accumulating(name, sums)
-        norm, sums = self._accumulating(f"{name}_norm", sums)
+        own, grad_acc = self._look_up("layer_embedding", ids_BL, grad_acc)
+        projection, grad_acc = self._accumulating(name, grad_acc)
+        norm, grad_acc = self._accumulating(f"{name}_norm", grad_acc)
         shard = dithered_shard(projection.weight[...], self.execution.dither_seed, name, self.specs[name], 0)
         projected = project(x_BSD.reshape(-1, x_BSD.shape[-1]), gather(shard, RULES["fsdp"])).astype(jnp.float32)
         shape = (*x_BSD.shape[:2], architecture.layers, size)
         both = norm(projected.reshape(shape) * architecture.hidden_size**-0.5) + (own * size**0.5).reshape(shape)
-        return jnp.moveaxis(both * 0.5**0.5, 2, 0), sums
+        return jnp.moveaxis(both * 0.5**0.5, 2, 0), grad_acc
 
-    def layer_scan(self, memory: Callable[..., Memory], weights: Weights, sums: Sums) -> LayerScan:
+    def layer_scan(self, memory: Callable[..., AttentionBackend], weights: Weights, grad_acc: GradAcc) -> LayerScan:
         """A cache passes from layer to layer through `memory(*recalled)`."""
         skeleton, specs, execution = flatten({"layers": self.layers})[0], self.specs, self.execution
 
@@ -207,35 +207,40 @@ class Decoder(nnx.Module):
             platforms.choices().unrolled_layers,
             self.architecture.kinds,
             held,
-            {name: [layer for layer in held[name] if layer not in frozen[name]] for name in held if name in sums},
-            {name for name in weights if name in specs and name not in sums and is_read_in_place(name)},
+            {name: [layer for layer in held[name] if layer not in frozen[name]] for name in held if name in grad_acc},
+            {name for name in weights if name in specs and name not in grad_acc and is_read_in_place(name)},
         )
 
-    def before_layers(self, tokens: Tokens, sums: Sums) -> tuple[Array, Weights, dict[Any, Any], Sums]:
+    def before_layers(self, tokens: Tokens, grad_acc: GradAcc) -> tuple[Array, Weights, dict[Any, Any], GradAcc]:
         """The first layer's input, the layers' stacked arrays, and each kind of attention's rotation."""
         architecture, weights = self.architecture, flatten({"layers": self.layers})[1]
-        x_BSD, sums = self._look_up("embedding", tokens.ids_BL, sums)
+        x_BSD, grad_acc = self._look_up("embedding", tokens.ids_BL, grad_acc)
         if (scale := architecture.embedding_scale) != 1:
             x_BSD *= architecture.hidden_size**0.5 if scale == "sqrt" else scale
         if architecture.layer_embedding_size:
-            inputs, sums = self._layer_inputs(tokens.ids_BL, x_BSD, sums)
+            inputs, grad_acc = self._layer_inputs(tokens.ids_BL, x_BSD, grad_acc)
             weights[LAYER_INPUTS] = inputs.astype(x_BSD.dtype)
-            if any("embedding" in name for name in sums):  # as their own sum, they pass their gradient on
-                sums = sums | {LAYER_INPUTS: inputs[None]}
+            if any("embedding" in name for name in grad_acc):  # as their own sum, they pass their gradient on
+                grad_acc = grad_acc | {LAYER_INPUTS: inputs[None]}
         rotations = {mixer: rotation(architecture, mixer, *tokens[1:]) for mixer in architecture.attention_mixers}
-        return x_BSD, weights, rotations, sums
+        return x_BSD, weights, rotations, grad_acc
 
-    def to_head(self, x: Array, sums: Sums) -> tuple[Array, vocabulary.TableShard, Sums]:
+    def to_head(self, x: Array, grad_acc: GradAcc) -> tuple[Array, vocabulary.TableShard, GradAcc]:
         """The last layer's output normalised, and the table that turns it into logits."""
-        final_norm, sums = self._accumulating("final_norm", sums)
-        head, sums = self._accumulating("embedding" if self.head is None else "head", sums)
+        final_norm, grad_acc = self._accumulating("final_norm", grad_acc)
+        head, grad_acc = self._accumulating("embedding" if self.head is None else "head", grad_acc)
         divisor = self.architecture.logit_divisor
         hidden = final_norm(x) if divisor == 1 else (final_norm(x.astype(jnp.float32)) / divisor).astype(x.dtype)
-        return hidden, head.shard(self.execution.dither_seed), sums
+        return hidden, head.shard(self.execution.dither_seed), grad_acc
 
     def hidden_states(
-        self, tokens_BL: Array, positions_BL: Array, segments_BL: Array, sums: Sums, dropout_keys_B: Array | None = None
-    ) -> tuple[Array, Routing | None, Sums]:
+        self,
+        tokens_BL: Array,
+        positions_BL: Array,
+        segments_BL: Array,
+        grad_acc: GradAcc,
+        dropout_keys_B: Array | None = None,
+    ) -> tuple[Array, Routing | None, GradAcc]:
         """The last layer's output for packed rows."""
         architecture, length = self.architecture, tokens_BL.shape[1]
         lengths_BL = example_ends(segments_BL) - jnp.arange(length) + positions_BL
@@ -244,28 +249,28 @@ class Decoder(nnx.Module):
         memory = functools.partial(BranchedRows if self.execution.branches else PackedRows, architecture)
         rows, stretch = tokens.ids_BL.shape
         cache = starting_cache(architecture, rows, stretch, self.execution.dtype)
-        x_BSD, weights, rotations, sums = self.before_layers(tokens, sums)
+        x_BSD, weights, rotations, grad_acc = self.before_layers(tokens, grad_acc)
         shared = (tokens.positions_BL, rotations, (segments_BL, positions_BL), dropout_keys_B)
-        (x_BSD, cache), sums = scan_layers(
-            self.layer_scan(memory, weights, sums), (x_BSD, cache), shared, weights, sums
+        (x_BSD, cache), grad_acc = scan_layers(
+            self.layer_scan(memory, weights, grad_acc), (x_BSD, cache), shared, weights, grad_acc
         )
-        return x_BSD, cache.get("routing"), {name: total for name, total in sums.items() if name != LAYER_INPUTS}
+        return x_BSD, cache.get("routing"), {name: total for name, total in grad_acc.items() if name != LAYER_INPUTS}
 
     def target_values(
         self,
         x_BSD: Array,
         tokens_BL: Array,
         targets_BL: Array,
-        sums: Sums,
+        grad_acc: GradAcc,
         is_summed: bool = False,
         teacher: TeacherOutputs | None = None,
         from_logits: vocabulary.FromLogits | None = None,
-    ) -> tuple[TargetValues, Sums]:
+    ) -> tuple[TargetValues, GradAcc]:
         """The head's results for the output of `hidden_states`.
 
         `is_summed` says that the loss is a fixed multiple of their sum, which spares the head a matmul.
         """
-        hidden_ND, head, sums = self.to_head(x_BSD.reshape(-1, x_BSD.shape[-1]), sums)
+        hidden_ND, head, grad_acc = self.to_head(x_BSD.reshape(-1, x_BSD.shape[-1]), grad_acc)
         # A row's first token is never a target, so rolling it to the end is harmless.
         labels_N, wanted_N = (
             own_part(jnp.roll(x, -1, axis=1), TOKEN_AXES, axis=1).reshape(-1) for x in (tokens_BL, targets_BL)
@@ -287,7 +292,7 @@ class Decoder(nnx.Module):
             return jnp.roll(gather(x_N.reshape(len(tokens_BL), -1), TOKEN_AXES, axis=1), 1, axis=1)
 
         log_probs_BL, *further = map(in_rows, values)
-        return TargetValues(log_probs_BL, in_rows(is_top_N), dict(zip(names, further, strict=True))), sums
+        return TargetValues(log_probs_BL, in_rows(is_top_N), dict(zip(names, further, strict=True))), grad_acc
 
     def teacher_outputs(self, tokens_BL: Array, positions_BL: Array, segments_BL: Array, beta: float) -> TeacherOutputs:
         x_BSD, *_ = self.hidden_states(tokens_BL, positions_BL, segments_BL, {})
@@ -295,18 +300,20 @@ class Decoder(nnx.Module):
         return TeacherOutputs(Divergence(self.architecture, beta), hidden_ND, head.merged(hidden_ND.dtype))
 
 
-def _last_layer_output(model: Decoder, ids_BL: Array, segments_BL: Array) -> tuple[Array, Sums]:
+def _last_layer_output(model: Decoder, ids_BL: Array, segments_BL: Array) -> tuple[Array, GradAcc]:
     index = jnp.arange(ids_BL.shape[1])
     starts_BL = lax.cummax(jnp.where(segments_BL != jnp.roll(segments_BL, 1, axis=1), index, 0), axis=1)
     # The weights are passed as their own accumulators, so that `jax.grad` returns their gradients.
-    sums = {name: weight.astype(jnp.float32)[None] for name, weight in flatten(nnx.state(model, nnx.Param))[1].items()}
-    x_BSD, _, sums = model.hidden_states(ids_BL, index - starts_BL, segments_BL, sums)
-    return x_BSD, sums
+    grad_acc = {
+        name: weight.astype(jnp.float32)[None] for name, weight in flatten(nnx.state(model, nnx.Param))[1].items()
+    }
+    x_BSD, _, grad_acc = model.hidden_states(ids_BL, index - starts_BL, segments_BL, grad_acc)
+    return x_BSD, grad_acc
 
 
 def _device_hidden(model: Decoder, ids_BL: Array, segments_BL: Array) -> Array:
-    x_BSD, sums = _last_layer_output(model, ids_BL, segments_BL)
-    final_norm, _ = model._accumulating("final_norm", sums)
+    x_BSD, grad_acc = _last_layer_output(model, ids_BL, segments_BL)
+    final_norm, _ = model._accumulating("final_norm", grad_acc)
     return final_norm(x_BSD).astype(jnp.float32)
 
 

@@ -15,15 +15,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-Sums = dict[str, Array]
+GradAcc = dict[str, Array]
 
 
-def accumulate_into(weights: Mapping[str, Array], sums: Sums) -> tuple[dict[str, Array], Sums]:
+def accumulate_into(weights: Mapping[str, Array], grad_acc: GradAcc) -> tuple[dict[str, Array], GradAcc]:
     """Return the weights to compute with."""
-    weights, sums = dict(weights), dict(sums)
-    for name in sorted(weights.keys() & sums.keys()):
-        weights[name], sums[name] = _accumulating(weights[name].astype(jnp.float32), sums[name])
-    return weights, sums
+    weights, grad_acc = dict(weights), dict(grad_acc)
+    for name in sorted(weights.keys() & grad_acc.keys()):
+        weights[name], grad_acc[name] = _accumulating(weights[name].astype(jnp.float32), grad_acc[name])
+    return weights, grad_acc
 
 
 @jax.custom_vjp

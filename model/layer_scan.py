@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from model.gradient_sums import Sums, add_to_layer
+from model.gradient_sums import GradAcc, add_to_layer
 from model.sharding import RULES
 from model.variables import InStack, Unstacked, Weights
 
@@ -26,7 +26,7 @@ class Kind(NamedTuple):
 
     traits: Any
     weights: tuple[str, ...]
-    sums: tuple[str, ...]
+    grad_acc: tuple[str, ...]
 
 
 class LayerScan(NamedTuple):
@@ -58,16 +58,16 @@ def place_in(stack: Sequence[int], layer: Array) -> Array:
     return layer - stack[0] if stack[-1] - stack[0] < len(stack) else (np.array(stack) < layer).sum()
 
 
-def scan_layers(loop: LayerScan, carry: Any, shared: Any, weights: Weights, sums: Sums) -> tuple[Any, Sums]:
-    """Run `carry` through every layer. The backward pass adds to `sums`, as `model.gradient_sums` explains."""
-    own_sums, depth = {name: sums[name] for name in loop.trained}, len(loop.traits)
+def scan_layers(loop: LayerScan, carry: Any, shared: Any, weights: Weights, grad_acc: GradAcc) -> tuple[Any, GradAcc]:
+    """Run `carry` through every layer. The backward pass adds to `grad_acc`, as `model.gradient_sums` explains."""
+    own_sums, depth = {name: grad_acc[name] for name in loop.trained}, len(loop.traits)
     # The layers below the first trained one are kept apart, since the backward pass may have no need of them.
     first = min((stack[0] for stack in loop.trained.values()), default=depth)
     if first > 0:
         carry, _ = _run(loop, range(first), carry, {}, weights, shared)
     if first < depth:
         carry, own_sums = _run(loop, range(first, depth), carry, own_sums, weights, shared)
-    return carry, sums | own_sums
+    return carry, grad_acc | own_sums
 
 
 def _periods(kinds: Sequence[Kind]) -> Iterator[range]:
@@ -160,11 +160,13 @@ def _forward_pass(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _run(loop: LayerScan, layers: range, carry: Any, sums: Sums, weights: Weights, shared: Any) -> tuple[Any, Sums]:
+def _run(
+    loop: LayerScan, layers: range, carry: Any, grad_acc: GradAcc, weights: Weights, shared: Any
+) -> tuple[Any, GradAcc]:
     def run(kind: Kind, carry: Any, gathered: Weights, layer: Array) -> tuple[Any, None]:
         return loop.layer(kind.traits, carry, gathered, layer, shared), None
 
-    return _forward_pass(loop, layers, carry, weights, run)[0], sums
+    return _forward_pass(loop, layers, carry, weights, run)[0], grad_acc
 
 
 @jax.tree_util.register_static
@@ -186,7 +188,7 @@ class _Pullback:
 
 def _scattering(loop: LayerScan, weights: Weights, kind: Kind) -> tuple[Weights, Callable[..., Any]]:
     """Arrays like a layer's whole gradient, and the transpose of `gather`, which scatters such a gradient."""
-    shards = {name: jnp.zeros(weights[name].shape[1:]) for name in kind.sums}
+    shards = {name: jnp.zeros(weights[name].shape[1:]) for name in kind.grad_acc}
     return jax.vjp(lambda shards: loop.gather(shards, jnp.float32), shards)
 
 
@@ -196,7 +198,9 @@ def _partition(loop: LayerScan, weights: Weights, kind: Kind, gathered: Weights)
     return trained, {name: weight for name, weight in gathered.items() if name not in trained}
 
 
-def _forward(loop: LayerScan, layers: range, carry: Any, sums: Sums, weights: Weights, shared: Any) -> tuple[Any, Any]:
+def _forward(
+    loop: LayerScan, layers: range, carry: Any, grad_acc: GradAcc, weights: Weights, shared: Any
+) -> tuple[Any, Any]:
     def run(kind: Kind, carry: Any, gathered: Weights, layer: Array) -> tuple[Any, tuple[_Pullback, list[Array]]]:
         (trained, frozen), pullback = _partition(loop, weights, kind, gathered), _Pullback()
         of_kind = functools.partial(loop.layer, kind.traits)
@@ -207,46 +211,53 @@ def _forward(loop: LayerScan, layers: range, carry: Any, sums: Sums, weights: We
         return carry, (pullback, pullback.split(pull, (trained, frozen, layer, shared)))
 
     carry, saved, last = _forward_pass(loop, layers, carry, weights, run)
-    return (carry, sums), (saved, last, weights, shared)
+    return (carry, grad_acc), (saved, last, weights, shared)
 
 
-def _backward(loop: LayerScan, layers: range, kept: Any, cotangents: tuple[Any, Sums]) -> tuple[Any, Sums, None, None]:
-    (saved, ahead, weights, shared), (d_carry, sums), kinds = kept, cotangents, loop.kinds(layers)
+def _backward(
+    loop: LayerScan, layers: range, kept: Any, cotangents: tuple[Any, GradAcc]
+) -> tuple[Any, GradAcc, None, None]:
+    (saved, ahead, weights, shared), (d_carry, grad_acc), kinds = kept, cotangents, loop.kinds(layers)
 
     def pull(kind: Kind, d_carry: Any, gathered: Weights, layer: Array, saved: Any) -> tuple[Any, Weights]:
         pullback, activations = saved
         return pullback.join(activations, (*_partition(loop, weights, kind, gathered), layer, shared))(d_carry)
 
-    def add(kind: Kind, sums: Sums, gradient: Weights, layer: Array) -> Sums:
+    def add(kind: Kind, grad_acc: GradAcc, gradient: Weights, layer: Array) -> GradAcc:
         (shards,) = _scattering(loop, weights, kind)[1](gradient)
-        return sums | {
-            name: add_to_layer(place_in(loop.trained[name], layer), sums[name], shards[name]) for name in shards
+        return grad_acc | {
+            name: add_to_layer(place_in(loop.trained[name], layer), grad_acc[name], shards[name]) for name in shards
         }
 
-    def body(kind: Kind, state: tuple[Any, Sums], layer: Array, saved: Any, own: Weights) -> tuple[Any, None]:
+    def body(kind: Kind, state: tuple[Any, GradAcc], layer: Array, saved: Any, own: Weights) -> tuple[Any, None]:
         d_carry, gradient = pull(kind, state[0], fetch(loop, weights, kind, layer, own), layer, saved)
         return (d_carry, add(kind, state[1], gradient, layer)), None
 
     if not loop.unrolled:
         in_stacks = functools.partial(body, own={})
-        (d_carry, sums), _ = _looped(in_stacks, kinds, True, (d_carry, sums), (jnp.int32(layers[0]), saved))
-        return d_carry, sums, None, None
+        (d_carry, grad_acc), _ = _looped(in_stacks, kinds, True, (d_carry, grad_acc), (jnp.int32(layers[0]), saved))
+        return d_carry, grad_acc, None, None
 
     @_fenced
     def one_layer(these: tuple[Any, ...], state: tuple[Any, ...], layer: Array, saved: Any, own: Weights) -> Any:
-        (below, kind, above), (d_carry, sums, ahead, unscattered) = these, state
+        (below, kind, above), (d_carry, grad_acc, ahead, unscattered) = these, state
         if not loop.is_pipelined:
-            return *body(kind, (d_carry, sums), layer, saved, own)[0], None, None
+            return *body(kind, (d_carry, grad_acc), layer, saved, own)[0], None, None
         d_carry, gradient = pull(kind, d_carry, ahead, layer, saved)
-        sums = add(above, sums, unscattered, layer + 1) if above else sums
-        return d_carry, sums, below and fetch(loop, weights, below, layer - 1, own), gradient
+        grad_acc = add(above, grad_acc, unscattered, layer + 1) if above else grad_acc
+        return d_carry, grad_acc, below and fetch(loop, weights, below, layer - 1, own), gradient
 
-    state: Any = (d_carry, sums, ahead, None)
+    state: Any = (d_carry, grad_acc, ahead, None)
     for layer, *these in reversed([*zip(layers, [None, *kinds[:-1]], kinds, [*kinds[1:], None], strict=True)]):
         own = unstacked_weights(loop, weights, layer - 1 if loop.is_pipelined else layer)
         state = one_layer(tuple(these), state, np.int32(layer), saved[layer], own)
-    d_carry, sums, _, unscattered = state
-    return d_carry, add(kinds[0], sums, unscattered, jnp.int32(layers[0])) if loop.is_pipelined else sums, None, None
+    d_carry, grad_acc, _, unscattered = state
+    return (
+        d_carry,
+        add(kinds[0], grad_acc, unscattered, jnp.int32(layers[0])) if loop.is_pipelined else grad_acc,
+        None,
+        None,
+    )
 
 
 _run.defvjp(_forward, _backward)

@@ -47,7 +47,7 @@ def starting_cache(architecture: Architecture, rows: int, length: int, dtype: An
 
 
 class PackedRows(NamedTuple):
-    """The `Memory` of training."""
+    """The `AttentionBackend` of training."""
 
     architecture: Architecture
     segments_BL: Array

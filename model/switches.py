@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from model.errors import ModelError
 
 # How a layer mixes tokens: attention over a whole example, attention within the window, or a gated delta net.
-Mixer = Literal["global", "local", "delta"]
+LayerType = Literal["global", "local", "delta"]
 QUERY_KEY_VALUE, GATE_UP = ("query", "key", "value"), ("gate", "up")
 DELTA_QUERY_KEY_VALUE = ("delta_query", "delta_key", "delta_value")
 MOST_LAYERS, MOST_EXPERTS = 4096, 4096
@@ -44,7 +44,7 @@ class DeltaNetSizes:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoEConfig:
     experts: int
     active: int  # for each token
     expert_size: int  # as mlp_size
@@ -62,7 +62,7 @@ class Mixture:
 class LayerKind(NamedTuple):
     """All that sets one layer's computation apart from another's."""
 
-    mixer: Mixer
+    mixer: LayerType
     rotates: bool
     borrows_kv: bool  # it attends to the keys and values of the last layer with its mixer that has any
     lends_kv: bool  # it is that layer
@@ -92,9 +92,9 @@ class Switches:
     parallel_residual: bool = False  # the MLP reads the block's input
     shared_norm: bool = False  # with parallel_residual: through the attention's norm
 
-    mixers: tuple[Mixer, ...] = ()  # repeated over the layers. Without any, all are local if there is a window.
+    mixers: tuple[LayerType, ...] = ()  # repeated over the layers. Without any, all are local if there is a window.
     delta_net: DeltaNetSizes | None = None
-    mixture: Mixture | None = None
+    mixture: MoEConfig | None = None
     rotary_share: float = 1.0  # of each head, from its start
     local_rope_theta: float | None = None  # local layers rotate with this instead, and without scaling
     unrotated_layers: tuple[int, ...] = ()
@@ -211,7 +211,7 @@ class Switches:
             ),
         ]
 
-    def _mixture_rules(self, mixture: Mixture) -> list[tuple[Any, str]]:
+    def _mixture_rules(self, mixture: MoEConfig) -> list[tuple[Any, str]]:
         return [
             (mixture.active <= mixture.experts, f"{mixture.active} of {mixture.experts} experts cannot be active"),
             (mixture.experts <= MOST_EXPERTS, f"experts is {mixture.experts:,}, and the limit is {MOST_EXPERTS:,}"),
@@ -228,7 +228,7 @@ class Switches:
         ]
 
     @property
-    def layer_mixers(self) -> tuple[Mixer, ...]:
+    def layer_mixers(self) -> tuple[LayerType, ...]:
         return self.mixers or ("local" if self.sliding_window else "global",) * self.layers
 
     @functools.cached_property
@@ -246,20 +246,20 @@ class Switches:
     def layers_where(self, holds: Callable[[LayerKind], Any]) -> tuple[int, ...]:
         return tuple(layer for layer, kind in enumerate(self.kinds) if holds(kind))
 
-    def kv_shape(self, mixer: Mixer) -> tuple[int, int]:
+    def kv_shape(self, mixer: LayerType) -> tuple[int, int]:
         """The key/value heads of such an attention layer, and the size of a head."""
         if mixer == "global" and self.global_head_dim:
             return self.global_kv_heads or self.kv_heads, self.global_head_dim
         return self.kv_heads, self.head_dim
 
-    def rotated_size(self, mixer: Mixer) -> int:
+    def rotated_size(self, mixer: LayerType) -> int:
         return int(self.kv_shape(mixer)[1] * self.rotary_share)
 
-    def window(self, mixer: Mixer) -> int | None:
+    def window(self, mixer: LayerType) -> int | None:
         return self.sliding_window if mixer == "local" else None
 
     @property
-    def attention_mixers(self) -> list[Mixer]:
+    def attention_mixers(self) -> list[LayerType]:
         return [mixer for mixer in dict.fromkeys(self.layer_mixers) if mixer != "delta"]
 
     def published_with(self, projection: str) -> tuple[str, ...]:

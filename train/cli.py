@@ -18,7 +18,7 @@ from train.errors import (
     ConfigError,
     Interrupted,
     TrainingError,
-    may_pass,
+    is_transient,
 )
 from train.hosts import signals
 from train.hosts.machine import restart_with_huge_pages
@@ -285,7 +285,7 @@ def _outcome(error: BaseException) -> tuple[int, str]:
         return RUN_AGAIN, str(error)
     if signals.received:  # a library has made some other error of it
         return RUN_AGAIN, signals.MESSAGE
-    if may_pass(error):
+    if is_transient(error):
         return (
             RUN_AGAIN,
             f"Error: {str(error) or reason(error)}\nThis may pass, and nothing is lost. Run the same command again.",

@@ -20,7 +20,7 @@ from model.formats.hf.card import adapter_card, model_card
 from model.formats.merged import MergedModel
 from model.formats.peft_reader import open_adapter
 from model.formats.source import open_model
-from model.formats.stored import DTYPES, StoredModel, Stream, export_dtypes
+from model.formats.stored import DTYPES, StoredModel, WeightStream, export_dtypes
 from train.console import inert
 from train.inputs.stop_tokens import stop_ids, tokenizer_of
 
@@ -106,7 +106,7 @@ def write_model(
         for name, content in small_files.items():
             (beside / name).parent.mkdir(parents=True, exist_ok=True)
             (beside / name).write_bytes(content)
-        stream = Stream(model, dtype, dtypes, lambda count: bar.advance(task, count))
+        stream = WeightStream(model, dtype, dtypes, lambda count: bar.advance(task, count))
         WRITERS[to](folder, stream)
         # Nothing is published that we could not read back.
         if to == "peft":

@@ -24,7 +24,7 @@ class TrainingError(Exception):
     """A run that failed for a known reason, which a traceback would not help to find."""
 
 
-class PassingFault(TrainingError):
+class TransientError(TrainingError):
     """Storage failed in a way that time may mend, and nothing was lost."""
 
 
@@ -35,11 +35,11 @@ class Interrupted(BaseException):
 INPUT_ERRORS = (ConfigError, DataError, ModelError)
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether the same command may succeed later, so that a scheduler should start it again."""
     is_full = any(getattr(each, "errno", None) in (errno.ENOSPC, errno.EDQUOT) for each in causes(error))
     return (
-        any(isinstance(each, Unreachable | PassingFault) for each in causes(error))
+        any(isinstance(each, Unreachable | TransientError) for each in causes(error))
         or is_passing(error)
         or (is_full and not isinstance(error, TrainingError))  # a checkpoint would meet the same disk again
         or (is_refusal(error) and not isinstance(error, ConfigError | DataError))  # those name what was never allowed
@@ -48,7 +48,7 @@ def may_pass(error: BaseException) -> bool:
 
 def is_known(error: BaseException) -> bool:
     """Whether it has a message for the user, and leaves the devices as they were."""
-    return isinstance(error, (*INPUT_ERRORS, TrainingError)) or may_pass(error)
+    return isinstance(error, (*INPUT_ERRORS, TrainingError)) or is_transient(error)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from model.fresh_tokens import FreshTokens
 from model.weights import Adapted, Reader, load_weights
 from train.batches import PackedExamples
 from train.console import show_count
-from train.step import ACCURACY_COUNTS, TEACHER, Arrays, Evaluation, Master, Step, shardings
+from train.step import ACCURACY_COUNTS, TEACHER, Arrays, Evaluation, ParamState, Step, shardings
 
 COUNTS = ("tokens", "target_tokens")
 
@@ -52,8 +52,8 @@ def teacher_weights(step: Step, teacher: StoredModel | None) -> Arrays:
     return {TEACHER + name: weight for name, weight in loaded.items()}
 
 
-def starting_masters(step: Step, read: Reader | None) -> dict[str, Master]:
-    masters: dict[str, Master] = {}
+def starting_masters(step: Step, read: Reader | None) -> dict[str, ParamState]:
+    masters: dict[str, ParamState] = {}
     # Those that are bound for host memory are made one at a time, so that they never gather on the chips.
     for names in [[name] for name in step.masters] if step.offloaded else [list(step.masters)]:
         weights = load_weights(
@@ -62,12 +62,12 @@ def starting_masters(step: Step, read: Reader | None) -> dict[str, Master]:
         places = {name: shardings(step.masters[name]) for name in names}
         on_chips = jax.tree.map(lambda place: place.with_memory_kind(step.rate.sharding.memory_kind), places)
         states = jax.jit(step.initial_states, out_shardings={name: on_chips[name].state for name in names})(weights)
-        placed = jax.device_put({name: Master(weights[name], states[name]) for name in names}, places)
+        placed = jax.device_put({name: ParamState(weights[name], states[name]) for name in names}, places)
         masters |= jax.block_until_ready(placed)
     return masters
 
 
-class Programs(NamedTuple):
+class LossPrograms(NamedTuple):
     """A step, and what was compiled for it."""
 
     step: Step
@@ -129,7 +129,7 @@ class Learner(Evaluator):
     """Weights that are trained, with their optimiser's state and the gradients that have been added up so far."""
 
     def __init__(
-        self, step: Step, compiled: dict[str, Any], base: Arrays, masters: dict[str, Master], applied: int
+        self, step: Step, compiled: dict[str, Any], base: Arrays, masters: dict[str, ParamState], applied: int
     ) -> None:
         super().__init__(step, compiled, base | {name: master.weight for name, master in masters.items()})
         self.masters = masters
@@ -138,29 +138,29 @@ class Learner(Evaluator):
             on_chip = jax.device_put(self.weights[name], step.weights[name].sharding)
             copy = jax.jit(step.working_copy, static_argnums=0, out_shardings=on_chip.sharding)
             self.weights[name] = copy(name, on_chip).block_until_ready()
-        zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, step.sums), out_shardings=shardings(step.sums))
-        self.sums, self.totals = zeros(), _zeros(step.totals)
-        self._loss_programs = Programs(step, compiled)  # of the loss whose totals are on the devices
+        zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, step.grad_acc), out_shardings=shardings(step.grad_acc))
+        self.grad_acc, self.totals = zeros(), _zeros(step.totals)
+        self._loss_programs = LossPrograms(step, compiled)  # of the loss whose totals are on the devices
         self._host_totals: dict[str, Any] = {}  # of the other losses in this update
         self._has_totals = False
 
     def _replicated(self, value: np.number) -> Array:
         return jax.make_array_from_callback((), self.step.rate.sharding, lambda _: value)
 
-    def _switch_to(self, programs: Programs) -> None:
+    def _switch_to(self, programs: LossPrograms) -> None:
         """Another loss adds to the same gradients, but has totals of its own."""
         if self._has_totals:
             by_shard = multihost_utils.process_allgather(self.totals, tiled=True)
             self._host_totals = added(self._host_totals, {name: each.sum(0) for name, each in by_shard.items()})
         self._loss_programs, self.totals = programs, _zeros(programs.step.totals)
 
-    def accumulate(self, batch: Batch, extra_count: float = 0, programs: Programs | None = None) -> None:
+    def accumulate(self, batch: Batch, extra_count: float = 0, programs: LossPrograms | None = None) -> None:
         """Adds a batch's gradient, without waiting for it. `programs` are those of another loss than the step's."""
-        programs = programs or Programs(self.step, self.compiled)
+        programs = programs or LossPrograms(self.step, self.compiled)
         if programs.step is not self._loss_programs.step:
             self._switch_to(programs)
         for each in _micro_batches(batch, programs.step):
-            self.sums, self.totals = programs.compiled["accumulate"](self.weights, each, self.sums, self.totals)
+            self.grad_acc, self.totals = programs.compiled["accumulate"](self.weights, each, self.grad_acc, self.totals)
         self._host_totals = added(self._host_totals, {"count": extra_count})
         self._has_totals = True
 
@@ -169,12 +169,12 @@ class Learner(Evaluator):
         on_host, self._host_totals, self._has_totals = self._host_totals, {}, False
         # A count that is not a number skips the update, as a loss on the devices that is not finite would.
         extra_count = on_host.get("count", 0) if math.isfinite(on_host.get("loss", 0)) else math.nan
-        self.sums, self.totals, totals, stats, self.applied = self._loss_programs.compiled["reduce"](
-            self.sums, self.totals, self.applied, self._replicated(np.float32(extra_count))
+        self.grad_acc, self.totals, totals, stats, self.applied = self._loss_programs.compiled["reduce"](
+            self.grad_acc, self.totals, self.applied, self._replicated(np.float32(extra_count))
         )
         placed_rate = self._replicated(rate)
         for program, names in self.step.apply_groups.items():
-            trees: list[dict[str, Any]] = [self.weights, self.masters, self.sums]
+            trees: list[dict[str, Any]] = [self.weights, self.masters, self.grad_acc]
             weights, masters, sums = ({name: tree[name] for name in names} for tree in trees)
             if self.step.offloaded:
                 weights, masters, sums = self.compiled[program](weights, masters, sums, stats, placed_rate)
@@ -183,8 +183,8 @@ class Learner(Evaluator):
                 weights = {name: master.weight for name, master in masters.items()}
             self.weights |= weights
             self.masters |= masters
-            self.sums |= sums
-        jax.block_until_ready(self.sums)
+            self.grad_acc |= sums
+        jax.block_until_ready(self.grad_acc)
         results = added(jax.device_get(totals | {"grad_norm": stats.norm, "good": stats.is_usable}), on_host)
         return {name: value if np.ndim(value) else np.asarray(value).item() for name, value in results.items()}
 

@@ -18,8 +18,8 @@ from train.inputs.starting_model import TOKEN_RULE, stored_dtype, with_fresh_tok
 from train.inputs.trained_parts import workload_for
 from train.learner import Evaluator, Learner, frozen_weights, starting_masters, teacher_weights
 from train.objectives import Loss
-from train.plan.allocation import Allocation
 from train.plan.planner import Plan
+from train.plan.runtime import Runtime
 from train.run.checkpoint import checksums
 from train.run.folder import RunFolder
 from train.run.setup import Setup
@@ -37,14 +37,14 @@ def starting_weights(setup: Setup, names: Iterable[str]) -> Arrays:
 def load_learner(setup: Setup, folder: RunFolder) -> Learner:
     """From the folder's checkpoint if it has one, and else from the starting model."""
     run, step = setup.run, setup.step
-    with run.allocation.stage("restoring the checkpoint" if run.done else "loading the weights"):
+    with run.runtime.stage("restoring the checkpoint" if run.done else "loading the weights"):
         if run.done:
             _check_trained_rows(setup)
             masters = folder.restore(step.masters)
         else:
             masters = starting_masters(step, setup.start.read)
             jax.block_until_ready(checksums(masters))  # compiled now, so that the first save does not wait for it
-    with run.allocation.stage("loading the weights"):
+    with run.runtime.stage("loading the weights"):
         names = step.workload.base_dtypes
         base = starting_weights(setup, names) if names else {}  # with none, nothing is downloaded
         base |= teacher_weights(step, run.other_model)
@@ -66,7 +66,7 @@ def _check_trained_rows(setup: Setup) -> None:
 
 def load_reference(setup: Setup, learner: Learner) -> Evaluator:
     """The starting model, to stay beside the trained one. Under an adapter they share the frozen weights."""
-    with setup.run.allocation.stage("loading the reference model"):
+    with setup.run.runtime.stage("loading the reference model"):
         shared = {name: learner.weights[name] for name in setup.step.workload.base_dtypes}
         return Evaluator(setup.step, learner.compiled, shared | starting_weights(setup, setup.step.masters))
 
@@ -75,7 +75,7 @@ def frozen_model(
     config: Config,
     inputs: Inputs,
     stored: StoredModel | None,
-    allocation: Allocation,
+    runtime: Runtime,
     loss: Loss,
     rows: int,
     adapter: Adapter = NOTHING_TRAINED,
@@ -98,8 +98,8 @@ def frozen_model(
         read, seeds = Adapted(grown.read, architecture, adapter, config.seed, earlier).read, dict(stored.dither_seeds)
     # These bear only on training, and a reference may have fewer layers than those named.
     plain = config.replace({"model.freeze": [], "model.matmul_dtype": None})
-    workload = workload_for(plain, architecture, adapter, allocation.hardware.chip.fastest_dtype, loss)
+    workload = workload_for(plain, architecture, adapter, runtime.hardware.chip.fastest_dtype, loss)
     workload = dataclasses.replace(workload, evaluates=True, trains=False, holds_reference=False, stored_dtype=dtype)
-    plan = allocation.plan(workload, config.parallel.model_copy(update={"remat": "none", "offload": "none"}), rows)
+    plan = runtime.plan(workload, config.parallel.model_copy(update={"remat": "none", "offload": "none"}), rows)
     assert plan.step
     return Evaluator(plan.step, plan.compiled, frozen_weights(plan.step, read, workload.specs, seeds)), plan

@@ -54,7 +54,7 @@ class Loop:
     def __init__(self, trainer: Trainer, method: Method, began: float) -> None:
         """`began` is when this command did, on the monotonic clock."""
         self.trainer, self.method, self.folder, self.run = trainer, method, trainer.folder, trainer.run
-        self.cluster = self.run.allocation.cluster
+        self.cluster = self.run.runtime.cluster
         self._began = began - trainer.progress.seconds  # so that earlier commands' wall time counts too
         self._report: LiveReport | None = None  # on the first host alone
         self._callback_stopped = False
@@ -63,14 +63,14 @@ class Loop:
         """The last update has a checkpoint."""
         run, trainer = self.run, self.trainer
         with contextlib.ExitStack() as opened:
-            if self.cluster.is_first:
+            if self.cluster.is_main:
                 self._report = opened.enter_context(contextlib.closing(LiveReport(run)))
             status = opened.enter_context(working("training"))
             flops = model_flops(trainer.learner.step.workload)
-            bar = ProgressBar(status, trainer.step, run.updates.steps, run.allocation.hardware, flops)
+            bar = ProgressBar(status, trainer.step, run.updates.steps, run.runtime.hardware, flops)
             opened.callback(bar.close)
             opened.enter_context(self.cluster.deferring_signals())
-            watchdog = opened.enter_context(watching(run.allocation.stall_seconds, "training"))
+            watchdog = opened.enter_context(watching(run.runtime.stall_seconds, "training"))
             trainer.on_progress = functools.partial(self._stop_if_signalled, watchdog)
             updates = opened.enter_context(contextlib.closing(self.method.updates(trainer)))
             if (trainer.step == 0 or trainer.progress.owes_evaluation) and not self._evaluate():

@@ -3,7 +3,7 @@
 `accumulate` adds one micro-batch's gradient to the sums. `reduce` adds up the devices' sums and takes their norm.
 `apply` divides by the count, clips, and runs the optimiser. An update's size is only the number of `accumulate` calls,
 so it never causes a compilation. `Learner` in `train.learner` calls them, and the planner compiles them for
-chips that it does not have. `sums` are the float32 gradient accumulators, and `totals` are what the objective returns.
+chips that it does not have. `grad_acc` has the float32 gradient sums, and `totals` what the objective returns.
 """
 
 import dataclasses
@@ -45,7 +45,7 @@ TEACHER = "teacher."  # before the names of its weights
 ACCURACY_COUNTS = ("top_tokens", "judged_tokens")  # within the loss's `accuracy_mask`
 
 
-class Master(NamedTuple):
+class ParamState(NamedTuple):
     """A float32 master weight, and its optimiser's state, which is empty if the weight is frozen."""
 
     weight: Array
@@ -97,7 +97,7 @@ class Step:
         }
         self.teacher = Step(workload.teacher, layout, mesh) if workload.teacher else None
         self.weights |= {TEACHER + name: x for name, x in self.teacher.weights.items()} if self.teacher else {}
-        self.sums = {name: abstract_sum(spec, mesh) for name, spec in workload.trained.items()}
+        self.grad_acc = {name: abstract_sum(spec, mesh) for name, spec in workload.trained.items()}
         shards = layout.mesh.row_shards
         ids = self._array((shards * layout.micro_rows, workload.length), jnp.int32, RULES["rows"])
         row, column = self._array(ids.shape[:1], jnp.int32, RULES["rows"]), ids.update(dtype=jnp.float32)
@@ -168,48 +168,48 @@ class Step:
         balance_BL = gather(routing.balance_BS, TOKEN_AXES, axis=1) / layers
         return {"balance_loss": balance_loss(balance_BL, batch, self.workload.loss), "expert_load": routing.load}
 
-    def _accumulate(self, weights: Arrays, batch: Batch, sums: Arrays, totals: Arrays) -> tuple[Arrays, Arrays]:
+    def _accumulate(self, weights: Arrays, batch: Batch, grad_acc: Arrays, totals: Arrays) -> tuple[Arrays, Arrays]:
         teacher, batch = self._teacher_outputs(weights, batch)
         dropout_keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.workload.seed), batch.row)
         is_summed, from_logits = self.workload.loss.is_summed, self.workload.loss.from_logits
 
-        def loss(sums: Arrays) -> tuple[tuple[Array, Arrays], Arrays]:
+        def loss(grad_acc: Arrays) -> tuple[tuple[Array, Arrays], Arrays]:
             model = self.model(weights, is_training=True)
-            x_BSD, routing, sums = model.hidden_states(
-                batch.tokens, batch.positions, batch.segments, sums, dropout_keys_B
+            x_BSD, routing, grad_acc = model.hidden_states(
+                batch.tokens, batch.positions, batch.segments, grad_acc, dropout_keys_B
             )
-            values, sums = model.target_values(
-                x_BSD, batch.tokens, batch.targets, sums, is_summed, teacher, from_logits
+            values, grad_acc = model.target_values(
+                x_BSD, batch.tokens, batch.targets, grad_acc, is_summed, teacher, from_logits
             )
             added = self._totals(values, batch)
             if routing is None:
-                return (added["loss"], sums), added
+                return (added["loss"], grad_acc), added
             added |= self._routing_totals(routing, batch)
-            return (added["loss"] + self.workload.balance * added["balance_loss"], sums), added
+            return (added["loss"] + self.workload.balance * added["balance_loss"], grad_acc), added
 
         # Differentiating by the sums, and not the weights, is deliberate. The backward pass starts with the sums as
         # their own cotangent, and each layer adds its weights' gradients to them in place: see `model.gradient_sums`.
-        outputs, backward, added = jax.vjp(loss, sums, has_aux=True)
+        outputs, backward, added = jax.vjp(loss, grad_acc, has_aux=True)
         # Every device that shares a row computes its whole loss, so each differentiates an equal share of it. Adding
         # 0 x loss makes the backward pass wait for the forward's collectives, which `model.sharding` requires.
-        (sums,) = backward((1 / self.layout.mesh.token_shards + 0 * outputs[0], sums))
-        return sums, jax.tree.map(jnp.add, totals, added)
+        (grad_acc,) = backward((1 / self.layout.mesh.token_shards + 0 * outputs[0], grad_acc))
+        return grad_acc, jax.tree.map(jnp.add, totals, added)
 
     def _reduce(
-        self, sums: Arrays, totals: Arrays, applied: Array, extra_count: Array
+        self, grad_acc: Arrays, totals: Arrays, applied: Array, extra_count: Array
     ) -> tuple[Arrays, Arrays, Arrays, GradientStats, Array]:
         whole = lax.psum({name: total[0] for name, total in totals.items()}, RULES["rows"])
         squares = lax.pcast(jnp.float32(0), self.mesh.axis_names, to="varying")
-        for name, abstract in self.sums.items():
+        for name, abstract in self.grad_acc.items():
             if (replicas := abstract.shape[0]) > 1:
-                sums[name] = lax.psum(sums[name], abstract.sharding.spec[0])
-            squares += jnp.square(sums[name]).sum() / replicas
+                grad_acc[name] = lax.psum(grad_acc[name], abstract.sharding.spec[0])
+            squares += jnp.square(grad_acc[name]).sum() / replicas
         count = whole["count"] + extra_count
         divisor = jnp.where(count > 0, count, 1).astype(jnp.float32)
         norm = jnp.sqrt(lax.psum(squares, self.mesh.axis_names)) / divisor
         is_usable = (count > 0) & jnp.isfinite(norm) & jnp.isfinite(whole["loss"])
         stats = GradientStats(divisor, norm, is_usable, applied)
-        return sums, jax.tree.map(jnp.zeros_like, totals), whole, stats, applied + is_usable
+        return grad_acc, jax.tree.map(jnp.zeros_like, totals), whole, stats, applied + is_usable
 
     def _evaluate(self, weights: Arrays, batch: Batch) -> Evaluation:
         model, loss = self.model(weights), self.workload.loss
@@ -225,18 +225,20 @@ class Step:
 
     # The optimiser. It works on whole arrays: under `shard_map`, Muon would orthogonalise each shard by itself.
 
-    def _apply(self, masters: dict[str, Master], sums: Arrays, stats: GradientStats, rate: Array) -> tuple[Any, Arrays]:
+    def _apply(
+        self, masters: dict[str, ParamState], grad_acc: Arrays, stats: GradientStats, rate: Array
+    ) -> tuple[Any, Arrays]:
         # optax's own clipping needs the whole gradient at once, and an offloaded weight comes alone.
         limit = self.workload.optimizer.clip_norm
         scale = (jnp.minimum(1, limit / stats.norm) if limit else 1) / stats.divisor
         updated = {}
         for name, old in masters.items():
-            drop_replica_axis = self._on_each_device(lambda total: total[0], (self.sums[name],), self.weights[name])
-            new = self._updated(name, old, drop_replica_axis(sums[name]) * scale, stats.applied, rate)
+            drop_replica_axis = self._on_each_device(lambda total: total[0], (self.grad_acc[name],), self.weights[name])
+            new = self._updated(name, old, drop_replica_axis(grad_acc[name]) * scale, stats.applied, rate)
             updated[name] = jax.tree.map(functools.partial(jnp.where, stats.is_usable), new, old)
-        return updated, jax.tree.map(jnp.zeros_like, sums)
+        return updated, jax.tree.map(jnp.zeros_like, grad_acc)
 
-    def _updated(self, name: str, master: Master, gradient: Array, applied: Array, rate: Array) -> Master:
+    def _updated(self, name: str, master: ParamState, gradient: Array, applied: Array, rate: Array) -> ParamState:
         optimizer = self.workload.optimizers[name]
         inputs = (self._trained_part(name, master.weight), gradient, master.state)
         stages = [] if optimizer.is_elementwise else stages_to_whole_matrices(optimizer.spec)
@@ -253,7 +255,7 @@ class Step:
         weight, state = reshard(optimizer.update(weight, gradient, state, applied, rate), stages[::-1])
         if weight.shape != master.weight.shape:
             weight = master.weight.at[self._trained_places(name)].set(weight, unique_indices=True)
-        return Master(weight, state)
+        return ParamState(weight, state)
 
     def _trained_places(self, name: str) -> np.ndarray:
         return np.searchsorted(self.workload.specs[name].layers, self.workload.trained[name].layers)
@@ -280,7 +282,7 @@ class Step:
     def _array(self, shape: tuple[int, ...], dtype: Any, *axes: Any) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, P(*axes)))
 
-    def _abstract_master(self, name: str) -> Master:
+    def _abstract_master(self, name: str) -> ParamState:
         """State that has the weight's shape is split as the weight is. Any other is whole on every device."""
         weight: Any = abstract_weight(self.workload.specs[name], self.mesh, jnp.float32)
         state = {}
@@ -289,15 +291,15 @@ class Step:
                 axes = weight.sharding.spec if array.shape == optimizer.spec.padded_shape else ()
                 state[field] = self._array(array.shape, array.dtype, *axes)
         if not self.offloaded:
-            return Master(weight, state)
+            return ParamState(weight, state)
         on_host = lambda array: array.update(sharding=array.sharding.with_memory_kind("pinned_host"))  # noqa: E731
-        return jax.tree.map(on_host, Master(weight, state))
+        return jax.tree.map(on_host, ParamState(weight, state))
 
     def resident(self) -> tuple[Any, ...]:
         """All that stays in memory between programs."""
         copies = {name: x for name, x in self.weights.items() if self.offloaded or name not in self.masters}
         reference = {name: self.weights[name] for name in self.masters if self.workload.holds_reference}
-        return self.masters, self.sums, self.batch, copies, reference
+        return self.masters, self.grad_acc, self.batch, copies, reference
 
     def _on_each_device(self, function: Callable[..., Any], arguments: Any, results: Any, checked: bool = False) -> Any:
         specs = {"in_specs": _partitions(arguments), "out_specs": _partitions(results)}
@@ -310,29 +312,29 @@ class Step:
         return Program(jax.jit(sharded, out_shardings=shardings(results), donate_argnums=donated), arguments)
 
     def _apply_program(self, names: list[str]) -> Program:
-        masters, sums, weights = (
-            {name: tree[name] for name in names} for tree in (self.masters, self.sums, self.weights)
+        masters, grad_acc, weights = (
+            {name: tree[name] for name in names} for tree in (self.masters, self.grad_acc, self.weights)
         )
-        arguments = (masters, sums, self.stats, self.rate)
+        arguments = (masters, grad_acc, self.stats, self.rate)
         if not self.offloaded:
             return Program(
-                jax.jit(self._apply, out_shardings=shardings((masters, sums)), donate_argnums=(0, 1)), arguments
+                jax.jit(self._apply, out_shardings=shardings((masters, grad_acc)), donate_argnums=(0, 1)), arguments
             )
 
-        def apply_from_host(_stale_weights: Arrays, on_host: dict[str, Master], *rest: Any) -> tuple[Any, ...]:
-            updated, sums = self._apply(jax.device_put(on_host, jax.memory.Space.Device), *rest)
+        def apply_from_host(_stale_weights: Arrays, on_host: dict[str, ParamState], *rest: Any) -> tuple[Any, ...]:
+            updated, grad_acc = self._apply(jax.device_put(on_host, jax.memory.Space.Device), *rest)
             working = {name: self.working_copy(name, updated[name].weight) for name in names}
-            return working, jax.device_put(updated, jax.memory.Space.Host), sums
+            return working, jax.device_put(updated, jax.memory.Space.Host), grad_acc
 
-        results = shardings((weights, masters, sums))
+        results = shardings((weights, masters, grad_acc))
         jitted = jax.jit(apply_from_host, out_shardings=results, donate_argnums=(0, 1, 2), keep_unused=True)
         return Program(jitted, (weights, *arguments))
 
     def programs(self) -> dict[str, Program]:
-        running = (self.sums, self.totals)
+        running = (self.grad_acc, self.totals)
         whole = {name: self._array(total.shape[1:], total.dtype) for name, total in self.totals.items()}
         programs = {}
-        if self.sums:
+        if self.grad_acc:
             reduced = (*running, whole, self.stats, self.count)
             programs["accumulate"] = self._program(
                 self._accumulate, (self.weights, self.batch, *running), running, (2, 3)

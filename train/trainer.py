@@ -29,7 +29,7 @@ from train.errors import ConfigError
 from train.hosts.process import api_call
 from train.inputs.records import Records
 from train.inputs.settings import data_settings
-from train.learner import COUNTS, Learner, Programs, added, means
+from train.learner import COUNTS, Learner, LossPrograms, added, means
 from train.loading import load_learner, load_reference
 from train.objectives import Loss, Objective
 from train.optimizer import MakeOptimizer
@@ -63,7 +63,7 @@ class Trainer(ShardedModel):
         self.learner: Learner = load_learner(setup, self.folder)
         self.reference = load_reference(setup, self.learner) if self.run.config.method.holds_reference else None
         self.progress = self.folder.saved
-        rollouts = Rollouts(self.run.inputs.tokenizer, self.run.allocation.cluster, self.run.custom.tools)
+        rollouts = Rollouts(self.run.inputs.tokenizer, self.run.runtime.cluster, self.run.custom.tools)
         super().__init__(self.learner, setup.samplers, rollouts)
 
         mixture = self.run.inputs.architecture.mixture
@@ -228,7 +228,7 @@ class Trainer(ShardedModel):
         return examples_of(lines, settings, self.run.inputs.tokenizer, variables, columns or ())
 
     def _require_same(self, what: str, content: bytes) -> None:
-        if len(set(self.run.allocation.cluster.share(zlib.crc32(content)))) > 1:
+        if len(set(self.run.runtime.cluster.all_gather_object(zlib.crc32(content)))) > 1:
             raise ConfigError(f"The hosts were given different {what}. Give each all of them, and it takes its share.")
 
     # The run's folder.
@@ -252,18 +252,18 @@ class Trainer(ShardedModel):
             raise ConfigError("There is no update to export yet. `convert` writes the starting model.")
         self.save()
         with self.folder.locked():
-            with self.run.allocation.cluster.together():
+            with self.run.runtime.cluster.together():
                 check_destinations(self.run)
             self.folder.export(self.progress)
 
 
-def _compiled(setup: Setup, loss: Loss) -> Programs:
+def _compiled(setup: Setup, loss: Loss) -> LossPrograms:
     plan = setup.plan
     if loss != setup.run.loss:
         with working("compiling the objective"):
             plan = with_loss(plan, loss)
     assert plan.step
-    return Programs(plan.step, plan.compiled)
+    return LossPrograms(plan.step, plan.compiled)
 
 
 def _scheduled_rates(setup: Setup) -> np.ndarray:

@@ -21,7 +21,7 @@ import numpy as np
 from etils import epath
 from filelock import FileLock
 
-from data.rows.tally import Tally
+from data.rows.tally import DataStats
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Entry:
     target_counts: np.ndarray
     records: np.ndarray  # the sequences of one record share a number
     digest: str
-    tally: Tally
+    tally: DataStats
 
 
 def cached(folder: Path, build: Callable[[Path], None], mirror: epath.Path | None, publish: bool) -> Entry:
@@ -64,7 +64,7 @@ def cached(folder: Path, build: Callable[[Path], None], mirror: epath.Path | Non
     return _read(folder)
 
 
-def write_entry(folder: Path, records: Iterable[list[np.ndarray]], tally: Tally, special_ids: list[int]) -> None:
+def write_entry(folder: Path, records: Iterable[list[np.ndarray]], tally: DataStats, special_ids: list[int]) -> None:
     """`tally` is complete once `records` is exhausted."""
     with (folder / TOKENS).open("wb") as tokens, (folder / SEQUENCES).open("wb") as sequences:
         for number, record in enumerate(records):
@@ -76,10 +76,12 @@ def write_entry(folder: Path, records: Iterable[list[np.ndarray]], tally: Tally,
         while block := stored.read(1 << 24):
             seen.update(np.flatnonzero(np.bincount(np.frombuffer(block, "<u4") & ~TARGET)).tolist())
     tally.special_ids = sorted(seen.intersection(special_ids))
-    (folder / SUMMARY).write_bytes(_sealed({"version": VERSION, "files": _describe(folder), "tally": vars(tally)}))
+    (folder / SUMMARY).write_bytes(
+        _with_checksum({"version": VERSION, "files": _describe(folder), "tally": vars(tally)})
+    )
 
 
-def _sealed(summary: dict[str, Any]) -> bytes:
+def _with_checksum(summary: dict[str, Any]) -> bytes:
     return json.dumps(summary | {"sha256": hashlib.sha256(json.dumps(summary).encode()).hexdigest()}).encode()
 
 
@@ -111,9 +113,9 @@ def _damage(folder: Path | epath.Path) -> str | None:
     try:
         stored = json.loads(content)
         summary = {"version": VERSION, "files": stored["files"], "tally": stored["tally"]}
-        if content not in (_sealed(summary), json.dumps(summary).encode()):  # The first release wrote no seal.
+        if content not in (_with_checksum(summary), json.dumps(summary).encode()):  # The first release wrote no seal.
             return f"{SUMMARY} is not as it was written"
-        Tally.from_json(stored["tally"])
+        DataStats.from_json(stored["tally"])
         return next(
             (f"{name} does not match its digest" for name in files if files[name] != stored["files"][name]), None
         )
@@ -128,7 +130,7 @@ def _read(folder: Path) -> Entry:
     tokens = np.empty(0, "<u4") if is_empty else np.asarray(np.memmap(folder / TOKENS, "<u4", "r"))
     lengths, target_counts, records = np.fromfile(folder / SEQUENCES, "<i8").reshape(-1, 3).T
     digest = "".join(summary["files"][name]["sha256"] for name in (TOKENS, SEQUENCES))
-    return Entry(tokens, lengths, target_counts, records, digest, Tally.from_json(summary["tally"]))
+    return Entry(tokens, lengths, target_counts, records, digest, DataStats.from_json(summary["tally"]))
 
 
 def _describe(folder: Path | epath.Path) -> dict[str, dict[str, int | str]]:

@@ -9,10 +9,10 @@ from tokenizers import Encoding
 
 from data.rows.cache import TARGET
 from data.rows.scan import scan
-from data.rows.tally import Tally
+from data.rows.tally import DataStats
 from data.settings import DataSettings, Source
 from data.sources.files import File
-from data.text.drafts import Draft, Drafter
+from data.text.drafts import Drafter, RenderedExample
 from data.text.example import Tokenized
 from data.text.tokenizer import Tokenizer
 
@@ -25,7 +25,7 @@ def _targets(sequences: list[np.ndarray]) -> int:
 
 class Encoder:
     def __init__(self, settings: DataSettings, source: Source, tokenizer: Tokenizer) -> None:
-        self.tally = Tally()
+        self.tally = DataStats()
         self._settings, self._source, self._tokenizer = settings, source, tokenizer
         self._drafter = Drafter(settings, tokenizer)
         self._numbers = deque[int]()  # of the record behind each draft that is not yet finished
@@ -35,7 +35,7 @@ class Encoder:
         """Each kept record as a group of sequences."""
         # The tokenizer works on one batch, outside the interpreter's lock, while we render the next.
         with ThreadPoolExecutor(1) as pool:
-            pending: list[tuple[list[Draft], Future[list[Encoding]]]] = []
+            pending: list[tuple[list[RenderedExample], Future[list[Encoding]]]] = []
             for drafts in self._batches(files):
                 pending.append((drafts, pool.submit(self._encode_batch, drafts)))
                 # An encoding takes over 100 bytes a token, so a huge example is finished before the next begins.
@@ -45,14 +45,14 @@ class Encoder:
             while pending:
                 yield from self._finish(*pending.pop(0))
 
-    def _encode_batch(self, drafts: list[Draft]) -> list[Encoding]:
+    def _encode_batch(self, drafts: list[RenderedExample]) -> list[Encoding]:
         """Only a chat needs its tokens' offsets."""
         backend = self._tokenizer.backend
         encode = backend.encode_batch if any(draft.is_chat for draft in drafts) else backend.encode_batch_fast
         return encode([draft.text for draft in drafts])
 
-    def _batches(self, files: list[File]) -> Iterator[list[Draft]]:
-        batch: list[Draft] = []
+    def _batches(self, files: list[File]) -> Iterator[list[RenderedExample]]:
+        batch: list[RenderedExample] = []
         size = 0
         for draft in scan(files, self._source, self._settings, self._drafter, self.tally):
             batch.append(draft)
@@ -64,7 +64,7 @@ class Encoder:
                 batch, size = [], 0
         yield batch
 
-    def _finish(self, drafts: list[Draft], encoded: Future[list[Encoding]]) -> Iterator[list[np.ndarray]]:
+    def _finish(self, drafts: list[RenderedExample], encoded: Future[list[Encoding]]) -> Iterator[list[np.ndarray]]:
         encodings = encoded.result()
         results = ((draft, *self._tokens(draft, encoding)) for draft, encoding in zip(drafts, encodings, strict=True))
         for draft, tokens, stops in results:
@@ -87,7 +87,7 @@ class Encoder:
                     self.tally.stops[stop] += 1
                 yield sequences
 
-    def _tokens(self, draft: Draft, encoding: Encoding) -> tuple[np.ndarray, list[int]]:
+    def _tokens(self, draft: RenderedExample, encoding: Encoding) -> tuple[np.ndarray, list[int]]:
         """The ids with their target bits, and the tokens that end the trained turns."""
         if draft.is_chat:
             targets, stops = self._drafter.chat_targets(draft, encoding)

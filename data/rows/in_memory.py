@@ -13,7 +13,7 @@ from data.rows.batch import Example
 from data.rows.cache import TARGET
 from data.rows.columns import column_values
 from data.rows.encode import Encoder
-from data.rows.tally import Tally
+from data.rows.tally import DataStats
 from data.rows.verdicts import check_columns
 from data.settings import DataSettings
 from data.sources.files import File
@@ -36,7 +36,7 @@ def _as_file(json_lines: bytes) -> Iterator[File]:
         file.system.rm_file(file.path)
 
 
-def _check(tally: Tally, settings: DataSettings, template_vars: Sequence[str]) -> None:
+def _check(tally: DataStats, settings: DataSettings, template_vars: Sequence[str]) -> None:
     """A run judges its data as a whole. These records are only a part, so whatever would need that is refused."""
     check_columns(tally, [NAME], settings)
     if tally.too_long and settings.too_long != "drop":

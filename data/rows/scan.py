@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from data.errors import BadExample, DataError
-from data.rows.tally import Place, Tally
+from data.rows.tally import DataStats, Place
 from data.settings import DataSettings, Source
 from data.sources.asking import example_prompt
 from data.sources.files import File, suffixes
 from data.sources.readers import read_records
 from data.sources.records import UNREAD_PART, RecordReader, reader_for
 from data.sources.turns import UNTRAINED_INPUT
-from data.text.drafts import Draft, Drafter, Notes
+from data.text.drafts import Drafter, Notes, RenderedExample
 from data.text.example import Tokenized
 from data.text.tokenizer import Tokenizer
 
@@ -20,7 +20,9 @@ REPORTED_FAULTS = 8
 RECORDS_AFTER_A_FAULT = 5_000
 
 
-def scan(files: list[File], source: Source, settings: DataSettings, drafter: Drafter, tally: Tally) -> Iterator[Draft]:
+def scan(
+    files: list[File], source: Source, settings: DataSettings, drafter: Drafter, tally: DataStats
+) -> Iterator[RenderedExample]:
     reader = reader_for(source, settings)
     must_fail, since_fault = settings.on_error == "fail", 0
     for place, record in _records(files, reader, source.documents, tally):
@@ -54,15 +56,15 @@ def scan(files: list[File], source: Source, settings: DataSettings, drafter: Dra
         raise DataError("\n".join([*lines, "Mend the data, or leave bad examples out with data.on_error: skip."]))
 
 
-def _with_room(example: Any, settings: DataSettings, tokenizer: Tokenizer) -> Draft:
+def _with_room(example: Any, settings: DataSettings, tokenizer: Tokenizer) -> RenderedExample:
     """A prompt and its longest answer, so that the length limit and the plan count that in."""
     if tokenizer.eos_id is None:
         raise DataError("the tokenizer has no EOS to end an answer. Name one in tokenizer.special_tokens.")
     ids, room = example_prompt(example, tokenizer, settings.tools, settings.is_lenient), settings.answer_room
-    return Draft(given=Tokenized(ids + [tokenizer.eos_id] * room, [False] * len(ids) + [True] * room))
+    return RenderedExample(given=Tokenized(ids + [tokenizer.eos_id] * room, [False] * len(ids) + [True] * room))
 
 
-def _records(files: list[File], reader: RecordReader, documents: bool, tally: Tally) -> Iterator[tuple[Place, Any]]:
+def _records(files: list[File], reader: RecordReader, documents: bool, tally: DataStats) -> Iterator[tuple[Place, Any]]:
     """Each record with its place. What suggests that a file is not as its ending says is noted."""
     for index, file in enumerate(files):
         unread: list[str] = []

@@ -10,7 +10,7 @@ import numpy as np
 
 from data.errors import DataError
 from data.rows.examples import Tokens
-from data.rows.tally import Place, Tally
+from data.rows.tally import DataStats, Place
 from data.settings import DataSettings, Source
 from data.sources.files import File
 from data.sources.readers import read_records
@@ -37,9 +37,9 @@ def _first(files: list[File], source: Source, settings: DataSettings) -> Iterato
             yield place, reader.read(record, notes), notes
 
 
-def first_records(files: list[File], source: Source, settings: DataSettings) -> Tally:
+def first_records(files: list[File], source: Source, settings: DataSettings) -> DataStats:
     """Their notes, so that most mistakes in the columns are refused before any long work."""
-    tally = Tally()
+    tally = DataStats()
     for place, _, notes in _first(files, source, settings):
         for kind, detail in notes.items():
             tally.note(kind, place, detail)

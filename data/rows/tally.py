@@ -14,7 +14,7 @@ OVERFLOW = "further unread columns or keys, each counted on its own"
 
 
 @dataclass
-class Tally:
+class DataStats:
     records: int = 0
     empty: int = 0
     untrained: int = 0
@@ -32,7 +32,7 @@ class Tally:
     notes: dict[str, tuple[int, Place, str]] = field(default_factory=dict)
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Tally":
+    def from_json(cls, stored: dict[str, Any]) -> "DataStats":
         for name in ("too_long", "dropped_targets", "cut_targets", "stops"):
             stored[name] = Counter({int(key): count for key, count in stored.get(name, {}).items()})
         return cls(**stored)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from data.errors import DataError
 from data.rows.scan import REPORTED_FAULTS
-from data.rows.tally import OVERFLOW, Tally
+from data.rows.tally import OVERFLOW, DataStats
 from data.settings import DataSettings, Source
 from data.sources.records import ABSENT, DOUBTFUL, MARKED_BAD, PADDED, UNREAD, UNREAD_COLUMN, UNREAD_KEY, UNREAD_PART
 from data.text.drafts import BY_ANSWER, HARMLESS_TOKEN, LATE_TEXT, PROMPTLESS_PAIR, SWITCHED
@@ -31,7 +31,7 @@ HARMLESS = (
 )
 
 
-def check_columns(tally: Tally, names: list[str], settings: DataSettings) -> None:
+def check_columns(tally: DataStats, names: list[str], settings: DataSettings) -> None:
     """Refuses a column that may carry the task, and that nothing reads. `names` are those of the source's files."""
     for kind, (_, (file, line), remedy) in tally.notes.items():
         column = kind.removeprefix(DOUBTFUL)
@@ -39,7 +39,7 @@ def check_columns(tally: Tally, names: list[str], settings: DataSettings) -> Non
             raise DataError(f"{names[file]}:{line}: the column {brief(column)} would not be trained on. {remedy}")
 
 
-def check_fields(sources: Sequence[tuple[Source, Tally]], settings: DataSettings) -> None:
+def check_fields(sources: Sequence[tuple[Source, DataStats]], settings: DataSettings) -> None:
     """Refuses a column in `data.fields` that no example has. Some examples, or some sources of a mix, may lack it."""
     is_found: dict[tuple[str, str], bool] = {}
     for source, tally in sources:
@@ -54,7 +54,7 @@ def check_fields(sources: Sequence[tuple[Source, Tally]], settings: DataSettings
             )
 
 
-def check_losses(tally: Tally, path: str, names: list[str], settings: DataSettings) -> None:
+def check_losses(tally: DataStats, path: str, names: list[str], settings: DataSettings) -> None:
     if not tally.records:
         raise DataError(f"{path}: holds no examples.")
     wanted = tally.records - tally.marked_bad
@@ -72,7 +72,7 @@ def check_losses(tally: Tally, path: str, names: list[str], settings: DataSettin
     raise DataError("\n".join(lines))
 
 
-def _length_advice(tally: Tally, settings: DataSettings) -> str:
+def _length_advice(tally: DataStats, settings: DataSettings) -> str:
     other = "" if settings.labelled else "; or set data.too_long"
     if settings.answer_room:
         other = f"; or lower max_new_tokens, whose {settings.answer_room:,} count toward each prompt's length"
@@ -81,7 +81,7 @@ def _length_advice(tally: Tally, settings: DataSettings) -> str:
     return f"A data.max_length (and batch.length) of {max(tally.too_long)} would keep all."
 
 
-def _told(tally: Tally, names: list[str], are_harmless: bool) -> list[str]:
+def _told(tally: DataStats, names: list[str], are_harmless: bool) -> list[str]:
     return [
         f"{counted(count, 'example')} with {kind} (first: {names[file]}:{line}{detail and ', '}{detail})."
         for kind, (count, (file, line), detail) in tally.notes.items()
@@ -89,7 +89,7 @@ def _told(tally: Tally, names: list[str], are_harmless: bool) -> list[str]:
     ]
 
 
-def tally_warnings(tally: Tally, path: str, names: list[str], settings: DataSettings) -> list[str]:
+def tally_warnings(tally: DataStats, path: str, names: list[str], settings: DataSettings) -> list[str]:
     warnings = []
     if tally.too_long and tally.limit_for_99_percent():
         dropped = f"{counted(tally.too_long.total(), 'example')}, with {tally.dropped_share:.1%} of the target tokens"
@@ -100,7 +100,7 @@ def tally_warnings(tally: Tally, path: str, names: list[str], settings: DataSett
     return warnings + _told(tally, names, are_harmless=False)
 
 
-def tally_notes(tally: Tally, path: str, names: list[str]) -> list[str]:
+def tally_notes(tally: DataStats, path: str, names: list[str]) -> list[str]:
     notes = _told(tally, names, are_harmless=True)
     for prefix, (heading, noun) in UNREAD_HEADINGS.items():
         if unread := [

@@ -11,7 +11,8 @@ from data.rows.examples import Examples, Part
 from data.rows.source import list_source
 from data.settings import DataSettings, Source
 from data.shards.store import MANIFEST, Folder, Manifest, Packing, digest_of, location_of, source_key
-from data.shards.stream import ShardedExamples, ShardedRows, Stream
+from data.shards.stream import ShardedExamples, ShardedRows
+from data.shards.stream import RowStream
 from data.text.tokenizer import Tokenizer
 
 
@@ -54,7 +55,7 @@ class ShardedCorpus:
             raise DataError("data.eval: that fraction of these examples is none. Raise it, or name a file.")
         self.eval = ShardedExamples(held) if held else files
         self.held_out_parts = all_held_out(evaluation)
-        self.rows = Stream(self.train, self._shares(), shuffle=packing.shuffle, seed=settings.seed)
+        self.rows = RowStream(self.train, self._shares(), shuffle=packing.shuffle, seed=settings.seed)
         self.fingerprint = digest_of([self.train.fingerprint, self.rows.draws, self.eval and self.eval.fingerprint])
         self.special_ids = sorted({token for each in manifests for token in each.special_ids})
         held_ids = (token for each in evaluation for token in each.entry.tally.special_ids)

@@ -57,12 +57,12 @@ class ShardedExamples:
         return ([sequence] for each in self.sources for row in range(len(each)) for sequence in each[row])
 
     def spread(self, most: int) -> Iterator[list[Tokens]]:
-        stream = Stream(self, None, shuffle=True, seed=0)
+        stream = RowStream(self, None, shuffle=True, seed=0)
         rows = stream.read(range(min(ROWS_SAMPLED, stream.per_epoch)))
         return itertools.islice(([sequence] for row in rows for sequence in row), most)
 
 
-class Stream:
+class RowStream:
     """`shares` are those of the sources' rows. Without them, an epoch has each row once."""
 
     def __init__(self, examples: ShardedExamples, shares: list[float] | None, *, shuffle: bool, seed: int) -> None:

@@ -20,7 +20,7 @@ from data.rows.overlap import record_digest, record_digests
 from data.rows.packing import Rows
 from data.rows.source import Listing, list_source, own_system_prompts
 from data.rows.survey import first_records
-from data.rows.tally import Tally
+from data.rows.tally import DataStats
 from data.rows.verdicts import check_columns, check_fields, check_losses, tally_notes, tally_warnings
 from data.settings import DataSettings
 from data.shards.corpus import check_origin
@@ -115,7 +115,9 @@ class _ShardWriter:
             return
         lengths = np.array([len(each) for each in sequences])
         # The packer needs only the lengths.
-        examples = Examples([Part.whole(Entry(np.empty(0), lengths, lengths, np.arange(len(lengths)), "", Tally()))])
+        examples = Examples(
+            [Part.whole(Entry(np.empty(0), lengths, lengths, np.arange(len(lengths)), "", DataStats()))]
+        )
         rows = Rows(examples, **self._packing._asdict(), seed=0)
         members = ([sequences[index] for index in rows.members(row)] for row in range(rows.per_epoch))
         content = encode_rows(members, rows.per_epoch, rows.length)
@@ -135,7 +137,7 @@ def _is_private(listing: Listing) -> bool:
     return not all(file.is_public() for file in listing.files)
 
 
-def _add(total: Tally, tally: Tally, first_file: int) -> None:
+def _add(total: DataStats, tally: DataStats, first_file: int) -> None:
     for name, value in vars(tally).items():
         if isinstance(value, int | Counter):
             setattr(total, name, getattr(total, name) + value)
@@ -178,7 +180,7 @@ class Preparation:
         for folder, listing, unit in left:
             result = self._tokenise(folder, listing, unit)
             done += len(unit.files)
-            tally = Tally.from_json(dict(result.tally))
+            tally = DataStats.from_json(dict(result.tally))
             kept = f"kept {tally.records - tally.lost:,} of {counted(tally.records, 'example')}"
             yield f"{done:,}/{total:,} {unit.files[-1].name}: {kept}, {result.train.tokens:,} tokens to train on"
 
@@ -256,8 +258,8 @@ class Preparation:
                 folder.save(MANIFEST, manifest)
         return waiting
 
-    def _manifest(self, folder: Folder, listing: Listing, units: list[Unit]) -> tuple[Manifest, Tally]:
-        train, held_out, tally, systems, repeated = Split(), Split(), Tally(), set[str | None](), set[int]()
+    def _manifest(self, folder: Folder, listing: Listing, units: list[Unit]) -> tuple[Manifest, DataStats]:
+        train, held_out, tally, systems, repeated = Split(), Split(), DataStats(), set[str | None](), set[int]()
         compared, first_file = set(), 0
         with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
             results = pool.map(lambda unit: folder.load(f"{unit.name}.json", Result), units)
@@ -265,7 +267,7 @@ class Preparation:
                 assert result, "it was listed"
                 train.extend(result.train)
                 held_out.extend(result.held_out)
-                _add(tally, Tally.from_json(result.tally), first_file)
+                _add(tally, DataStats.from_json(result.tally), first_file)
                 systems.update(result.systems)
                 repeated.update(result.repeated)
                 compared.add(result.compared_with)

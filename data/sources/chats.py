@@ -75,7 +75,7 @@ def _side(frame: Chat, side: str, prompt: list[Message], turns: list[Message]) -
         if any(message["role"] != "system" for message in prompt):
             raise BadExample(f"{side} is a whole conversation, but with another prompt than the prompt column's")
     chat = _joined(frame, prompt, turns)
-    if not turns or chat.messages[-1]["role"] != "assistant" or len(chat.messages) - 1 in chat.muted:
+    if not turns or chat.messages[-1]["role"] != "assistant" or len(chat.messages) - 1 in chat.masked:
         raise BadExample(f"{side} must end with an assistant's answer of weight 1")
     return dataclasses.replace(chat, prompt_turns=len(chat.messages) - 1)
 
@@ -105,8 +105,8 @@ def _joined(frame: Chat, prompt: list[Message], turns: list[Message]) -> Chat:
     elif frame.messages and given != [frame.messages[0]["content"]]:
         raise BadExample("the system column and the first message are different system prompts; keep one")
     messages = order_replies([dict(message) for message in prompt + turns])  # A pair's sides share their prompt.
-    muted = frozenset(index for index, message in enumerate(messages) if message.pop("weight", 1) == 0)
-    return Chat(messages, frame.tools, muted, len(prompt), frame.variables)
+    masked = frozenset(index for index, message in enumerate(messages) if message.pop("weight", 1) == 0)
+    return Chat(messages, frame.tools, masked, len(prompt), frame.variables)
 
 
 def _prompt(values: Values, unread: set[str]) -> list[Message]:

@@ -7,13 +7,13 @@ import pyarrow as pa
 
 from data.errors import BadExample
 from data.sources.files import BLOCK
-from data.sources.lines import Records
+from data.sources.lines import NumberedRecords
 from data.values import parse_json
 
 Restore = Callable[[Any], Any]
 
 
-def columnar_records(stream: IO[bytes], kind: str) -> Records:
+def columnar_records(stream: IO[bytes], kind: str) -> NumberedRecords:
     if kind == ".parquet":
         from pyarrow import parquet
 

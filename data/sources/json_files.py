@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from data.errors import BadExample, DataError
-from data.sources.lines import IsHeader, Records, lines_of, parsed
+from data.sources.lines import IsHeader, NumberedRecords, lines_of, parsed
 from data.values import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, brief, check_text, parse_json
 
 MAX_HELD = 100_000_000  # characters of a file that has to be parsed whole
 DECODER, SPACE, BETWEEN = json.JSONDecoder(), re.compile(r"\s*"), re.compile(r"[\s,:]*")
 
 
-def json_records(text: IO[str], name: str, ending: str, is_header: IsHeader, unread: list[str]) -> Records:
+def json_records(text: IO[str], name: str, ending: str, is_header: IsHeader, unread: list[str]) -> NumberedRecords:
     """Every layout is saved under every ending."""
     line = 1
     while (first := text.read(1)).isspace():
@@ -44,7 +44,7 @@ def _line(line: str) -> Any:
     return parse_json(line, "the line")
 
 
-def _objects(text: str, name: str, line: int, is_header: IsHeader, unread: list[str]) -> Records:
+def _objects(text: str, name: str, line: int, is_header: IsHeader, unread: list[str]) -> NumberedRecords:
     if len(text) > MAX_HELD:
         raise DataError(
             f"{name}: a file that is one object may have {MAX_HELD:,} characters. Write one array, or an object a line."
@@ -100,7 +100,7 @@ def _after(pattern: re.Pattern[str], text: str, start: int) -> int:
     return pattern.match(text, start).end()  # type: ignore[union-attr]
 
 
-def _array(text: IO[str], name: str, line: int) -> Records:
+def _array(text: IO[str], name: str, line: int) -> NumberedRecords:
     """Items one at a time from a window that always holds a whole example, so memory stays flat. `[` has been read."""
     window, position, expect_item, closed = "", 0, True, False
     while True:

@@ -8,7 +8,7 @@ from data.sources.files import BLOCK
 from data.values import MAX_CHARACTERS, check_text
 
 # A line number (a row number in Parquet, Arrow and Excel), and the record or what is wrong with it.
-Records = Iterator[tuple[int, Any]]
+NumberedRecords = Iterator[tuple[int, Any]]
 # Whether these names are those of columns that we can train on.
 IsHeader = Callable[[Sequence[str]], bool]
 
@@ -27,7 +27,7 @@ def lines_of(text: IO[str], start: str = "") -> Iterator[str]:
             line = text.readline(BLOCK)
 
 
-def parsed(lines: Iterable[tuple[int, str]], parse: Callable[[str], Any]) -> Records:
+def parsed(lines: Iterable[tuple[int, str]], parse: Callable[[str], Any]) -> NumberedRecords:
     for number, line in lines:
         if line and not line.isspace():
             try:

@@ -13,7 +13,7 @@ from data.errors import BadExample, DataError
 from data.sources.columnar import columnar_records
 from data.sources.files import COMPRESSIONS, RECORD_FORMATS, File, suffixes
 from data.sources.json_files import json_records
-from data.sources.lines import UTF_16, IsHeader, Records, lines_of, parsed
+from data.sources.lines import UTF_16, IsHeader, NumberedRecords, lines_of, parsed
 from data.sources.tables import HEADER_LINES, csv_records, split_line
 from data.sources.workbooks import workbook_records
 from data.values import MAX_CHARACTERS, TOO_LARGE
@@ -22,7 +22,9 @@ from data.values import MAX_CHARACTERS, TOO_LARGE
 WIDE_TEXT = re.compile(rb"^\xff\xfe|^\xfe\xff|[\r\n]\0|(\0[^\0]){3}")
 
 
-def read_records(file: File, is_header: IsHeader, documents: bool = False, unread: list[str] | None = None) -> Records:
+def read_records(
+    file: File, is_header: IsHeader, documents: bool = False, unread: list[str] | None = None
+) -> NumberedRecords:
     """`unread` gains what the file holds beside its records, such as another sheet."""
     kind, compression = suffixes(file.path)
     unread = [] if unread is None else unread
@@ -51,7 +53,7 @@ def read_records(file: File, is_header: IsHeader, documents: bool = False, unrea
             yield from json_records(text, file.name, kind, is_header, unread)
 
 
-def _text_records(text: IO[str], name: str, is_header: IsHeader) -> Records:
+def _text_records(text: IO[str], name: str, is_header: IsHeader) -> NumberedRecords:
     lines = lines_of(text)
     top = list(itertools.islice(lines, HEADER_LINES))
     if ending := _true_ending("".join(top).lstrip()[:MAX_CHARACTERS], is_header):

@@ -27,7 +27,7 @@ ANSWER_FIELDS = ("response", "chosen", "rejected")
 SOLUTIONS = ("answer", "solution", "response", "completion", "output", "target", "assistant", "label")
 
 
-class Layout(NamedTuple):
+class ColumnMap(NamedTuple):
     """All that follows from the names of a record's columns, which is worked out once for each set of them."""
 
     present: dict[str, str]  # the names, by their lower case
@@ -98,7 +98,7 @@ class RecordReader:
         notes.update((UNREAD_COLUMN + brief(columns[field]), "") for field in values if is_filled(values[field]))
         return example
 
-    def _opened(self, record: dict[str, Any]) -> tuple[dict[str, Any], Layout]:
+    def _opened(self, record: dict[str, Any]) -> tuple[dict[str, Any], ColumnMap]:
         """The record with the contents of any envelope as its own columns, and its layout."""
         layout = self._layout(tuple(record))
         for name, inner in layout.envelopes:
@@ -107,7 +107,7 @@ class RecordReader:
                 layout = self._layout(tuple(record))
         return record, layout
 
-    def _doubts(self, record: dict[str, Any], layout: Layout) -> dict[str, str]:
+    def _doubts(self, record: dict[str, Any], layout: ColumnMap) -> dict[str, str]:
         doubts, columns = (
             {name: x for name, x in layout.doubts.items() if is_filled(record[name])},
             layout.columns or {},
@@ -205,7 +205,7 @@ class RecordReader:
             for key in [key for key in message if key.lower() in ignored]:
                 del message[key]
 
-    def _find_layout(self, names: tuple[str, ...]) -> Layout:
+    def _find_layout(self, names: tuple[str, ...]) -> ColumnMap:
         wanted = {*self._fields.values(), *self._needed}
         names = tuple(name for name in names if name.strip().lower() not in self._source.ignore - wanted)
         present = {name.strip().lower(): name for name in names}
@@ -214,7 +214,7 @@ class RecordReader:
         built = {name: name for name in self._patterns}
         columns = find_columns(present | built, self._fields, taken, self._use, self._is_lenient)
         if columns is None or not self._needed <= present.keys():
-            return Layout(present, None, envelopes, [], sorted(self._needed - present.keys()), {})
+            return ColumnMap(present, None, envelopes, [], sorted(self._needed - present.keys()), {})
         used = set(columns.values())
         used |= {present[each] for name in used & self._patterns.keys() for each in self._patterns[name].columns}
         unread = [(n, UNREAD_COLUMN + brief(n), advice_on_unread(n, columns)) for n in names if n not in used]
@@ -222,14 +222,14 @@ class RecordReader:
         doubts = doubtful_columns(spare, columns, self._named, self._use, self._source.ignore)
         unread *= self._use != "prompts"  # reward functions get every column
         absent = [name for name in self._fields.values() if name not in present and name not in self._patterns]
-        return Layout(present, columns, envelopes, unread, absent, doubts)
+        return ColumnMap(present, columns, envelopes, unread, absent, doubts)
 
     def _columns_shown(self, record: dict[str, Any]) -> str:
         """Examples with the same columns get the same words, so that they are reported as one fault."""
         shown = (f"{brief(name)} ({brief(value)})" for name, value in list(record.items())[:20])
         return self._shown.setdefault(tuple(record), f"its columns are {', '.join(shown) or 'none'}")
 
-    def _unknown_columns(self, record: dict[str, Any], layout: Layout) -> str:
+    def _unknown_columns(self, record: dict[str, Any], layout: ColumnMap) -> str:
         """Which column is which is the user's to say: a guess would be pasted, and train the wrong thing."""
         found = self._columns_shown(record)
         if layout.absent:

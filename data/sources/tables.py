@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from data.errors import BadExample, DataError
-from data.sources.lines import IsHeader, Records, lines_of
+from data.sources.lines import IsHeader, NumberedRecords, lines_of
 from data.values import MAX_CHARACTERS, check_text
 
 HEADER_LINES = 20
@@ -16,7 +16,7 @@ HEADER_LINES = 20
 Row = tuple[int, list[Any]]  # its number and its cells
 
 
-def csv_records(text: IO[str], name: str, separators: str, is_header: IsHeader) -> Records:
+def csv_records(text: IO[str], name: str, separators: str, is_header: IsHeader) -> NumberedRecords:
     csv.field_size_limit(2 * MAX_CHARACTERS)
     lines = lines_of(text)
     top = list(itertools.islice(lines, HEADER_LINES))
@@ -71,7 +71,7 @@ def find_header(rows: list[list[str]], is_header: IsHeader) -> int | None:
     return next((index for index, width in widths.items() if width == usual), None)
 
 
-def table_records(place: str, header: list[str], rows: Iterable[Row], advice: str) -> Records:
+def table_records(place: str, header: list[str], rows: Iterable[Row], advice: str) -> NumberedRecords:
     """`place` is that of the header, and `advice` is for a row that does not fit it."""
     try:
         check_text("".join(header))

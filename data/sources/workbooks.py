@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from data.errors import DataError
-from data.sources.lines import IsHeader, Records
+from data.sources.lines import IsHeader, NumberedRecords
 from data.sources.tables import HEADER_LINES, Row, find_header, table_records
 from data.values import brief
 
@@ -34,7 +34,7 @@ class NoText:
 UNSAVED = NoText("a formula whose result was never saved")
 
 
-def workbook_records(stream: IO[bytes], name: str, is_header: IsHeader, unread: list[str]) -> Records:
+def workbook_records(stream: IO[bytes], name: str, is_header: IsHeader, unread: list[str]) -> NumberedRecords:
     import openpyxl  # Slow to import, and most data is in other formats.
 
     if sum(member.file_size for member in zipfile.ZipFile(stream).infolist()) > MAX_UNPACKED:

@@ -39,14 +39,14 @@ INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
 @dataclass
-class Draft:
+class RenderedExample:
     """An example that is ready to be tokenised."""
 
     text: str = ""
     given: Tokenized | None = None
     is_chat: bool = False
     trained: list[Turn] = field(default_factory=list)
-    muted: list[Turn] = field(default_factory=list)
+    masked: list[Turn] = field(default_factory=list)
     needs_eos: bool = True  # False for a text that already ends with a stop token
     has_next: bool = False  # the next draft is of the same record
 
@@ -77,7 +77,7 @@ class Drafter:
         self._settings, self.tokenizer = settings, tokenizer
         self._special = any_of(token.content for token in tokenizer.added.values() if token.special)
 
-    def drafts(self, example: Chat | Tokenized | Pair | str, notes: Notes) -> list[Draft]:
+    def drafts(self, example: Chat | Tokenized | Pair | str, notes: Notes) -> list[RenderedExample]:
         """Two for a pair, several for a chat that is trained an answer at a time, and none for an empty example."""
         if isinstance(example, Pair):
             drafts = self._draft_pair(example, notes)
@@ -87,14 +87,14 @@ class Drafter:
             drafts = self._draft_answers(self._with_system(example), notes) if has_answer else []
         elif isinstance(example, Tokenized):
             self.tokenizer.check_ids(example.ids, self._settings.vocab_size)
-            drafts = [Draft(given=example)] if example.ids else []
+            drafts = [RenderedExample(given=example)] if example.ids else []
         else:
             drafts = [self._draft_text(example)] if example.strip() else []
         for draft in drafts[:-1]:
             draft.has_next = True
         return drafts
 
-    def _draft_answers(self, chat: Chat, notes: Notes) -> list[Draft]:
+    def _draft_answers(self, chat: Chat, notes: Notes) -> list[RenderedExample]:
         """Each answer is trained after the very text that the model will be prompted with for it."""
         own: Notes = {}
         drafts = [self._draft_switched(chat, own)[0]]
@@ -110,7 +110,7 @@ class Drafter:
         notes.update(own)
         return drafts
 
-    def _draft_switched(self, chat: Chat, notes: Notes) -> tuple[Draft, dict[str, Any]]:
+    def _draft_switched(self, chat: Chat, notes: Notes) -> tuple[RenderedExample, dict[str, Any]]:
         """With the template's switch for thinking set as its last answer needs. Also returns the row's variables."""
         own: Notes = {}
         draft, variables = self._draft_chat(chat, own), chat.variables
@@ -125,7 +125,7 @@ class Drafter:
         notes.update(own)
         return draft, variables
 
-    def _refuse_mistaught(self, draft: Draft, notes: Notes) -> None:
+    def _refuse_mistaught(self, draft: RenderedExample, notes: Notes) -> None:
         if self._settings.is_lenient:
             return
         if LOST_REASONING in notes:
@@ -140,7 +140,7 @@ class Drafter:
                 f"its answer would be trained in one context and asked for in another: {notes[LAST_UNSEEN]}"
             )
 
-    def _draft_pair(self, pair: Pair, notes: Notes) -> list[Draft]:
+    def _draft_pair(self, pair: Pair, notes: Notes) -> list[RenderedExample]:
         """An empty answer is kept: ending at once is a choice to prefer or reject."""
         if isinstance(pair.chosen, Chat) and isinstance(pair.rejected, Chat):
             chosen, variables = self._draft_switched(self._with_system(pair.chosen), notes)
@@ -158,12 +158,12 @@ class Drafter:
             notes["two equal answers, which teach nothing"] = "kept"
         return [chosen, rejected]
 
-    def _draft_text(self, text: str) -> Draft:
+    def _draft_text(self, text: str) -> RenderedExample:
         if self.tokenizer.eos_id is None:
             raise DataError("the tokenizer has no EOS to end a text. Name one in tokenizer.special_tokens.")
         check_text(text)
         text = self.tokenizer.respell(text)
-        return Draft(text, needs_eos=not text.rstrip().endswith(self._text_stops))
+        return RenderedExample(text, needs_eos=not text.rstrip().endswith(self._text_stops))
 
     @functools.cached_property
     def _text_stops(self) -> tuple[str, ...]:
@@ -177,11 +177,11 @@ class Drafter:
     def _with_system(self, chat: Chat) -> Chat:
         if len(messages := self.tokenizer.with_system(chat.messages)) == len(chat.messages):
             return chat
-        muted = frozenset(index + 1 for index in chat.muted)
-        return replace(chat, messages=messages, muted=muted, prompt_turns=chat.prompt_turns + 1)
+        masked = frozenset(index + 1 for index in chat.masked)
+        return replace(chat, messages=messages, masked=masked, prompt_turns=chat.prompt_turns + 1)
 
     def _check_trainable(self, chat: Chat, messages: list[Message], tools: list[Any]) -> None:
-        trained = [each for n, each in enumerate(messages) if n >= chat.prompt_turns and n not in chat.muted]
+        trained = [each for n, each in enumerate(messages) if n >= chat.prompt_turns and n not in chat.masked]
         if tools and (name := doubts(trained, tools).get(UNOFFERED)):
             raise BadExample(
                 f"it would train {UNOFFERED} ({name}). Add the tool to its tools, or give that turn a weight of 0"
@@ -192,7 +192,7 @@ class Drafter:
                 "tokenizer.chat_template=raw, or give messages"
             )
 
-    def _draft_chat(self, chat: Chat, notes: Notes) -> Draft:
+    def _draft_chat(self, chat: Chat, notes: Notes) -> RenderedExample:
         messages, tools = self.tokenizer.respell([chat.messages, chat.tools])
         trains_all = self._settings.loss_on == "all"
         template = self.tokenizer.template(has_tools=bool(tools), variables=chat.variables)
@@ -208,7 +208,7 @@ class Drafter:
         try:
             text, turns = finder.find(messages, tools, text)
         except Unproved as error:
-            if chat.muted or not trains_all:
+            if chat.masked or not trains_all:
                 raise
             if isinstance(error, LeftOut):
                 notes["a message that the template leaves out"] = error.which
@@ -219,10 +219,10 @@ class Drafter:
         answers = [turn for turn in turns if trains_all or turn.message >= chat.prompt_turns]
         if self._settings.loss_on == "last":
             answers = [turn for turn in answers if turn.message == answers[-1].message]
-        trained = [turn for turn in answers if turn.message not in chat.muted]
+        trained = [turn for turn in answers if turn.message not in chat.masked]
         notes.update(_left_out(served, text, trained))
         notes.update(unseen_context(finder.layout, self.tokenizer.encode, served, tools, text, trained))
-        return Draft(text, None, True, trained, [turn for turn in turns if turn.message in chat.muted])
+        return RenderedExample(text, None, True, trained, [turn for turn in turns if turn.message in chat.masked])
 
     def _oddities(self, messages: list[Any], tools: list[Any], turns: list[Turn]) -> Notes:
         found = {}
@@ -243,7 +243,7 @@ class Drafter:
                 found["turns that end in several tokens; add the ending in tokenizer.special_tokens"] = stop
         return found
 
-    def chat_targets(self, draft: Draft, encoding: Encoding) -> tuple[np.ndarray, list[int]]:
+    def chat_targets(self, draft: RenderedExample, encoding: Encoding) -> tuple[np.ndarray, list[int]]:
         """Which tokens are trained, and the tokens at which generation must stop to end the trained turns."""
         ids, added = encoding.ids, self.tokenizer.added
         indices = range(len(ids))
@@ -260,7 +260,7 @@ class Drafter:
         spans = [overlapping(turn) for turn in draft.trained]
         for span in [slice(None)] if self._settings.loss_on == "all" else spans:
             targets[span] = True
-        for turn in draft.muted:
+        for turn in draft.masked:
             targets[overlapping(turn)] = False
         lasts = (ids[span.stop - 1] for span, turn in zip(spans, draft.trained, strict=True) if turn.stop)
         return targets, [token for token in lasts if token in added]

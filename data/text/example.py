@@ -10,7 +10,7 @@ from data.text.messages import Message
 class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]]
-    muted: frozenset[int]  # assistant turns that a flag keeps from being trained
+    masked: frozenset[int]  # assistant turns that a flag keeps from being trained
     prompt_turns: int  # leading messages that the record gives as its prompt
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, over `tokenizer.template_vars`
 

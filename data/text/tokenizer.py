@@ -21,7 +21,7 @@ from data.text.special_tokens import FLAGS, adds_bos, apply_settings, listed_tok
 from data.text.template import BUILTIN_TOKENS, OFFER, Template, builtin_template
 from data.text.template_choice import choose_templates
 from data.text.template_defaults import Defaults, split_defaults, with_defaults
-from data.text.turns.layout import Layout, any_of
+from data.text.turns.layout import TurnFormat, any_of
 from data.text.turns.targets import TurnFinder
 from data.text.vocabularies import Settings
 from data.values import map_strings
@@ -131,7 +131,7 @@ class Tokenizer:
         return any_of(token.content for token in self.added.values())
 
     def _finder(self, template: Template) -> TurnFinder:
-        return TurnFinder(Layout(template, self._added_spellings, self.roles.get("eos_token")))
+        return TurnFinder(TurnFormat(template, self._added_spellings, self.roles.get("eos_token")))
 
     def template(self, *, has_tools: bool, variables: Mapping[str, Any] | None = None) -> Template:
         """`variables` are a row's own."""

@@ -45,7 +45,7 @@ LONG_FORWARD = {64: Tiling(128, 64, 4, 3), 128: Tiling(128, 128, 8, 3), 256: Til
 BACKWARD = {64: Tiling(64, 64, 4, 2), 128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4, 2)}
 
 
-class Scoring(NamedTuple):
+class ScoreMod(NamedTuple):
     scale: float
     cap: float | None  # in base 2, as the scores are
 
@@ -64,7 +64,7 @@ def attend(
     padding = (0, -length % LARGEST_TILE)
     q, k, v = (jnp.pad(x, ((0, 0), padding, (0, 0), (0, width - head_dim))) for x in (q_BLHE, k_BLKE, v_BLKE))
     first_key_BL = first_keys(jnp.pad(segments_BL, ((0, 0), padding)), window)
-    scoring = Scoring(head_dim**-0.5, softcap and softcap * LOG2_E)
+    scoring = ScoreMod(head_dim**-0.5, softcap and softcap * LOG2_E)
     return _attend(scoring, q, k, v, first_key_BL, sinks_H)[:, :length, :, :head_dim]
 
 
@@ -85,7 +85,7 @@ def _tile(index: Array, size: int) -> tuple[Any, Array]:
     return pl.ds(index * size, size), index * size + jnp.arange(size)
 
 
-def _scores(scoring: Scoring, products: Array) -> Array:
+def _scores(scoring: ScoreMod, products: Array) -> Array:
     return softcapped(products * (scoring.scale * LOG2_E), scoring.cap)
 
 
@@ -107,7 +107,7 @@ def _over_tiles(start: Array, whole: tuple[Array, Array], end: Array, one_tile: 
 
 
 def _over_keys(
-    scoring: Scoring, step: int, q_TE: Array, k: Any, first_key: Any, add: Callable[..., Any], start: Any
+    scoring: ScoreMod, step: int, q_TE: Array, k: Any, first_key: Any, add: Callable[..., Any], start: Any
 ) -> Any:
     """Fold `add(slice of keys, their vectors, scores, total)` over the tiles that this program's queries see."""
     tile, held = pl.program_id(0), len(q_TE)
@@ -125,7 +125,7 @@ def _over_keys(
 
 
 def _output_kernel(
-    scoring: Scoring, step: int, q: Any, k: Any, v: Any, first_key: Any, out: Any, log_total: Any
+    scoring: ScoreMod, step: int, q: Any, k: Any, v: Any, first_key: Any, out: Any, log_total: Any
 ) -> None:
     def add(span: Any, _: Array, scores_TS: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
         peak_T, total_T, out_TE = running
@@ -140,7 +140,7 @@ def _output_kernel(
     log_total[...] = peak_T + jnp.log2(total_T)
 
 
-def _query_gradient_kernel(scoring: Scoring, step: int, *refs: Any) -> None:
+def _query_gradient_kernel(scoring: ScoreMod, step: int, *refs: Any) -> None:
     """Also writes each query's mean gradient of a share, which the next kernel reads."""
     q, k, v, first_key, out, log_total, d_out, d_q, mean_d_share = refs
     d_out_TE, log_total_T = d_out[...], log_total[...]
@@ -157,7 +157,7 @@ def _query_gradient_kernel(scoring: Scoring, step: int, *refs: Any) -> None:
     mean_d_share[...] = mean_d_share_T
 
 
-def _key_gradient_kernel(scoring: Scoring, step: int, *refs: Any) -> None:
+def _key_gradient_kernel(scoring: ScoreMod, step: int, *refs: Any) -> None:
     q, k, v, first_key, whole_end, query_end, log_total, mean_d_share, d_out, d_k, d_v = refs
     tile, held, k_TE, v_TE = pl.program_id(0), k.shape[0], k[...], v[...]
     keys_T1 = _tile(tile, held)[1][:, None]
@@ -211,7 +211,7 @@ def _query_parts(held: int, q: Array, k: Array, v: Array, first_key: Array) -> t
 
 
 def _forward(
-    scoring: Scoring, q: Array, k: Array, v: Array, first_key_BL: Array, sinks_H: Array | None
+    scoring: ScoreMod, q: Array, k: Array, v: Array, first_key_BL: Array, sinks_H: Array | None
 ) -> tuple[Array, tuple[Any, ...]]:
     (rows, length, heads, _), tiles = q.shape, tiling(q, backward=False)
     inputs, vectors, numbers = _query_parts(tiles.held, q, k, v, first_key_BL)
@@ -225,7 +225,7 @@ def _forward(
     return out, (q, k, v, first_key_BL, sinks_H, out, log_total_BHL)
 
 
-def _backward(scoring: Scoring, saved: tuple[Any, ...], d_out: Array) -> tuple[Array | None, ...]:
+def _backward(scoring: ScoreMod, saved: tuple[Any, ...], d_out: Array) -> tuple[Array | None, ...]:
     q, k, v, first_key_BL, sinks_H, out, log_total_BHL = saved
     (_, length, heads, width), tiles = q.shape, tiling(q, backward=True)
     held, step, group = tiles.held, tiles.step, heads // k.shape[2]
@@ -253,7 +253,7 @@ def _backward(scoring: Scoring, saved: tuple[Any, ...], d_out: Array) -> tuple[A
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(scoring: Scoring, *inputs: Any) -> Array:
+def _attend(scoring: ScoreMod, *inputs: Any) -> Array:
     return _forward(scoring, *inputs)[0]
 
 

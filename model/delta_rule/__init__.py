@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from model.delta_rule.states import Method, pass_state
+from model.delta_rule.states import Arithmetic, pass_state
 from model.kernel_checks import disagreement
 
 CHUNK = 64
@@ -36,7 +36,7 @@ def convolve(x_BLC: Array, taps_CW: Array, positions_BL: Array, earlier_BWC: Arr
     return y_BLC, extended[:, length:]
 
 
-def _inverse_forward(how: Method, lower_TT: Array) -> tuple[Array, Array]:
+def _inverse_forward(how: Arithmetic, lower_TT: Array) -> tuple[Array, Array]:
     """Blocks on the diagonal are merged in pairs. A power series would overflow where keys repeat."""
     index = np.arange(size := lower_TT.shape[-1])
     level = (index[:, None] ^ index).clip(1)  # its highest bit says at which merge two tokens meet
@@ -47,12 +47,12 @@ def _inverse_forward(how: Method, lower_TT: Array) -> tuple[Array, Array]:
     return inverse, inverse
 
 
-def _inverse_backward(how: Method, inverse: Array, d_inverse: Array) -> tuple[Array]:
+def _inverse_backward(how: Arithmetic, inverse: Array, d_inverse: Array) -> tuple[Array]:
     return (-how.dot(inverse.mT, how.dot(d_inverse, inverse.mT)),)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _inverse(how: Method, lower_TT: Array) -> Array:
+def _inverse(how: Arithmetic, lower_TT: Array) -> Array:
     """Of the identity plus a strictly lower triangle, whose size is a power of two."""
     return _inverse_forward(how, lower_TT)[0]
 
@@ -83,7 +83,7 @@ class Chunks(NamedTuple):
     from_corrections_TT: Array
 
 
-def _chunks(how: Method, inputs: Inputs) -> Chunks:
+def _chunks(how: Arithmetic, inputs: Inputs) -> Chunks:
     rows, length = inputs.starts_BL.shape
     size = min(CHUNK, 1 << (length - 1).bit_length())
 
@@ -112,7 +112,7 @@ def _chunks(how: Method, inputs: Inputs) -> Chunks:
     )
 
 
-def _outputs(how: Method, chunks: Chunks, states_EF: Array, corrections_TF: Array, length: int) -> Array:
+def _outputs(how: Arithmetic, chunks: Chunks, states_EF: Array, corrections_TF: Array, length: int) -> Array:
     out_NBHTF = how.dot(chunks.q_TE, states_EF) * chunks.from_state_T1
     out_NBHTF += how.dot(chunks.from_corrections_TT, corrections_TF)
     _, rows, heads, _, value_dim = out_NBHTF.shape
@@ -132,7 +132,7 @@ def _one_token(inputs: Inputs, state_BHEF: Array) -> tuple[Array, Array]:
 
 
 @jax.named_scope("delta_rule")
-def delta_rule(how: Method, inputs: Inputs, state_BHEF: Array) -> tuple[Array, Array]:
+def delta_rule(how: Arithmetic, inputs: Inputs, state_BHEF: Array) -> tuple[Array, Array]:
     """The outputs, as (B, L, H, F), and the last state."""
     if (length := inputs.starts_BL.shape[1]) == 1:
         return _one_token(inputs, state_BHEF)
@@ -142,7 +142,7 @@ def delta_rule(how: Method, inputs: Inputs, state_BHEF: Array) -> tuple[Array, A
 
 
 @jax.named_scope("delta_rule")
-def chained_delta_rule(how: Method, inputs: Inputs, state_BHEF: Array, follows_B: Array) -> tuple[Array, Array]:
+def chained_delta_rule(how: Arithmetic, inputs: Inputs, state_BHEF: Array, follows_B: Array) -> tuple[Array, Array]:
     """For rows of one chunk each. A row that `follows` goes on from the row before it, and not from its own state."""
     chunks = _chunks(how, inputs)
     # The rows pass as the chunks of one row. One that is not followed hands on the next row's own state instead.
@@ -155,7 +155,7 @@ def chained_delta_rule(how: Method, inputs: Inputs, state_BHEF: Array, follows_B
     return _outputs(how, chunks, states_EF, corrections_TF, inputs.starts_BL.shape[1]), last_EF[0]
 
 
-def delta_problem(how: Method, key_dim: int, value_dim: int) -> str | None:
+def delta_problem(how: Arithmetic, key_dim: int, value_dim: int) -> str | None:
     """Compare its output and gradients with those of one token at a time, on this host's first device.
 
     Returns what is wrong, or None. One row repeats a token, where rounding matters most.

@@ -15,7 +15,7 @@ from jax import Array, lax
 from model.delta_rule import triton
 
 
-class Method(NamedTuple):
+class Arithmetic(NamedTuple):
     kernel: str
     is_exact: bool
 
@@ -31,7 +31,7 @@ def _looped(
 
     A scan would stack them in new buffers. Those depend on nothing, so a GPU would allocate every layer's at the start.
     """
-    (wanted_TF, recall_TE, write_TE, kept), dot = inputs, Method("looped", is_exact).dot
+    (wanted_TF, recall_TE, write_TE, kept), dot = inputs, Arithmetic("looped", is_exact).dot
     if added_EF is None:
         added_EF = jnp.broadcast_to(0 * kept, (len(kept), *state_EF.shape))
 
@@ -49,18 +49,18 @@ KERNELS = {"looped": _looped, "triton": triton.pass_state}
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def pass_state(how: Method, state_EF: Array, added_EF: Array | None, *inputs: Array) -> tuple[Array, ...]:
+def pass_state(how: Arithmetic, state_EF: Array, added_EF: Array | None, *inputs: Array) -> tuple[Array, ...]:
     """From `wanted, recall, write, kept`: the last state, and each chunk's incoming state and corrections."""
     return KERNELS[how.kernel](how.is_exact, False, state_EF, added_EF, *inputs)
 
 
-def _forward(how: Method, state_EF: Array, added_EF: None, *inputs: Array) -> tuple[tuple[Array, ...], Any]:
+def _forward(how: Arithmetic, state_EF: Array, added_EF: None, *inputs: Array) -> tuple[tuple[Array, ...], Any]:
     assert added_EF is None, "only sampling adds to the state, and it takes no gradient"
     found = pass_state.fun(how, state_EF, None, *inputs)
     return found, (*found[1:], *inputs[1:])
 
 
-def _backward(how: Method, saved: Any, cotangents: tuple[Array, ...]) -> tuple[Array | None, ...]:
+def _backward(how: Arithmetic, saved: Any, cotangents: tuple[Array, ...]) -> tuple[Array | None, ...]:
     """The same recurrence in reverse, with recalling and writing exchanged."""
     states_EF, corrections_TF, recall_TE, write_TE, kept = saved
     d_first_EF, d_next_EF, d_wanted_TF = KERNELS[how.kernel](

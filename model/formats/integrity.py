@@ -21,7 +21,7 @@ def _checksum(values: dict[str, Any], editable: tuple[str, ...]) -> int:
     return zlib.crc32(json.dumps(covered, sort_keys=True).encode())
 
 
-def sealed(values: dict[str, Any], editable: tuple[str, ...] = ()) -> dict[str, Any]:
+def with_checksum(values: dict[str, Any], editable: tuple[str, ...] = ()) -> dict[str, Any]:
     """A JSON object with a checksum of its values, which outlasts a change of indentation or line endings."""
     return values | {SEAL: _checksum(values, editable)}
 

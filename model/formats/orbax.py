@@ -29,14 +29,14 @@ from model.errors import ModelError
 from model.formats import chunks
 from model.formats.files import Settings, file_names, files_within, is_folder, some_of, write_json, write_whole
 from model.formats.generation import with_stop_ids
-from model.formats.integrity import file_checksum, is_damage, is_intact, reason, sealed
+from model.formats.integrity import file_checksum, is_damage, is_intact, reason, with_checksum
 from model.formats.stored import (
     DTYPES,
     Index,
     Original,
     StoredModel,
-    Stream,
     Weights,
+    WeightStream,
     blocks,
     export_dtypes,
     layers_of,
@@ -97,7 +97,7 @@ def describe(
         }
     folder.mkdir(parents=True, exist_ok=True)
     description["files"] = {name: file_checksum(folder / name) for name in files_within(folder) if name != "model.json"}
-    write_json(folder / "model.json", sealed(description, EDITABLE))
+    write_json(folder / "model.json", with_checksum(description, EDITABLE))
 
 
 def read_description(path: epath.Path) -> Settings:
@@ -241,7 +241,7 @@ class Arrays(Weights):
             ) from error
 
 
-def write(folder: epath.Path, stream: Stream) -> None:
+def write(folder: epath.Path, stream: WeightStream) -> None:
     model, weights = stream.model, folder / "weights"
     started = time.time_ns()
     specs = {name: spec._replace(shape=spec.padded_shape) for name, spec in model.specs.items()}
@@ -275,7 +275,7 @@ def write(folder: epath.Path, stream: Stream) -> None:
         (finished / COMMIT_FILE).write_text("Written by podtune convert.\n")
 
 
-def _write_arrays(weights: epath.Path, stream: Stream, specs: dict[str, WeightSpec]) -> None:
+def _write_arrays(weights: epath.Path, stream: WeightStream, specs: dict[str, WeightSpec]) -> None:
     """Each block is exactly one object, so nothing is read back or written twice.
 
     Objects are plain files. OCDBT would rewrite its manifest for each, and a bucket allows that once a second.

@@ -14,7 +14,7 @@ from model.formats.files import write_json
 from model.formats.hf.names import ALONE, WRAPPED, names_for
 from model.formats.merged import MergedModel
 from model.formats.shards import NameTable, places, stored_shapes
-from model.formats.stored import DTYPES, Block, Stream, blocks
+from model.formats.stored import DTYPES, Block, WeightStream, blocks
 from model.formats.tensor_files import Tensor, write_file
 from model.lora import SMALL_LINEARS, TABLES
 from model.ops.rounding import rounded
@@ -74,7 +74,7 @@ def tensor_shapes(specs: dict[str, WeightSpec], names: NameTable) -> dict[str, t
     return shapes
 
 
-def write(folder: epath.Path, stream: Stream) -> None:
+def write(folder: epath.Path, stream: WeightStream) -> None:
     model = stream.model
     assert isinstance(model, MergedModel), "only a LoRA run has an adapter"
     architecture, trained = model.architecture, model.trained()

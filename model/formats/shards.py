@@ -11,7 +11,7 @@ from model.errors import ModelError
 from model.formats.expert_tensors import ExpertForm
 from model.formats.files import file_names, some_of
 from model.formats.hub import Snapshot
-from model.formats.stored import DTYPES, Block, Index, StoredModel, Stream, blocks, layers_of
+from model.formats.stored import DTYPES, Block, Index, StoredModel, WeightStream, blocks, layers_of
 from model.formats.tensor_files import CODES, PRE_QUANTISED, StoredTensor, Tensor, read_header, write_file
 from model.specs import WeightSpec
 
@@ -179,7 +179,7 @@ class ShardedModel(StoredModel):
 
 def write_shards(
     folder: epath.Path,
-    stream: Stream,
+    stream: WeightStream,
     names: NameTable,
     shard_name: Callable[[int, int], str],
     untouched_tensors: Sequence[StoredTensor] = (),

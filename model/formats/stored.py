@@ -129,7 +129,7 @@ def layers_of(spec: WeightSpec) -> list[int | None]:
 
 
 @dataclass(frozen=True)
-class Stream:
+class WeightStream:
     """A fetched model on its way to a writer."""
 
     model: StoredModel

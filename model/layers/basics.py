@@ -32,7 +32,7 @@ DROPOUT_STREAMS = {"query": 0, "key": 1, "value": 2, "output": 3, "gate": 4, "up
 DROPOUT_STRIDE = 7
 
 
-class Memory(Protocol):
+class AttentionBackend(Protocol):
     """How tokens reach earlier ones: within a packed row, or through sampling's cache. All return the next `cache`."""
 
     def attend(self, context: "Context", q: Array, k: Any, v: Any, sinks_H: Any, cache: Any) -> tuple[Array, Any]:
@@ -60,7 +60,7 @@ class Context(NamedTuple):
     execution: Execution
     positions_BL: Array  # negative on padding that a mixture must not route
     cos_sin: tuple[Array, Array] | None
-    memory: Memory
+    memory: AttentionBackend
     dropout: Dropout | None
     arrays: Weights  # all of this layer's, among them matrices that stand for several projections, such as `gate+up`
 

@@ -13,7 +13,7 @@ from flax import nnx
 from jax import Array, lax
 
 from model.delta_rule import Inputs, chained_delta_rule, convolve, delta_rule
-from model.delta_rule.states import Method
+from model.delta_rule.states import Arithmetic
 from model.layers.basics import Context, Linear, Parts, project_each, through
 from model.sharding import RULES, gather, own_part
 from model.switches import DELTA_QUERY_KEY_VALUE, DeltaNetSizes
@@ -87,7 +87,7 @@ class DeltaNet(nnx.Module):
             jax.nn.sigmoid(strength_BLH.astype(jnp.float32)),
             positions_BL <= 0,
         )
-        how = Method(kernel, is_exact=dtype == jnp.float32)
+        how = Arithmetic(kernel, is_exact=dtype == jnp.float32)
         if follows_B is None:
             out_BLHF, matrix_BHEF = delta_rule(how, ready, state.matrix_BHFE.mT)
         else:

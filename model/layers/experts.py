@@ -20,7 +20,7 @@ from model.layers.basics import Context, Linear, Parts, normalised, through
 from model.layers.mlp import ACTIVATIONS, GatedMLP
 from model.ops.matmul import matmul, project
 from model.sharding import RULES, gather, own_part, scatter
-from model.switches import Mixture
+from model.switches import MoEConfig
 from model.variables import InStack, value_of
 
 CLAMPED_SLOPE = 1.702  # of the sigmoid that approximates GELU
@@ -29,7 +29,7 @@ CLAMPED_SLOPE = 1.702  # of the sigmoid that approximates GELU
 class Router(nnx.Module):
     """It computes in float32."""
 
-    def __init__(self, parts: Parts, mixture: Mixture) -> None:
+    def __init__(self, parts: Parts, mixture: MoEConfig) -> None:
         self.mixture, self.eps, variables = mixture, parts.architecture.norm_eps, parts.variables
         self.weight, self.bias = variables["router"], variables.get("router_bias")
         self.selection_bias = variables.get("router_selection_bias")
@@ -92,7 +92,7 @@ class ExpertLinear(Linear):
 
 
 class Experts(nnx.Module):
-    def __init__(self, parts: Parts, mixture: Mixture) -> None:
+    def __init__(self, parts: Parts, mixture: MoEConfig) -> None:
         self.mixture, self.activation = mixture, parts.architecture.activation
         self.gate_up, self.down = ExpertLinear("expert_gate_up", parts), ExpertLinear("expert_down", parts)
 
@@ -148,7 +148,7 @@ class SharedMLP(GatedMLP):
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, parts: Parts, mixture: Mixture) -> None:
+    def __init__(self, parts: Parts, mixture: MoEConfig) -> None:
         self.router, self.experts = Router(parts, mixture), Experts(parts, mixture)
         self.shared_mlp = SharedMLP(parts) if mixture.shared_size else None
         self.expert_norm, self.expert_post_norm = parts.norm("expert_norm"), parts.norm("expert_post_norm")

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from model.architecture import Architecture
-from model.switches import Mixer, RopeScaling
+from model.switches import LayerType, RopeScaling
 
 
 def _frequencies(dim: int, theta: float, scaling: RopeScaling | None) -> tuple[np.ndarray, float]:
@@ -40,7 +40,9 @@ def _frequencies(dim: int, theta: float, scaling: RopeScaling | None) -> tuple[n
     return plain * (kept + (1 - kept) / scaling.factor), magnitude
 
 
-def rotation(architecture: Architecture, mixer: Mixer, positions_BL: Array, lengths_BL: Array) -> tuple[Array, Array]:
+def rotation(
+    architecture: Architecture, mixer: LayerType, positions_BL: Array, lengths_BL: Array
+) -> tuple[Array, Array]:
     """The cosines and sines for `rotate`, each (rows, length, 1, pairs). `lengths` are of each token's example."""
     theta, scaling = architecture.rope_theta, architecture.rope_scaling
     if mixer == "local" and architecture.local_rope_theta:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from model.decoder import Decoder
 from model.sampling.answers import Answer
 from model.sampling.programs import MOST_STEPS, Programs
-from model.sampling.schedule import Schedule
+from model.sampling.schedule import Scheduler
 
 
 def extend(
@@ -16,7 +16,7 @@ def extend(
     steps: int = MOST_STEPS,
 ) -> None:
     """Add tokens until each answer is done or as long as a slot. `progress` is called after every `steps`."""
-    schedule = Schedule(programs, model, answers)
+    schedule = Scheduler(programs, model, answers)
     while not schedule.is_done:
         schedule.advance(steps)
         progress()

@@ -51,8 +51,8 @@ def empty_cache(architecture: Architecture, size: CacheSize, shards: int, dtype:
     return cache
 
 
-class Cached(NamedTuple):
-    """The `Memory` of sampling, over one layer's part of the cache.
+class CachedAttention(NamedTuple):
+    """The `AttentionBackend` of sampling, over one layer's part of the cache.
 
     The layers see all runs as one row, which `tensor` can split even if T is 1. A token at a negative position is
     padding, which comes before its run's real tokens and leaves no trace.

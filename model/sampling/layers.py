@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from model.decoder import Decoder, Tokens
 from model.layer_scan import Kind, fetch, unstacked_weights
 from model.lora import first_factor
-from model.sampling.cache import Cache, Cached, keeper_of
+from model.sampling.cache import Cache, CachedAttention, keeper_of
 from model.sharding import RULES, weight_partition
 from model.specs import PREFIXES
 from model.switches import GATE_UP, QUERY_KEY_VALUE
@@ -129,7 +129,7 @@ def through_layers(prepared: Prepared, cache: Cache, tokens: Tokens, slots_R: Ar
     (model, joined), cache = prepared, dict(cache)
     in_one_row = Tokens(*(x.reshape(1, -1) for x in tokens))
     x_BSD, weights, rotations, _ = model.before_layers(in_one_row, {})
-    loop = model.layer_scan(functools.partial(Cached, model.architecture), weights, {})
+    loop = model.layer_scan(functools.partial(CachedAttention, model.architecture), weights, {})
     shared, needs_fence = (in_one_row.positions_BL, rotations, (slots_R,), None), not _reads_weights_as_they_are(model)
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)  # so that it is traced once for each kind of layer

@@ -17,7 +17,7 @@ from model.sampling.programs import RUN, Programs, Sequences
 Reading = tuple[int, tuple[int, ...]]  # a slot, and the tokens of the sequence that gets it
 
 
-class Schedule:
+class Scheduler:
     def __init__(self, programs: Programs, model: Decoder, answers: Sequence[Answer]) -> None:
         self._programs, self._size = programs, programs.size
         self._architecture, self._prepared = model.architecture, programs.prepare(model)

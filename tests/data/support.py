@@ -88,11 +88,11 @@ def trained(corpus, tokenizer):
     return [runs(tokenizer, ids, targets) for ids, targets in corpus.train]
 
 
-def drafted(tokenizer, messages, tools=(), variables=None, muted=(), **settings):
+def drafted(tokenizer, messages, tools=(), variables=None, masked=(), **settings):
     """What the drafter makes of one chat. Of several drafts, everything but `runs` describes the last."""
     drafter, notes = Drafter(DataSettings((), **settings), tokenizer), {}
     trained = []
-    for draft in drafter.drafts(Chat(messages, list(tools), frozenset(muted), 0, variables or {}), notes):
+    for draft in drafter.drafts(Chat(messages, list(tools), frozenset(masked), 0, variables or {}), notes):
         encoding = tokenizer.backend.encode(draft.text)
         targets, stops = drafter.chat_targets(draft, encoding)
         trained += runs(tokenizer, encoding.ids, targets)

@@ -11,7 +11,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from model.formats.source import open_model
 from model.pretrained import load_decoder
 from model.specs import WeightSpec
-from model.switches import Mixture
+from model.switches import MoEConfig
 from tests.families.support import in_ci, in_transformers, save, slow
 from tests.families.test_computation import assert_same_logits_and_gradients
 from tests.formats.support import edit_json, read_all, stored_tensors
@@ -140,7 +140,7 @@ def test_the_load_counts_tokens_and_never_padding(alone):
 
 
 def test_a_collapse_is_warned_of_once(caplog):
-    load, even = ExpertLoad(Mixture(8, 2, 16, dense_layers=(0,))), np.array([[0] * 8, [5] * 8, [5] * 8])
+    load, even = ExpertLoad(MoEConfig(8, 2, 16, dense_layers=(0,))), np.array([[0] * 8, [5] * 8, [5] * 8])
     assert load.note(1, even) == {"expert_load": [0, 1, 1], "expert_load_max": 1, "idle_experts": 0}
     assert not caplog.records
     even[2] = [19, 0, 0, 20, 0, 1, 0, 0]

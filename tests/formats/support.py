@@ -11,7 +11,7 @@ from model.architecture import Architecture
 from model.formats import eole, hf, orbax
 from model.formats.fingerprint import fingerprint
 from model.formats.source import open_model
-from model.formats.stored import DTYPES, StoredModel, Stream
+from model.formats.stored import DTYPES, StoredModel, WeightStream
 
 TINY = Architecture(layers=2, hidden_size=32, heads=4, kv_heads=2, mlp_size=48, vocab_size=264, max_positions=128)
 ORIGINAL = {"original_max_position_embeddings": 16}
@@ -64,7 +64,7 @@ def write_model(folder, architecture=TINY, *, to="hf", dtype="float32", seed=0, 
     if tokenizer:
         tokenizer.save(folder / "model" if to == "orbax" else folder)
     {"hf": hf, "orbax": orbax, "eole": eole}[to].write(
-        folder, Stream(InMemory(architecture, arrays), dtype, dict.fromkeys(arrays, dtype), lambda _: None)
+        folder, WeightStream(InMemory(architecture, arrays), dtype, dict.fromkeys(arrays, dtype), lambda _: None)
     )
     return arrays
 

@@ -23,7 +23,7 @@ from model.formats.peft_reader import open_adapter
 from model.formats.provenance import Provenance
 from model.formats.source import open_model
 from model.lora import Adapter
-from model.switches import Mixture
+from model.switches import MoEConfig
 from tests.data.support import published, sentencepiece_model
 from tests.families import support as families
 from tests.formats.support import edit_json, logits, read_json, save_family, stored_tensors, tiny, write_model
@@ -107,7 +107,7 @@ def test_the_cards_commands_for_vllm():
     assert "--reasoning-parser olmo3" in model_card("a", tiny(), "bfloat16", published("olmo3_think"))
     card = model_card("a", tiny(attention_sinks=True), "bfloat16", published("gptoss"), has_system=True)
     assert "never reads the chat template" in card and "apply it yourself" in card
-    mixture = tiny(mixture=Mixture(experts=4, active=2, expert_size=8))
+    mixture = tiny(mixture=MoEConfig(experts=4, active=2, expert_size=8))
     card = adapter_card(mixture, Adapter(24, 48, ("query", "expert_down")), "A template", Provenance())
     command = shlex.split(card.partition("```sh\n")[2].partition("\n")[0])
     assert {"--enable-lora", "--enable-mixed-moe-lora-format", "32", "chat_template.jinja"} <= set(command)

@@ -62,12 +62,14 @@ def test_a_sharded_checkpoint_converts_without_its_optimiser_state(tmp_path):
     from model.weights import load_weight
     from train.hosts.cluster import Cluster
     from train.run.checkpoint import Checkpoints, Progress
-    from train.step import Master
+    from train.step import ParamState
 
     arrays = write_model(tmp_path / "start")
     mesh = make_mesh(MeshShape(data=2, fsdp=2, tensor=2), jax.local_devices())
     trained = {
-        name: Master(x := load_weight(lambda name, index: arrays[name][index], name, spec, mesh, np.float32), {"mu": x})
+        name: ParamState(
+            x := load_weight(lambda name, index: arrays[name][index], name, spec, mesh, np.float32), {"mu": x}
+        )
         for name, spec in TINY.weights.items()
     }
     orbax.describe(epath.Path(tmp_path / "files"), TINY, {}, "float32")

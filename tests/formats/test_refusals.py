@@ -10,7 +10,7 @@ from data.text.tokenizer import load_tokenizer
 from model.errors import ModelError
 from model.formats import hf, orbax
 from model.formats.files import write_json
-from model.formats.integrity import sealed
+from model.formats.integrity import with_checksum
 from model.formats.source import open_model
 from model.lora import Adapter
 from model.switches import RopeScaling
@@ -156,7 +156,7 @@ def test_pickled_weights(name, kept, folder):
 
 def describe_wrongly(path, **changes):
     """With a checksum that fits, since any other edit is refused as damage."""
-    write_json(epath.Path(path), sealed(read_json(path) | changes, orbax.EDITABLE))
+    write_json(epath.Path(path), with_checksum(read_json(path) | changes, orbax.EDITABLE))
 
 
 def test_an_orbax_folder_that_is_damaged_or_newer(tmp_path):

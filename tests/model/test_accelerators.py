@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from model import platforms
 from model.attention import attend, flash, kernel_problem, splash
 from model.delta_rule import delta_problem
-from model.delta_rule.states import Method
+from model.delta_rule.states import Arithmetic
 from model.grouped import Grouping, grouped_problem, megablox
 from model.kernel_checks import disagreement
 from model.sharding import any_in_lockstep
@@ -23,7 +23,7 @@ from tests.model.support import mesh_of
 
 @pytest.mark.parametrize(("kernel", "sizes"), [("looped", (16, 8)), ("triton", (24, 40))])
 def test_the_delta_rule_in_chunks_equals_one_token_at_a_time(kernel, sizes):
-    assert delta_problem(Method(kernel, is_exact=True), *sizes) is None
+    assert delta_problem(Arithmetic(kernel, is_exact=True), *sizes) is None
 
 
 @pytest.mark.ci
@@ -31,14 +31,14 @@ def test_the_delta_rule_in_chunks_equals_one_token_at_a_time(kernel, sizes):
 def test_the_delta_rule_survives_an_accelerators_rounding(platform, kernel, tolerance, monkeypatch):
     monkeypatch.setattr("model.delta_rule.disagreement", lambda *given: disagreement(*given[:3], tolerance))
     with rounding_as(platform):
-        assert delta_problem(Method(kernel, is_exact=False), 128, 128) is None
+        assert delta_problem(Arithmetic(kernel, is_exact=False), 128, 128) is None
 
 
 @pytest.mark.ci
 def test_a_tpus_default_precision_would_ruin_the_delta_rules_gradients(monkeypatch):
-    monkeypatch.setattr(Method, "dot", lambda _, a, b: a @ b)
+    monkeypatch.setattr(Arithmetic, "dot", lambda _, a, b: a @ b)
     with rounding_as("tpu"):
-        assert "gradient" in delta_problem(Method("looped", is_exact=False), 128, 128)
+        assert "gradient" in delta_problem(Arithmetic("looped", is_exact=False), 128, 128)
 
 
 def attention_and_gradients(kernel, segments, window=None):

@@ -79,7 +79,7 @@ class BestAnswers(OnPolicy):
     def updates(self, trainer):
         run, group = trainer.run, self.config.rejection.group
         for replies in self.rollouts(trainer):
-            values = run.rewards.values(replies, run.allocation.cluster, (trainer.step, run.updates.steps))
+            values = run.rewards.values(replies, run.runtime.cluster, (trainer.step, run.updates.steps))
             rewards = run.rewards.total(values).reshape(-1, group)
             best = [replies[prompt * group + answer].example for prompt, answer in enumerate(rewards.argmax(1))]
             yield Update(self.pack(trainer, best), {"reward": float(rewards.mean())})

@@ -139,8 +139,8 @@ def test_frozen_weights_keep_their_bits_and_have_no_gradient_or_state(layers, pl
         all((found[name] == ARRAYS[name]).all() for name in frozen)
         and (found["up"][layers] == ARRAYS["up"][layers]).all()
     )
-    assert not frozen & learner.sums.keys() and not learner.masters["embedding"].state
-    assert learner.sums["up"].shape[1] == len(learner.masters["up"].state["mu"]) == 2
+    assert not frozen & learner.grad_acc.keys() and not learner.masters["embedding"].state
+    assert learner.grad_acc["up"].shape[1] == len(learner.masters["up"].state["mu"]) == 2
 
 
 def test_an_adapter_on_some_layers_holds_only_those():

@@ -17,7 +17,7 @@ from tests.families.support import in_ci, slow
 from tests.model.support import mesh_of
 from tests.train.support import environment
 from train import api
-from train.answers.answerer import Answerer
+from train.answers.sampler import Sampler
 from train.config.load import SHIPPED, load_config
 from train.config.schema import ParallelConfig
 from train.config.updates import rows_from_data
@@ -270,7 +270,7 @@ def test_grpo_and_its_sampler_lower_for_a_tpu(name, monkeypatch):
     step = Step(workload, plan.chosen.layout, mesh_of(*plan.chosen.layout.mesh))
     demand, held = Demand(64, 2048, 8192), held_by(workload, plan.chosen, "tpu")
     sampling = plan_sampling(workload.architecture, workload.specs, workload.dtype, plan.hardware, demand, held)
-    programs = Answerer(step, sampling, CHIPS["v6e"], Sampling(1.0), [0], None).programs
+    programs = Sampler(step, sampling, CHIPS["v6e"], Sampling(1.0), [0], None).programs
     traced = [program.jitted.trace(*program.arguments) for program in step.programs().values()]
     traced += [programs.traced("prefill", 8), programs.traced("decode", sampling.size.slots)]
     accumulate, *_, prefill, decode = [each.lower(lowering_platforms=("tpu",)).as_text() for each in traced]

@@ -169,7 +169,7 @@ def test_updates_that_stay_non_finite_stop_the_run_and_keep_the_checkpoints(conf
     apply = Learner.apply
 
     def poisoned(self, *arguments):
-        self.sums["up"] *= float("nan")
+        self.grad_acc["up"] *= float("nan")
         return apply(self, *arguments)
 
     monkeypatch.setattr(Learner, "apply", poisoned)

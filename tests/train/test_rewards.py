@@ -13,7 +13,7 @@ from tests.formats.support import read_all
 from tests.train import oracles
 from tests.train.support import Hosts, chats, column, metrics, results, write_config, write_lines
 from train import api
-from train.answers.answerer import Answerer
+from train.answers.sampler import Sampler
 from train.answers.tools import tool_schemas
 from train.errors import ConfigError, Interrupted
 from train.learner import Learner
@@ -305,7 +305,7 @@ def test_tools_reply_over_several_turns_and_their_replies_are_not_trained(grpo, 
         return [each[-1]["content"] == "3" for each in completions]
 
     accumulate = Learner.accumulate
-    monkeypatch.setattr(Answerer, "extend", scripted)
+    monkeypatch.setattr(Sampler, "extend", scripted)
     monkeypatch.setattr(
         Learner, "accumulate", lambda self, *given: trained.append(given[0]) or accumulate(self, *given)
     )

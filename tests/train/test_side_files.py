@@ -13,7 +13,7 @@ from tests.formats.support import read_json
 from tests.train.support import chats
 from train import api
 from train.answers import samples
-from train.answers.answerer import Answerer
+from train.answers.sampler import Sampler
 from train.errors import Interrupted
 from train.run import references
 
@@ -44,7 +44,7 @@ def test_answers_that_never_stop_are_warned_of(held_out, stopping, warns, config
         for index, answer in enumerate(answers):
             answer.ids = [self.programs.stop_ids[0]] if index in stopping else [ord("A")] * answer.limit
 
-    monkeypatch.setattr(Answerer, "extend", extend)
+    monkeypatch.setattr(Sampler, "extend", extend)
     api.train(config, {"log.samples": 2, "run.steps": 1}, eval_data=held_out)
     assert capsys.readouterr().err.count("No sample answer stopped") == warns
 

@@ -30,7 +30,7 @@ from train.layout import Layout
 from train.objectives import Loss
 from train.run import array_writer
 from train.run.checkpoint import Checkpoints, Progress
-from train.step import Master, Step
+from train.step import ParamState, Step
 
 
 def objects_of(masters):
@@ -87,7 +87,9 @@ def test_an_export_reads_the_weights_once(layers, visible_devices, tmp_path, mon
     weights = {name: random_weight(name, x, mesh_of(), "float32", 0) for name, x in architecture.weights.items()}
     orbax.describe(epath.Path(tmp_path / "files"), architecture, {}, "bfloat16")
     checkpoints = Checkpoints(epath.Path(tmp_path / "run"), 1, Cluster())
-    checkpoints.save({name: Master(x, {"mu": x}) for name, x in weights.items()}, Progress(step=1), tmp_path / "files")
+    checkpoints.save(
+        {name: ParamState(x, {"mu": x}) for name, x in weights.items()}, Progress(step=1), tmp_path / "files"
+    )
     checkpoints.wait()
     checkpoints.close()
     api.convert(tmp_path / "run", tmp_path / "imports", to="hf")

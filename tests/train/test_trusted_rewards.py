@@ -24,10 +24,10 @@ from tests.train.support import Hosts, column, metrics, results, write_config, w
 from tests.train.test_rewards import grpo  # noqa: F401
 from tests.train.test_scores import replies
 from train import api
-from train.answers.answerer import Answerer
 from train.answers.functions import UNSCORED, Loader, Score, with_lowest
 from train.answers.reply import Reply
 from train.answers.rewards import Rewards, with_groups_lowest
+from train.answers.sampler import Sampler
 from train.answers.tools import tool_reply
 from train.config.load import load_config
 from train.errors import ConfigError, Interrupted, TrainingError
@@ -223,7 +223,7 @@ def test_a_reward_gets_what_trl_gives_it_and_the_advantages_are_equal(form, grpo
             found.append(batch["advantages"].numpy())
             return batch
 
-    monkeypatch.setattr(Answerer, "extend", scripted)
+    monkeypatch.setattr(Sampler, "extend", scripted)
     monkeypatch.setattr(
         "train.methods.grpo.advantages", lambda *given: found.append(advantages(*given)[0]) or advantages(*given)
     )
@@ -349,7 +349,7 @@ def test_held_out_answers_get_room_for_the_expected_ones_and_cuts_are_counted(co
         for answer in answers:
             answer.ids += [65] * answer.limit
 
-    monkeypatch.setattr(Answerer, "extend", endless)
+    monkeypatch.setattr(Sampler, "extend", endless)
     records = [{"prompt": "a", "response": "Ab" * 140}]
     found = api.evaluate(
         config, {"batch.length": 320}, eval_data=records, scores=[lambda completion_ids: [len(completion_ids[0])]]

@@ -19,8 +19,8 @@ from train.config.schema import DpoConfig
 from train.hosts.machine import extra_for_accelerator
 from train.methods.dpo import preference_loss
 from train.objectives import next_token_loss
-from train.plan.allocation import start_allocation
 from train.plan.kernels import kernels_for
+from train.plan.runtime import start_runtime
 
 WIDE = tiny(hidden_size=64, heads=16, kv_heads=8, mlp_size=128, qkv_bias=True, output_bias=True, qk_norm=True)
 ARRAYS = random_arrays(WIDE.weights)
@@ -143,7 +143,7 @@ def test_an_update_that_has_no_targets_or_is_not_finite_changes_nothing():
     step = make_step(WIDE, 64, weight_decay=0.1, micro_rows=32, attention="reference")
     learner = make_learner(step, reader(ARRAYS))
     empty = learner.update(grouped(step, ROWS._replace(targets=np.zeros_like(ROWS.targets))), RATE)
-    learner.sums["down"] += np.inf
+    learner.grad_acc["down"] += np.inf
     broken = learner.update(grouped(step, ROWS), RATE)
     assert (empty["good"], empty["count"], broken["good"]) == (False, 0, False)
     assert distance(trained_arrays(learner), ARRAYS) == 0
@@ -187,5 +187,5 @@ def test_this_machine_trains_as_the_reference_does(offload):
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_this_machines_kernels_are_right(head_dim, windowed):
     assert jax.default_backend() != "cpu" or os.environ["JAX_PLATFORMS"] or not extra_for_accelerator(), "add EXTRAS"
-    for kernel in kernels_for("bfloat16", start_allocation().hardware.chip):
+    for kernel in kernels_for("bfloat16", start_runtime().hardware.chip):
         assert kernel_problem(kernel, 8, 2, head_dim, windowed, "bfloat16") is None

@@ -74,7 +74,7 @@ def hosts(settings, tmp_path):
 @pytest.mark.parametrize(
     ("delays", "stage"),
     [
-        ({"train.plan.allocation.Allocation.plan": "sleep"}, "checking the kernels and compiling"),
+        ({"train.plan.runtime.Runtime.plan": "sleep"}, "checking the kernels and compiling"),
         ({"train.loading.starting_masters": "spin"}, "loading the weights"),
     ],
 )

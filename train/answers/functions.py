@@ -198,10 +198,10 @@ def _as_value(given: Any) -> Value:
     return UNSCORED if float(number) < -LARGEST else float(number)
 
 
-def on_first_host(cluster: Cluster, work: Callable[[], Any]) -> Any:
+def on_main_host(cluster: Cluster, work: Callable[[], Any]) -> Any:
     """Only the first host calls the user's functions, which may be costly or differ from call to call."""
     with working("scoring the answers"), waived():
-        return cluster.on_first(work)
+        return cluster.on_main(work)
 
 
 def with_lowest(values: Sequence[Value]) -> list[Value]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from train.answers.functions import UNSCORED, Loader, NoValues, Score, Value, on_first_host
+from train.answers.functions import UNSCORED, Loader, NoValues, Score, Value, on_main_host
 from train.answers.reply import Reply
 from train.config.methods import REWARDED, RewardConfig
 from train.config.schema import Config
@@ -31,7 +31,7 @@ class Rewards(NamedTuple):
                     "that is only bad, it should return a low number."
                 ) from None
 
-        return on_first_host(cluster, each_function)
+        return on_main_host(cluster, each_function)
 
     def total(self, values: Mapping[str, Sequence[Value]]) -> np.ndarray:
         """For each answer. NaN where no function applies, and UNSCORED where any could not score it."""

@@ -10,8 +10,8 @@ from data.text.messages import Message
 from data.text.tokenizer import Tokenizer
 from model.sampling.answers import empty_answers
 from train import console
-from train.answers.answerer import Answerer
 from train.answers.reply import Reply
+from train.answers.sampler import Sampler
 from train.answers.tools import ToolResult, Tools, tool_reply
 from train.hosts.cluster import Cluster
 from train.hosts.watchdog import waived
@@ -26,7 +26,7 @@ class Rollouts:
 
     def answer(
         self,
-        answerer: Answerer,
+        sampler: Sampler,
         weights: Arrays,
         questions: Sequence[Question],
         limit: int,
@@ -43,9 +43,9 @@ class Rollouts:
                 tick()
 
             while left:
-                answerer.extend(weights, [reply.answer for reply in left], show)
+                sampler.extend(weights, [reply.answer for reply in left], show)
                 left = (
-                    self._after_tools(left, self.tokenizer.added.keys() & answerer.programs.stop_ids)
+                    self._after_tools(left, self.tokenizer.added.keys() & sampler.programs.stop_ids)
                     if self.tools
                     else []
                 )
@@ -56,7 +56,7 @@ class Rollouts:
         calling = [reply for reply in replies if reply.answer.stopped and "tool_calls" in reply.message]
         calls = [reply.message["tool_calls"] for reply in calling]
         with waived():
-            shared = self.cluster.on_first(
+            shared = self.cluster.on_main(
                 lambda: [[tool_reply(self.tools, x, self.tokenizer) for x in each] for each in calls]
             )
         for reply, own in zip(calling, shared, strict=True):

@@ -4,7 +4,7 @@ import logging
 
 from model.sampling.answers import Answer, empty_answers
 from model.sampling.choice import Sampling
-from train.answers.answerer import Answerer
+from train.answers.sampler import Sampler
 from train.answers.scoring import Scoring
 from train.config.methods import Traits
 from train.errors import ConfigError
@@ -22,23 +22,23 @@ class Samplers:
 
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
         self._plan, self._inputs = plan, inputs
-        self._planned: dict[Sampling, tuple[Demand, Answerer]] = {}
+        self._planned: dict[Sampling, tuple[Demand, Sampler]] = {}
         # transformers applies a model's repetition penalty to greedy answers too.
         self.greedy = Sampling(repetition_penalty=inputs.generation.get("repetition_penalty") or 1.0)
 
     def __contains__(self, sampling: Sampling) -> bool:
         return sampling in self._planned
 
-    def __getitem__(self, sampling: Sampling) -> Answerer:
+    def __getitem__(self, sampling: Sampling) -> Sampler:
         return self._planned[sampling][1]
 
-    def plan(self, sampling: Sampling, demand: Demand) -> Answerer:
+    def plan(self, sampling: Sampling, demand: Demand) -> Sampler:
         """One that meets this demand, and any earlier one. It is new only if the last was planned for less."""
         if sampling in self._planned:
-            earlier, answerer = self._planned[sampling]
+            earlier, sampler = self._planned[sampling]
             demand = Demand(*map(max, demand, earlier))
             if demand == earlier:
-                return answerer
+                return sampler
         step, hardware = self._plan.step, self._plan.hardware
         assert step, "a plan that fits these devices was compiled for them"
         workload = step.workload
@@ -47,12 +47,12 @@ class Samplers:
         if not layout:
             raise ConfigError(NO_ROOM.format(demand.length))
         stop_ids = self._inputs.generation["eos_token_id"]
-        self._planned[sampling] = demand, Answerer(step, layout, hardware.chip, sampling, stop_ids, self._plan.trials)
+        self._planned[sampling] = demand, Sampler(step, layout, hardware.chip, sampling, stop_ids, self._plan.trials)
         if len(self._planned) > MOST_KEPT:
             del self._planned[next(iter(self._planned))]
         return self[sampling]
 
-    def plan_held_out(self, scoring: Scoring | None, samples: list[Answer]) -> Answerer | None:
+    def plan_held_out(self, scoring: Scoring | None, samples: list[Answer]) -> Sampler | None:
         """The greedy one, for the scores and the sample prompts. None if there is nothing to answer."""
         calls = [samples] if samples else []
         if scoring:
@@ -67,7 +67,7 @@ class Samplers:
             log.info("The chips have no room to answer sample prompts beside the model, so log.samples is left out.")
             return None
 
-    def plan_training(self, method: Traits, prompts: int) -> Answerer:
+    def plan_training(self, method: Traits, prompts: int) -> Sampler:
         """The one that draws from the model's own distribution at the method's temperature, with no other setting."""
         corpus = self._inputs.corpus
         longest = max(corpus.train.longest, corpus.eval.longest if corpus.eval else 0)  # with room for the answer

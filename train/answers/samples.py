@@ -21,7 +21,7 @@ NEW_TOKENS, LONGEST_PROMPT, TEXT_PROMPT = 64, 448, 16  # together they keep the 
 EXAMPLES_SEARCHED = 1000
 
 
-class Question(NamedTuple):
+class SamplePrompt(NamedTuple):
     prompt: list[int]
     expected: list[int]
     is_chat: bool
@@ -31,9 +31,9 @@ class StoredSamples(BaseModel):
     samples: list[dict[str, str]]
 
 
-def _questions(inputs: Inputs, count: int) -> list[Question]:
+def _questions(inputs: Inputs, count: int) -> list[SamplePrompt]:
     """The ids before an example's first answer, and that answer. A plain text is cut after its opening."""
-    found: list[Question] = []
+    found: list[SamplePrompt] = []
     examples, has_answers = inputs.corpus.eval, not inputs.corpus.settings.answer_room
     for (ids, targets), *_ in itertools.islice(examples.in_order(), EXAMPLES_SEARCHED) if examples else ():
         is_chat = bool(targets.argmax() > 1) or not has_answers
@@ -42,7 +42,9 @@ def _questions(inputs: Inputs, count: int) -> list[Question]:
         if len(found) == count:
             break
         if start <= LONGEST_PROMPT:
-            found.append(Question(ids[:start].tolist(), ids[start:end].tolist() * has_answers, is_chat and has_answers))
+            found.append(
+                SamplePrompt(ids[:start].tolist(), ids[start:end].tolist() * has_answers, is_chat and has_answers)
+            )
     return found
 
 

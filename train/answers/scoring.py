@@ -11,7 +11,7 @@ from etils import epath
 from data.questions import Question, held_out_questions
 from data.rows.columns import is_among
 from data.text.messages import Message, reasoning
-from train.answers.functions import Score, Value, mean, on_first_host, with_lowest
+from train.answers.functions import Score, Value, mean, on_main_host, with_lowest
 from train.answers.reply import Reply
 from train.answers.rewards import Rewards
 from train.answers.saved import write_answers
@@ -38,11 +38,11 @@ class Scoring:
         self, replies: list[Reply], cluster: Cluster, file: epath.Path, position: tuple[int, int]
     ) -> dict[str, Value]:
         """Each score's mean, on every host. `position` is the update and the run's number of them."""
-        values = on_first_host(cluster, lambda: {x.name: x.or_nothing(replies, *position) for x in self.scores})
+        values = on_main_host(cluster, lambda: {x.name: x.or_nothing(replies, *position) for x in self.scores})
         if self.rewards:
             values |= {"reward": [None if np.isnan(x) else float(x) for x in self.rewards.total(values)]}
         values = {name: with_lowest(each) for name, each in values.items()}
-        if cluster.is_first:
+        if cluster.is_main:
             saved = [each.saved({name: x[index] for name, x in values.items()}) for index, each in enumerate(replies)]
             write_answers(file, saved, self.is_private)
         truncated = sum(not reply.answer.stopped for reply in replies) / len(replies)

@@ -41,7 +41,7 @@ NEVER_COMPARED = ("output", "cache")
 class PastRun(NamedTuple):
     name: str
     folder: epath.Path
-    record: run_record.Record
+    record: run_record.RunRecord
     config: Config
     lines: list[Line]
     progress: Progress  # of its last checkpoint

@@ -38,10 +38,10 @@ from train.learner import teacher_weights
 from train.loading import frozen_model
 from train.methods import loss_of, method_for
 from train.methods.base import Measurement
-from train.plan.allocation import start_allocation
+from train.plan.runtime import start_runtime
 from train.run.custom import Custom
 from train.run.held_out import kept_sources
-from train.run.record import FILE, Record, read_record
+from train.run.record import FILE, RunRecord, read_record
 from train.sharded_model import ShardedModel
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def _stored_adapter(config: Config, inputs: Inputs) -> tuple[Adapter, tuple[Adap
     return dataclasses.replace(stored.adapter, quantize=config.lora.quantize), (stored.adapter, stored.read)
 
 
-def _inputs(config: Config, record: Record | None, **options: Any) -> Inputs:
+def _inputs(config: Config, record: RunRecord | None, **options: Any) -> Inputs:
     """A run's stored scores depend on its date, and its split on the rules that it began with."""
     output, model = output_folder(config), open_source(config)
     date, revision = (record.date, record.revision) if record else (datetime.date.today(), None)
@@ -98,7 +98,7 @@ def _inputs(config: Config, record: Record | None, **options: Any) -> Inputs:
     return from_files(kept)
 
 
-def _answers_file(config: Config, record: Record | None, is_own: bool) -> epath.Path:
+def _answers_file(config: Config, record: RunRecord | None, is_own: bool) -> epath.Path:
     """Another model's answers must not pass for those of the run in the output folder."""
     if is_own or not record:
         return answers_file(output_folder(config), "eval")
@@ -115,8 +115,8 @@ def evaluate(config: Config, custom: Custom) -> dict[str, Any]:
             "measures it. See its metrics.jsonl."
         )
     scores, rewards = custom.functions(config)
-    allocation, output = start_allocation(config.run.stall_timeout), output_folder(config)
-    with allocation.stage("preparing the model and the data", on_cpu=True):
+    runtime, output = start_runtime(config.run.stall_timeout), output_folder(config)
+    with runtime.stage("preparing the model and the data", on_cpu=True):
         record = read_record(output) if FILE in file_names(output) else None
         config = record.with_its_defaults(config) if record else config
         inputs = _inputs(config, record, tools=tool_schemas(custom.tools), is_in_use=reads_column(scores, rewards))
@@ -135,25 +135,25 @@ def evaluate(config: Config, custom: Custom) -> dict[str, Any]:
     for warning in inputs.corpus.warnings():
         log.warning("%s", warning)
     cache_programs(programs_folder(config))
-    with allocation.stage("fetching the weights", on_cpu=True, is_shown=False):
+    with runtime.stage("fetching the weights", on_cpu=True, is_shown=False):
         for stored in filter(None, (inputs.stored, other_model)):
             stored.fetch()
     token_rule = record.token_rule if record else TOKEN_RULE
     method = method_for(config, inputs)
-    method.before_measuring(Measurement(allocation, other_model, token_rule, is_own))
-    with allocation.stage("compiling and loading the model"):
+    method.before_measuring(Measurement(runtime, other_model, token_rule, is_own))
+    with runtime.stage("compiling and loading the model"):
         # As the run measures them: its own model as it is, and any other as it would stand before the first update.
         rule = None if is_own else token_rule
         evaluator, plan = frozen_model(
-            config, inputs, inputs.stored, allocation, loss_of(config), rows.per_epoch, adapter, earlier, rule
+            config, inputs, inputs.stored, runtime, loss_of(config), rows.per_epoch, adapter, earlier, rule
         )
         evaluator.weights |= teacher_weights(evaluator.step, other_model)
         samplers = Samplers(plan, inputs)
         samplers.plan_held_out(scoring, [])
         if config.method.samples and not rewards:
             samplers.plan_training(config.method, min(config.held_out_prompts, len(inputs.corpus.eval or ())))
-        model = ShardedModel(evaluator, samplers, Rollouts(inputs.tokenizer, allocation.cluster, custom.tools))
-    with allocation.stage("evaluating") as watchdog:
+        model = ShardedModel(evaluator, samplers, Rollouts(inputs.tokenizer, runtime.cluster, custom.tools))
+    with runtime.stage("evaluating") as watchdog:
         model.on_progress = watchdog.progress
         results = model.evaluate(method.held_out(model))
         if scoring:

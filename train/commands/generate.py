@@ -40,9 +40,9 @@ from train.errors import ConfigError
 from train.hosts.process import cache_programs
 from train.inputs.settings import data_sources, tokenizer_for
 from train.inputs.stop_tokens import stop_ids, tokenizer_of
-from train.plan.allocation import start_allocation
 from train.plan.chips import GIB
 from train.plan.kernels import Trials, best_kernels
+from train.plan.runtime import start_runtime
 from train.plan.samplers import working_programs
 from train.plan.sampling import Demand, SamplingPlan, demand_of, plan_sampling
 from train.run.record import SYSTEM_FILE
@@ -112,12 +112,12 @@ class Responder:
         self._sampling = Sampling.of_model(own, temperature, top_p)
         if samples > 1 and not self._sampling.temperature:
             log.warning(GREEDY_SAMPLES)
-        allocation = start_allocation()
-        self._hardware = allocation.hardware
-        self._seed = allocation.cluster.share(secrets.randbits(63) if seed is None else int(seed))[0]
+        runtime = start_runtime()
+        self._hardware = runtime.hardware
+        self._seed = runtime.cluster.all_gather_object(secrets.randbits(63) if seed is None else int(seed))[0]
         self._dtype = self._hardware.chip.fastest_dtype if dtype == "auto" else dtype
         self._kernels = best_kernels(attention, self._dtype, self._hardware.chip)
-        self._trials = Trials(allocation.cluster.share)
+        self._trials = Trials(runtime.cluster.all_gather_object)
         self._model = functools.lru_cache(1)(self._load)
         self._programs = functools.lru_cache(1)(self._compile)
         self._plan(Demand(1, 1, 1))

@@ -13,7 +13,7 @@ from model.architecture import Architecture
 from model.errors import ModelError
 from model.formats.stored import StoredModel
 from model.sampling.choice import Sampling
-from train.answers.answerer import Answerer
+from train.answers.sampler import Sampler
 from train.config.load import SHIPPED, read_settings
 from train.config.methods import USUAL_PROMPTS
 from train.config.schema import Config
@@ -26,11 +26,11 @@ from train.inputs.prepare import open_source, stated_architecture
 from train.inputs.trained_parts import stated_adapter, workload_for
 from train.methods import loss_of
 from train.plan import rates
-from train.plan.allocation import start_allocation, warn_of_limits
 from train.plan.chips import GIB
 from train.plan.cost import model_flops
 from train.plan.kernels import Trials, kernels_for
 from train.plan.planner import Plan, make_plan, refusal
+from train.plan.runtime import start_runtime, warn_of_limits
 from train.plan.sampling import NO_ROOM, Demand, SamplingPlan, held_by, plan_sampling
 from train.plan.sampling_time import Answers, sampling_seconds
 from train.plan.search import MARGIN, candidates, usable_bytes
@@ -88,7 +88,7 @@ def _model(config: Config) -> tuple[StoredModel | None, Architecture]:
 
 
 def plan_for(config: Config, target: str | None) -> Forecast:
-    here = None if target else start_allocation()
+    here = None if target else start_runtime()
     hardware = here.hardware if here else named_hardware(str(target))
     stored, architecture = _model(config)
     config, updates = known_updates(config, hardware.chips)
@@ -115,7 +115,9 @@ def plan_for(config: Config, target: str | None) -> Forecast:
         raise ConfigError("parallel.attention: cudnn has no softcap or sinks, which this model needs. Set it to auto.")
     devices = compile_only_devices(hardware) if target else jax.devices()
     with working("compiling"):
-        plan = make_plan(workload, parallel, hardware, rows, devices, Trials(here.cluster.share) if here else None)
+        plan = make_plan(
+            workload, parallel, hardware, rows, devices, Trials(here.cluster.all_gather_object) if here else None
+        )
         sampling = _sampling(config, workload, plan, size) if config.eval.scores or config.method.samples else None
     answers = _usual_answers(config, size)
     seconds = sampling_seconds(workload, sampling, hardware, answers) if isinstance(sampling, SamplingPlan) else 0
@@ -150,9 +152,9 @@ def _sampling(config: Config, workload: Workload, plan: Plan, prompts: int) -> S
     if not (plan.step and plan.fits):
         return layout
     sampling = Sampling(config.method.temperature if config.method.samples else 0)
-    answerer = Answerer(plan.step, layout, hardware.chip, sampling, [0], plan.trials)
-    plan.compiled |= answerer.programs.widest()
-    compiled = layout._replace(memory=layout.memory | {"working space": answerer.working_bytes()}, is_compiled=True)
+    sampler = Sampler(plan.step, layout, hardware.chip, sampling, [0], plan.trials)
+    plan.compiled |= sampler.programs.widest()
+    compiled = layout._replace(memory=layout.memory | {"working space": sampler.working_bytes()}, is_compiled=True)
     return (
         compiled
         if held.bytes + sum(compiled.memory.values()) <= usable_bytes(hardware)

@@ -9,7 +9,7 @@ from train.console import say
 from train.inputs.settings import output_folder
 from train.loop import Loop
 from train.methods import loss_of, method_for
-from train.plan.allocation import start_allocation
+from train.plan.runtime import start_runtime
 from train.run.custom import Custom
 from train.run.export import check_destinations
 from train.run.finished import is_finished, last_step_of
@@ -21,16 +21,16 @@ from train.trainer import Trainer
 
 def train(given: Config, custom: Custom) -> None:
     began = time.monotonic()
-    allocation = start_allocation(given.run.stall_timeout)
-    cluster = allocation.cluster
+    runtime = start_runtime(given.run.stall_timeout)
+    cluster = runtime.cluster
     with contextlib.ExitStack() as held:
         if cluster.size > 1:  # a host that left on its own would strand the others
             held.enter_context(cluster.deferring_signals())
-        with allocation.stage("locking the output folder", grace_seconds=STALE_SECONDS):
+        with runtime.stage("locking the output folder", grace_seconds=STALE_SECONDS):
             cluster.require_same({name: value for name, value in given.flat().items() if name != "cache"})
             held.enter_context(locked_on_all_hosts(output_folder(given), cluster))
-        with allocation.stage("preparing the model and the data", on_cpu=True):
-            run = open_run(given, custom, loss_of, allocation)
+        with runtime.stage("preparing the model and the data", on_cpu=True):
+            run = open_run(given, custom, loss_of, runtime)
             with cluster.together():
                 method = method_for(run.config, run.inputs)
                 run = run.with_contents(method.prepare(run))
@@ -54,12 +54,12 @@ def train(given: Config, custom: Custom) -> None:
 
 def _has_nothing_to_do(run: Run) -> bool:
     """Whether the run is finished. If it is not, this makes sure that it will be able to export."""
-    cluster = run.allocation.cluster
-    with run.allocation.stage("checking the export", on_cpu=True), cluster.together():
-        finished = cluster.is_first and is_finished(run)
-        if cluster.is_first and not finished:
+    cluster = run.runtime.cluster
+    with run.runtime.stage("checking the export", on_cpu=True), cluster.together():
+        finished = cluster.is_main and is_finished(run)
+        if cluster.is_main and not finished:
             check_destinations(run)
-    if not cluster.share(finished)[0]:
+    if not cluster.all_gather_object(finished)[0]:
         return False
     say(f"This run is already finished, after {last_step_of(run)} updates. It is in {run.output}.")
     if last_step_of(run) < run.updates.steps:
@@ -70,8 +70,8 @@ def _has_nothing_to_do(run: Run) -> bool:
 def _answer_samples(trainer: Trainer, moment: str) -> None:
     run, greedy = trainer.run, trainer.samplers.greedy
     if greedy in trainer.samplers and (answers := sample_answers(run)):
-        with run.allocation.stage("answering the sample prompts") as watchdog:
+        with run.runtime.stage("answering the sample prompts") as watchdog:
             trainer.on_progress = watchdog.progress
             trainer.extend(answers, greedy)
-            if run.allocation.cluster.is_first:
+            if run.runtime.cluster.is_main:
                 write_samples(run.inputs, answers, moment, run.output)

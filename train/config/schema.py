@@ -11,7 +11,7 @@ from train.config.values import (
     AllOrLayers,
     Auto,
     Budget,
-    Columns,
+    ColumnNames,
     Count,
     Dtype,
     Duration,
@@ -59,7 +59,7 @@ class TokenizerConfig(Section):
 class SourceConfig(Section):
     path: Text = key(..., "A file, folder, glob or URL.")
     weight: Positive | None = key(None, "This source's share of the mix.")
-    fields: Columns = key({}, "As `data.fields`, for this source.")
+    fields: ColumnNames = key({}, "As `data.fields`, for this source.")
     format: Formats | None = key(None, "Replaces `data.format` for this source.")
     documents: bool | None = key(None, "Replaces `data.documents` for this source.")
 
@@ -70,7 +70,7 @@ Sources = Text | Annotated[list[Text | SourceConfig], Field(min_length=1)]
 class DataConfig(Section):
     train: Sources = key(..., "A file, folder, glob or URL, or a list of `{path, weight, fields}`.")
     eval: Annotated[Share, Field(gt=0)] | Sources | None = key(None, "The same, or a fraction of `train` to hold out.")
-    fields: Columns = key(
+    fields: ColumnNames = key(
         {}, "Your column for messages, tools, system, prompt, response, text, chosen, rejected or label."
     )
     format: Formats | None = key(None, "Build a field from columns, as in `{prompt: '{Subject}: {Body}'}`.")

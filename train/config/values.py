@@ -13,7 +13,7 @@ Positive = Annotated[float, Field(gt=0, strict=True)]
 Share = Annotated[float, Field(ge=0, lt=1, strict=True)]
 Text = Annotated[str, Field(min_length=1)]
 Dtype = Literal["bfloat16", "float32"]
-Columns = dict[
+ColumnNames = dict[
     Literal["messages", "tools", "system", "prompt", "response", "text", "chosen", "rejected", "label"], Text
 ]
 Formats = dict[Literal["system", "prompt", "response", "text", "chosen", "rejected"], Text]

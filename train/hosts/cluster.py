@@ -17,7 +17,7 @@ from jax.experimental import multihost_utils
 
 from model.formats.integrity import reason
 from train import console
-from train.errors import RUN_AGAIN, ConfigError, Interrupted, PassingFault, TrainingError, is_known, may_pass
+from train.errors import RUN_AGAIN, ConfigError, Interrupted, TrainingError, TransientError, is_known, is_transient
 from train.hosts import signals  # noqa: F401  It resets our handlers in a forked child.
 from train.hosts.launch import gpu_share, launch_settings
 from train.hosts.machine import visible_gpus
@@ -103,13 +103,13 @@ def part(status: int) -> NoReturn:
 class Cluster:
     def __init__(self) -> None:
         self.size, self.index = jax.process_count(), jax.process_index()
-        self.is_first = self.index == 0
+        self.is_main = self.index == 0
         self.signalled = False
         self._may_interrupt = False  # a user's function is running
-        if not self.is_first:
+        if not self.is_main:
             console.silence()
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every host's value, however long the slowest takes. A device collective might time out."""
         found = dict(exchange([self.index, value])) if self.size > 1 else {0: value}
         if len(found) < self.size:
@@ -121,7 +121,7 @@ class Cluster:
         return list(flags) if self.size == 1 else multihost_utils.process_allgather(np.array(flags)).any(0).tolist()
 
     def require_same(self, facts: dict[str, Any]) -> None:
-        first, *others = self.share(facts)
+        first, *others = self.all_gather_object(facts)
         for host, theirs in enumerate(others, 1):
             if differing := [name for name in first if theirs.get(name) != first[name]]:
                 raise ConfigError(
@@ -138,23 +138,23 @@ class Cluster:
         except Exception as error:
             if self.size == 1 or not is_known(error):
                 raise
-            problem = (str(error) or reason(error), may_pass(error), isinstance(error, TrainingError))
-        problems = [(host, *each) for host, each in enumerate(self.share(problem)) if each]
+            problem = (str(error) or reason(error), is_transient(error), isinstance(error, TrainingError))
+        problems = [(host, *each) for host, each in enumerate(self.all_gather_object(problem)) if each]
         for host, message, passes, is_of_training in problems:
-            kind = PassingFault if passes else TrainingError if is_of_training else ConfigError
+            kind = TransientError if passes else TrainingError if is_of_training else ConfigError
             raise kind(message if host == 0 else f"On host {host}: {message}")
 
-    def on_first(self, work: Callable[[], Any]) -> Any:
+    def on_main(self, work: Callable[[], Any]) -> Any:
         """The result of the user's own code, on every host. A signal to any of them cuts it short on all."""
         result = None
         with self.together(), contextlib.suppress(Interrupted), self._relaying_signals():
-            if self.is_first:
+            if self.is_main:
                 try:
                     self._may_interrupt = True
                     result = None if self.signalled else [work()]
                 finally:
                     self._may_interrupt = False
-        if (result := self.share(result)[0]) is None:
+        if (result := self.all_gather_object(result)[0]) is None:
             raise Interrupted(f"Interrupted. {RESUME}")
         return result[0]
 
@@ -181,20 +181,20 @@ class Cluster:
                         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
                         return
 
-        if self.is_first:
+        if self.is_main:
             threading.Thread(target=listen, daemon=True).start()
         try:
             yield
         finally:
             ended.set()
-            if self.is_first:
+            if self.is_main:
                 store().key_value_set(name, "done")
-        while not (self.is_first or is_set(name, 1000 * RELAY_SECONDS)):
+        while not (self.is_main or is_set(name, 1000 * RELAY_SECONDS)):
             if self.signalled:
                 store().key_value_set(_SIGNALLED, "yes", allow_overwrite=True)
 
     def stop_if_signalled(self) -> None:
-        if any(self.share(self.signalled)):
+        if any(self.all_gather_object(self.signalled)):
             raise Interrupted(f"Interrupted. {RESUME}")
 
     @contextlib.contextmanager

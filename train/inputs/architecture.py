@@ -8,13 +8,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from model.architecture import Architecture
 from model.errors import ModelError
-from model.switches import DeltaNetSizes, Mixture, RopeScaling
+from model.switches import DeltaNetSizes, MoEConfig, RopeScaling
 from train.errors import ConfigError
 
 
 def build_architecture(fields: dict[str, Any]) -> Architecture:
     nested = {RopeScaling: fields.get("rope_scaling"), DeltaNetSizes: fields.get("delta_net")}
-    nested[Mixture] = fields.get("mixture")
+    nested[MoEConfig] = fields.get("mixture")
     for kind, given in [(Architecture, fields), *((kind, x) for kind, x in nested.items() if isinstance(x, dict))]:
         known = [field.name for field in dataclasses.fields(kind)]
         for name in sorted(given.keys() - set(known), key=str):

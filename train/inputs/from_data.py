@@ -6,7 +6,7 @@ from typing import Any
 
 from data.rows.source import Listing
 from data.rows.survey import agreed_variables
-from data.rows.tally import Tally
+from data.rows.tally import DataStats
 from data.settings import DataSettings
 from data.text.tokenizer import Tokenizer
 from model.architecture import Architecture
@@ -30,7 +30,7 @@ def first_length(config: Config, architecture: Architecture) -> dict[str, Any]:
     return {"batch.length": length}
 
 
-def longer_length(tallies: Sequence[Tally], length: int, architecture: Architecture) -> int:
+def longer_length(tallies: Sequence[DataStats], length: int, architecture: Architecture) -> int:
     """It keeps 99% of each source's target tokens, and all of them where that takes at most twice the length."""
     needed = max([length, *(each.limit_for_99_percent() or 0 for each in tallies)])
     longest = max([length, *(size for each in tallies for size in (*each.too_long, *each.cut_targets))])

@@ -13,7 +13,7 @@ from data.rows.packing import Rows
 from data.settings import DataSettings
 from data.shards.corpus import ShardedCorpus
 from data.shards.store import PREPARED, Folder, Started
-from data.shards.stream import ShardedExamples, Stream
+from data.shards.stream import ShardedExamples, RowStream
 from data.text.tokenizer import Tokenizer
 from data.values import brief
 from model.architecture import Architecture
@@ -169,7 +169,7 @@ def prepare_inputs(
     data, settings = config.data, corpus.settings
     eval_rows: RowSource | None = None
     if isinstance(corpus.eval, ShardedExamples):
-        eval_rows = Stream(corpus.eval, None, shuffle=False, seed=0)
+        eval_rows = RowStream(corpus.eval, None, shuffle=False, seed=0)
     elif corpus.eval:
         eval_rows = Rows(corpus.eval, length=config.row_length, packing=True, shuffle=False, seed=0)
 

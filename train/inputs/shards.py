@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from data.rows.encode import Encoder
 from data.rows.source import list_source
-from data.rows.tally import Tally
+from data.rows.tally import DataStats
 from data.settings import LENIENT_REVISION, DataSettings, Source
 from data.shards.store import Chosen, Folder, Started, digest_of, source_key
 from data.sources.files import File
@@ -68,7 +68,7 @@ def _spread(files: list[File]) -> list[File]:
     return files[:: -(-len(files) // SAMPLED_FILES)]
 
 
-def _sampled(file: File, source: Source, settings: DataSettings, tokenizer: Tokenizer) -> Tally:
+def _sampled(file: File, source: Source, settings: DataSettings, tokenizer: Tokenizer) -> DataStats:
     encoder = Encoder(dataclasses.replace(settings, on_error="skip"), source, tokenizer)
     for _ in itertools.islice(encoder.encode([file]), SAMPLED_RECORDS):
         pass

@@ -9,7 +9,7 @@ from data.rows.batch import Batch
 from model.formats.stored import StoredModel
 from train.config.schema import Config
 from train.inputs.prepare import Inputs
-from train.plan.allocation import Allocation
+from train.plan.runtime import Runtime
 from train.run.opening import Run
 from train.run.setup import Setup
 from train.sharded_model import ShardedModel
@@ -27,7 +27,7 @@ class Update(NamedTuple):
 class Measurement(NamedTuple):
     """What `podtune eval` knows before it loads the model."""
 
-    allocation: Allocation
+    runtime: Runtime
     other_model: StoredModel | None
     token_rule: int
     is_of_the_run: bool  # the model is that of the run in `output`, and not one that is yet to be trained

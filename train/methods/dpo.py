@@ -31,7 +31,7 @@ from train.methods.base import Measurement, Method
 from train.methods.reference_scores import References, read_references, write_references
 from train.methods.sft import StoredRows
 from train.objectives import Loss, sequence_sums
-from train.plan.allocation import Allocation
+from train.plan.runtime import Runtime
 from train.run.record import refuse_changes
 from train.run.setup import Setup
 from train.sharded_model import ShardedModel
@@ -94,45 +94,41 @@ class ScoredPairs(StoredRows):
         run, inputs, record = setup.run, self.inputs, setup.run.record
         known = [References(rows) for rows in (inputs.rows, inputs.eval_rows) if rows]
         identity = json.dumps([record.resolved[name] for name in ("model", "lora", "dpo", "seed")] + [record.weights])
-        with run.allocation.stage("scoring with the reference model") as watchdog:
+        with run.runtime.stage("scoring with the reference model") as watchdog:
             read_references(run.output, known, identity)
             ends = (int(run.updates.ends[-1]), inputs.eval_rows.per_epoch if inputs.eval_rows else 0)
             unknown = {each: each.unknown_rows(end) for each, end in zip(known, ends, strict=False)}
-            run.allocation.cluster.require_same({"stored reference": [len(rows) for rows in unknown.values()]})
+            run.runtime.cluster.require_same({"stored reference": [len(rows) for rows in unknown.values()]})
             if count := sum(map(len, unknown.values())):
                 say(f"Scoring {count:,} rows with the reference model.")
                 save = functools.partial(write_references, run.output, known, identity)
-                _score_together(run.allocation.cluster, self._reference(setup), unknown, save, watchdog.progress)
+                _score_together(run.runtime.cluster, self._reference(setup), unknown, save, watchdog.progress)
         for columns, scores in zip((self.columns, self.eval_columns), known, strict=False):
             columns["reference"] = scores.values.ravel()
 
     def _reference(self, setup: Setup) -> Evaluator:
         run = setup.run
         if run.other_model:
-            return self._named(
-                run.config, run.other_model, run.allocation, run.updates.usual_rows, run.record.token_rule
-            )
+            return self._named(run.config, run.other_model, run.runtime, run.updates.usual_rows, run.record.token_rule)
         stored, expected = self.inputs.stored, run.record.weights.get("model.source")
         if stored and run.done and not setup.start.adapter and fingerprint(stored, expected) != expected:
             refuse_changes(run.output, ["the weights of model.source are not those that it started with"])
         return Evaluator(setup.step, setup.plan.compiled, starting_weights(setup, setup.step.weights))
 
-    def _named(
-        self, config: Config, reference: StoredModel, allocation: Allocation, rows: int, token_rule: int
-    ) -> Evaluator:
+    def _named(self, config: Config, reference: StoredModel, runtime: Runtime, rows: int, token_rule: int) -> Evaluator:
         """`dpo.reference`. It is quantised as the trained model is, so it fits where that does, and can equal it."""
         adapter = dataclasses.replace(NOTHING_TRAINED, quantize=config.lora.quantize if config.lora else None)
         rule = token_rule if token_rule >= 3 else None  # under the earlier rules, a reference got no fresh tokens
-        return frozen_model(config, self.inputs, reference, allocation, loss(config), rows, adapter, None, rule)[0]
+        return frozen_model(config, self.inputs, reference, runtime, loss(config), rows, adapter, None, rule)[0]
 
     def before_measuring(self, measurement: Measurement) -> None:
-        rows, allocation, output = self.inputs.eval_rows, measurement.allocation, output_folder(self.config)
+        rows, runtime, output = self.inputs.eval_rows, measurement.runtime, output_folder(self.config)
         assert rows
         known = References(rows)
         if measurement.other_model:
-            with allocation.stage("scoring with the reference model") as watchdog:
+            with runtime.stage("scoring with the reference model") as watchdog:
                 model = self._named(
-                    self.config, measurement.other_model, allocation, rows.per_epoch, measurement.token_rule
+                    self.config, measurement.other_model, runtime, rows.per_epoch, measurement.token_rule
                 )
                 known.score(model, range(rows.per_epoch), watchdog.progress)
         elif not read_references(output, [known], None):
@@ -170,7 +166,7 @@ def _score_together(
             each.score(model, rows, progress)
             show_count(f"{number / len(parts):.0%} done")
             (stop,) = cluster.any(cluster.signalled)
-            if cluster.is_first and (stop or number == len(parts) or time.monotonic() > saved_at + SAVE_SECONDS):
+            if cluster.is_main and (stop or number == len(parts) or time.monotonic() > saved_at + SAVE_SECONDS):
                 save()
                 saved_at = time.monotonic()
             if stop:

@@ -93,7 +93,7 @@ def _mean_by_group(values: Any, group: int) -> float | None:
 class RewardedAnswers(OnPolicy):
     def updates(self, trainer: Trainer) -> Generator[Update, None, None]:
         run, settings = trainer.run, self.config.grpo
-        rewards, steps, cluster = run.rewards, run.updates.steps, run.allocation.cluster
+        rewards, steps, cluster = run.rewards, run.updates.steps, run.runtime.cluster
         assert rewards
         health = RewardHealth(steps)
         for replies in self.rollouts(trainer):
@@ -111,7 +111,7 @@ class RewardedAnswers(OnPolicy):
             if run.custom.tools:
                 metrics |= tool_metrics(replies)
             health.note(metrics, rewards_PG)
-            if cluster.is_first and (step in (1, steps) or step % math.ceil(steps / SAVED_MOMENTS) == 0):
+            if cluster.is_main and (step in (1, steps) or step % math.ceil(steps / SAVED_MOMENTS) == 0):
                 extremes = _extremes(replies, rewards_PG)
                 write_answers(answers_file(run.output, f"{SAMPLED}{step}"), extremes, self.inputs.corpus.is_private)
 

@@ -36,7 +36,7 @@ class OnPolicy(Method):
 
     def prepare(self, run: Run) -> dict[str, Any]:
         self.prompts = training_prompts(self.inputs, run.rewards)
-        if run.allocation.cluster.is_first and not run.has_past:
+        if run.runtime.cluster.is_main and not run.has_past:
             trial = Reply.saying("I do not know.", self.prompts[0], self.inputs.tokenizer)
             for score in run.scoring.scores if run.scoring else ():
                 if not score.is_reward:

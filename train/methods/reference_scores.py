@@ -73,16 +73,16 @@ def write_references(output: epath.Path, known: list[References], model: str) ->
     np.savez(content, version=VERSION, model=model, allow_pickle=False, **arrays)
     with warning_on_failure("The reference scores could not be kept, so a resume will compute them again"):
         # A zip ends with the length of its comment, which here is a digest of all before it.
-        write_whole(output / FILE, _sealed(content.getvalue()[:-2] + DIGEST_BYTES.to_bytes(2, "little")))
+        write_whole(output / FILE, _with_checksum(content.getvalue()[:-2] + DIGEST_BYTES.to_bytes(2, "little")))
 
 
-def _sealed(content: bytes) -> bytes:
+def _with_checksum(content: bytes) -> bytes:
     return content + hashlib.sha256(content).hexdigest().encode()
 
 
 def _verified_arrays(content: bytes) -> dict[str, np.ndarray]:
     # The first release wrote no digest, which leaves the zip's own checksums. NumPy alone may not reach those.
-    if content != _sealed(content[:-DIGEST_BYTES]) and not UNCOMMENTED_END.fullmatch(content[-22:]):
+    if content != _with_checksum(content[:-DIGEST_BYTES]) and not UNCOMMENTED_END.fullmatch(content[-22:]):
         raise ValueError("it does not match its digest")
     if member := zipfile.ZipFile(io.BytesIO(content)).testzip():
         raise ValueError(f"{member} does not match its checksum")

@@ -12,7 +12,7 @@ from model.architecture import Architecture
 from model.attention import checked_length, kernel_problem
 from model.decoding import decoding_problem
 from model.delta_rule import delta_problem
-from model.delta_rule.states import Method
+from model.delta_rule.states import Arithmetic
 from model.errors import is_crash
 from model.grouped import grouped_problem, grouping
 from model.kernel_checks import first_line
@@ -180,7 +180,7 @@ class Trials:
             for inputs, outputs in [(hidden, 2 * size), (size, hidden)]:
                 self._try("experts", grouped_problem, how, inputs, min(outputs, CHECKED_OUTPUTS), dtype)
         if (sizes := architecture.delta_net) and kernels.delta_rule != "looped":
-            method = Method(kernels.delta_rule, is_exact=dtype == "float32")
+            method = Arithmetic(kernels.delta_rule, is_exact=dtype == "float32")
             self._try("delta_rule", delta_problem, method, sizes.key_dim, sizes.value_dim)
 
     def of_rows(self, kernels: Kernels, architecture: Architecture, dtype: str, length: int, tokens: int) -> None:

@@ -9,7 +9,7 @@ from model.context_parallel import split_heads
 from model.delta_rule import CHUNK
 from model.sharding import MeshShape
 from model.specs import plain_name
-from model.switches import Mixer
+from model.switches import LayerType
 
 # Float32 arrays that the delta rule's backward pass holds at once, as the GPU compiler reports them.
 DELTA_VECTORS, DELTA_STATES, DELTA_SQUARES = 14, 2, 6
@@ -87,12 +87,12 @@ def head_share(architecture: Architecture, mesh: MeshShape) -> HeadShare:
     return HeadShare(heads, max(widths), sum(widths))
 
 
-def keys_seen(architecture: Architecture, mixer: Mixer, length: int) -> int:
+def keys_seen(architecture: Architecture, mixer: LayerType, length: int) -> int:
     """By the last query of a row that is one example."""
     return min(architecture.window(mixer) or length, length)
 
 
-def mixer_flops(architecture: Architecture, mixer: Mixer, length: int) -> float:
+def mixer_flops(architecture: Architecture, mixer: LayerType, length: int) -> float:
     """For one token's forward pass through one layer, in a row that is one causal example."""
     if (delta := architecture.delta_net) and mixer == "delta":
         in_chunk = CHUNK * (3 * delta.key_dim + 2 * delta.value_dim) + 10 * CHUNK**2  # the last is the inverse

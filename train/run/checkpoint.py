@@ -26,14 +26,14 @@ from pydantic import BaseModel
 
 from model.formats import chunks
 from model.formats.files import is_remote, write_whole
-from model.formats.integrity import has_status, is_damage, is_intact, is_passing, reason, root_cause, sealed
+from model.formats.integrity import has_status, is_damage, is_intact, is_passing, reason, root_cause, with_checksum
 from model.formats.orbax import PROGRESS
-from train.errors import ConfigError, Interrupted, PassingFault, TrainingError, warning_on_failure
+from train.errors import ConfigError, Interrupted, TrainingError, TransientError, warning_on_failure
 from train.hosts.cluster import RESUME, Cluster
 from train.run.array_writer import ArrayWriter
 from train.run.best import Best
 from train.run.retention import SAVING, prune
-from train.step import Master
+from train.step import ParamState
 
 VERSION = 2
 METRICS = "metrics.jsonl"
@@ -91,7 +91,7 @@ class _Files(ocp.args.CheckpointArgs):
     contents: dict[str, bytes]
 
 
-def _items(masters: dict[str, Master]) -> dict[str, Any]:
+def _items(masters: dict[str, ParamState]) -> dict[str, Any]:
     fields: dict[str, dict[str, Array]] = {}
     for name, master in masters.items():
         for field, array in master.state.items():
@@ -101,7 +101,7 @@ def _items(masters: dict[str, Master]) -> dict[str, Any]:
 
 
 @jax.jit
-def _sums_of_bits(masters: dict[str, Master]) -> dict[str, Array]:
+def _sums_of_bits(masters: dict[str, ParamState]) -> dict[str, Array]:
     def total(array: Array) -> Array:
         bits = array.astype(jnp.uint8) if array.dtype == jnp.bool_ else array.view(f"uint{8 * array.dtype.itemsize}")
         return bits.sum(dtype=jnp.uint32)
@@ -110,11 +110,11 @@ def _sums_of_bits(masters: dict[str, Master]) -> dict[str, Array]:
     return {name: sum(map(total, master.state.values()), total(master.weight)) for name, master in on_chip.items()}
 
 
-def _is_on_host(masters: dict[str, Master]) -> bool:
+def _is_on_host(masters: dict[str, ParamState]) -> bool:
     return any(master.weight.sharding.memory_kind == "pinned_host" for master in masters.values())
 
 
-def checksums(masters: dict[str, Master]) -> dict[str, Array]:
+def checksums(masters: dict[str, ParamState]) -> dict[str, Array]:
     """The same on every mesh. They cover the whole way from the devices to storage and back."""
     groups = [{name: master} for name, master in masters.items()] if _is_on_host(masters) else [masters]
     return {name: total for group in groups for name, total in _sums_of_bits(group).items()}
@@ -176,16 +176,18 @@ class Checkpoints:
         self._background, self._pruner = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
-    def save(self, masters: dict[str, Master], progress: Progress, model_files: Path, metrics: bytes = b"") -> None:
+    def save(self, masters: dict[str, ParamState], progress: Progress, model_files: Path, metrics: bytes = b"") -> None:
         """Returns once the arrays are in host memory."""
         self.wait()
         items = {name: ocp.args.PyTreeSave(tree) for name, tree in _items(masters).items()}
         # Summing in the background would hold a CPU up for longer, as it competes with the writer.
-        summary = json.dumps(sealed(progress.model_dump() | {"checksums": jax.tree.map(int, checksums(masters))}))
+        summary = json.dumps(
+            with_checksum(progress.model_dump() | {"checksums": jax.tree.map(int, checksums(masters))})
+        )
         files = {str(x.relative_to(model_files)): x.read_bytes() for x in model_files.rglob("*") if x.is_file()}
         position = _Files({"progress.json": summary.encode(), METRICS: metrics})
         arguments = ocp.args.Composite(**items, model=_Files(files), progress=position)
-        if is_remote(self.folder) and self.cluster.is_first:
+        if is_remote(self.folder) and self.cluster.is_main:
             with warning_on_failure("If this save is cut short, its remains will be kept"):
                 write_whole(self.folder / SAVING, str(progress.step))
         self._writer.save(self.folder / str(progress.step), args=arguments)
@@ -203,7 +205,7 @@ class Checkpoints:
                 f"Checkpoint {step} could not be written to {self.folder}: {reason(error)}\n"
                 "Any earlier ones are intact. Free some space or restore access, then run the same command again."
             ) from error
-        if self.cluster.is_first:
+        if self.cluster.is_main:
             self._pruner.submit(prune, self.folder, self.keep)  # in a bucket that is slow, and no save waits for it
             with contextlib.suppress(Exception):  # beside a complete checkpoint the file means nothing
                 (self.folder / SAVING).unlink(missing_ok=True)
@@ -219,10 +221,10 @@ class Checkpoints:
         self._pruner.shutdown()
         logging.getLogger("absl").removeFilter(_is_relevant)
 
-    def restore(self, abstract: dict[str, Master], steps: list[int]) -> tuple[dict[str, Master], Progress]:
+    def restore(self, abstract: dict[str, ParamState], steps: list[int]) -> tuple[dict[str, ParamState], Progress]:
         """The last of `steps` that every host can read whole."""
         for step in reversed(steps):
-            masters: dict[str, Master] = {}
+            masters: dict[str, ParamState] = {}
             progress, damage = Progress(), None
             with self.cluster.together(), _abandoned_reads_unreported():
                 try:
@@ -231,7 +233,7 @@ class Checkpoints:
                     raise
                 except Exception as error:
                     damage = self._damage(error, abstract, step)
-            damage = next(filter(None, self.cluster.share(damage)), None)
+            damage = next(filter(None, self.cluster.all_gather_object(damage)), None)
             if not damage and jax.tree.map(int, checksums(masters)) == progress.checksums:
                 return masters, progress
             log.warning("Checkpoint %d is damaged: %s", step, damage or "its arrays are not the ones that were saved")
@@ -240,7 +242,7 @@ class Checkpoints:
             "Restore one from a copy, or name another output to start again."
         )
 
-    def _damage(self, error: Exception, abstract: dict[str, Master], step: int) -> str:
+    def _damage(self, error: Exception, abstract: dict[str, ParamState], step: int) -> str:
         """What is damaged, if that is why reading failed. Otherwise this raises, and the checkpoint stays as it is."""
         place, path = f"Checkpoint {step} in {self.folder}", self.folder / str(step)
         if isinstance(root := root_cause(error), PYTHONS_OWN) and not has_status(error):
@@ -258,10 +260,10 @@ class Checkpoints:
                     ) from error
         if is_damage(error):
             return reason(error)
-        kind = TrainingError if "RESOURCE_EXHAUSTED" in str(error) else PassingFault
+        kind = TrainingError if "RESOURCE_EXHAUSTED" in str(error) else TransientError
         raise kind(f"{place} cannot be read at present: {reason(error)}") from None
 
-    def _read(self, abstract: dict[str, Master], path: epath.Path) -> tuple[dict[str, Master], Progress]:
+    def _read(self, abstract: dict[str, ParamState], path: epath.Path) -> tuple[dict[str, ParamState], Progress]:
         progress, reader = read_progress(path), ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)
         # The handler alone has no barriers, so a host that fails here leaves no other waiting.
         items = {
@@ -273,4 +275,4 @@ class Checkpoints:
         states = {
             name: {field: items["optimizer"][field][name] for field in like.state} for name, like in abstract.items()
         }
-        return {name: Master(items["weights"][name], state) for name, state in states.items()}, progress
+        return {name: ParamState(items["weights"][name], state) for name, state in states.items()}, progress

@@ -17,7 +17,7 @@ from model.formats.source import open_model
 from model.lora import Adapter, dither_seeds
 from train.console import repeat_warnings, say
 from train.convert import write_model
-from train.errors import ConfigError, may_pass
+from train.errors import ConfigError, is_transient
 from train.inputs.fingerprints import EXPERT_FORM, UNTOUCHED
 from train.run.best import exported_step, warn_of_the_export
 from train.run.checkpoint import Progress
@@ -115,7 +115,7 @@ def export(run: Run, progress: Progress, files: Path) -> dict[str, Any]:
     try:
         checksums = _write_formats(run, checkpoint, files)
     except ModelError as error:
-        if step == progress.step or may_pass(error):
+        if step == progress.step or is_transient(error):
             raise
         raise ModelError(
             f"{error}\nThat is the best checkpoint. To export the last, set export.checkpoint=last."

@@ -24,7 +24,7 @@ from train.run.metrics import Metrics, read_metrics
 from train.run.opening import Run
 from train.run.record import version_1_curves_id, write_data_notes, write_settings
 from train.run.retention import clear_after, keep_checkpoint, keep_finished
-from train.step import Master
+from train.step import ParamState
 
 MOVE_SECONDS = 3600  # that a bucket may take to move checkpoints
 
@@ -33,7 +33,7 @@ class RunFolder:
     """All hosts make its calls together. Nothing is written outside `writing`, whose caller holds the folder's lock."""
 
     def __init__(self, run: Run, adapter: Adapter | None) -> None:
-        self.run, self._cluster = run, run.allocation.cluster
+        self.run, self._cluster = run, run.runtime.cluster
         self.saved = Progress(best=Best.empty(run.config.best_metric, self._evidence))  # as of the last checkpoint
         self.metrics: Metrics | None = None  # on the first host, from `writing` on
         self._checkpoints: Checkpoints | None = None  # while writing
@@ -54,16 +54,16 @@ class RunFolder:
     def _open_checkpoints(self) -> contextlib.closing[Checkpoints]:
         return contextlib.closing(Checkpoints(self.run.output, self.run.config.run.keep, self._cluster))
 
-    def restore(self, abstract: dict[str, Master]) -> dict[str, Master]:
+    def restore(self, abstract: dict[str, ParamState]) -> dict[str, ParamState]:
         """The weights and the optimiser's state that a resumed run goes on from. This also sets `saved`."""
         run = self.run
         with self._open_checkpoints() as checkpoints:
             masters, progress = checkpoints.restore(abstract, [run.done] if run.rolls_back else run.saved)
         say(f"Resuming after update {progress.step}.")
         with self._cluster.together():
-            best = self._resumed_best(progress) if self._cluster.is_first else progress.best
+            best = self._resumed_best(progress) if self._cluster.is_main else progress.best
         self.saved = progress.model_copy(
-            update={"is_unscheduled": False, "best": Best.model_validate(self._cluster.share(best.model_dump())[0])}
+            update={"is_unscheduled": False, "best": Best.model_validate(self._cluster.all_gather_object(best.model_dump())[0])}
         )
         return masters
 
@@ -80,7 +80,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Takes the lock for a while, on behalf of a run that does not hold it throughout."""
         with contextlib.ExitStack() as held:
-            with self.run.allocation.stage("locking the output folder", grace_seconds=STALE_SECONDS, is_shown=False):
+            with self.run.runtime.stage("locking the output folder", grace_seconds=STALE_SECONDS, is_shown=False):
                 held.enter_context(locked_on_all_hosts(self.run.output, self._cluster))
             with self._cluster.together():
                 if (newest := max(complete_steps(self.run.output / "checkpoints"), default=0)) != self._newest:
@@ -97,7 +97,7 @@ class RunFolder:
         with contextlib.ExitStack() as opened:
             opened.callback(setattr, self, "_checkpoints", None)
             self._checkpoints = opened.enter_context(self._open_checkpoints())
-            if self._cluster.is_first:
+            if self._cluster.is_main:
                 self.metrics = Metrics(self.run.config, self.run.output, str(self.run.record.curves_id), self.saved)
                 opened.callback(self.metrics.close)
                 for line in self._unwritten:
@@ -118,9 +118,9 @@ class RunFolder:
             chosen=run.record.chosen | chosen,
         )
         # A bucket moves a checkpoint by copying it, which takes time but no work on any host.
-        with run.allocation.stage("setting later checkpoints aside", grace_seconds=MOVE_SECONDS):
+        with run.runtime.stage("setting later checkpoints aside", grace_seconds=MOVE_SECONDS):
             with self._cluster.together():
-                if self._cluster.is_first:
+                if self._cluster.is_main:
                     if run.record.exported:
                         keep_finished(run.output, run.record.exported["step"])
                     clear_after(run.output / "checkpoints", step, "rolled_back" if run.rolls_back else "damaged")
@@ -139,14 +139,14 @@ class RunFolder:
         elif self.metrics:
             self.metrics.write(line)
 
-    def save(self, masters: dict[str, Master], progress: Progress) -> None:
+    def save(self, masters: dict[str, ParamState], progress: Progress) -> None:
         """Returns once the arrays are in host memory. They are written in the background."""
         assert self._checkpoints
         lines = bytes(self.metrics.content) if self.metrics else b""
         progress = progress.model_copy(
             update={"version": VERSION, "metrics_bytes": len(lines), "metrics_checksum": zlib.crc32(lines)}
         )
-        with self.run.allocation.stage("saving", is_shown=False):
+        with self.run.runtime.stage("saving", is_shown=False):
             self._checkpoints.save(masters, progress, self._model_files, lines)
             if self.metrics:
                 self.metrics.upload()
@@ -161,11 +161,11 @@ class RunFolder:
     def wait(self) -> None:
         """Waits for the last save. That may take long, so the watchdog judges it by the bytes that it moves."""
         assert self._checkpoints
-        with self.run.allocation.stage("saving", is_shown=False):
+        with self.run.runtime.stage("saving", is_shown=False):
             self._checkpoints.wait()
 
     def export(self, progress: Progress) -> None:
         """Converts the last or the best checkpoint. It must follow `writing`, which finishes the saves."""
         with self._cluster.together():
-            if self._cluster.is_first:
+            if self._cluster.is_main:
                 self.run = self.run.with_record(**export(self.run, progress, self._model_files))

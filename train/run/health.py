@@ -12,7 +12,7 @@ from jax import Array
 
 from model.errors import ModelError
 from model.formats.files import some_of
-from model.switches import Mixture
+from model.switches import MoEConfig
 from train.console import ABOUT_THE_MODEL
 from train.step import TEACHER
 
@@ -25,7 +25,7 @@ COLLAPSED_SHARE = 0.9  # of a layer's choices, going to as few experts as one to
 class ExpertLoad:
     """Turns each update's choices of experts into metrics, and warns once if a router has collapsed."""
 
-    def __init__(self, mixture: Mixture) -> None:
+    def __init__(self, mixture: MoEConfig) -> None:
         self._mixture, self._may_warn = mixture, mixture.experts >= 2 * mixture.active
 
     def note(self, step: int, counts_LE: np.ndarray) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from model.formats.files import write_whole
 from train.config.schema import Config, SourceConfig
 from train.config.stored import with_settings
 from train.errors import warning_on_failure
-from train.run.record import Record
+from train.run.record import RunRecord
 
 FOLDER = "held_out"
 
@@ -39,7 +39,7 @@ def write_held_out(output: epath.Path, corpus: Corpus | ShardedCorpus, replace: 
                 path.unlink(missing_ok=True)
 
 
-def kept_sources(output: epath.Path, record: Record, config: Config) -> list[SourceConfig]:
+def kept_sources(output: epath.Path, record: RunRecord, config: Config) -> list[SourceConfig]:
     """The run's files of held-out examples, if the configuration names the data and the fraction that made them."""
     data, began = config.data, with_settings(config, record.resolved).data
     if (data.train, data.eval) != (began.train, began.eval):

@@ -151,8 +151,8 @@ def locked(output: epath.Path) -> Iterator[str]:
 def locked_on_all_hosts(output: epath.Path, cluster: Cluster) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         with cluster.together():
-            owner = held.enter_context(locked(output)) if cluster.is_first else None
-        owner = cluster.share(owner)[0]
+            owner = held.enter_context(locked(output)) if cluster.is_main else None
+        owner = cluster.all_gather_object(owner)[0]
         with cluster.together():
             if read_lock(output).get("owner") != owner:
                 raise ConfigError(

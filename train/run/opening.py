@@ -34,12 +34,12 @@ from train.inputs.sources import lasting_sources, refuse_merged_adapter, replace
 from train.inputs.starting_model import TOKEN_RULE, named_tokens
 from train.inputs.trained_parts import stated_adapter, warn_of_skipped_experts, workload_for
 from train.objectives import Loss
-from train.plan.allocation import Allocation
 from train.plan.planner import check_might_fit
+from train.plan.runtime import Runtime
 from train.run.best import check_evaluation
 from train.run.custom import Custom
 from train.run.metrics import check_wandb
-from train.run.record import Record, read_record, refuse_changes
+from train.run.record import RunRecord, read_record, refuse_changes
 from train.run.retention import USED_BY, is_in_use
 from train.workload import Workload
 
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Run:
     output: epath.Path
-    allocation: Allocation
+    runtime: Runtime
     given: Config  # as the user wrote it
     config: Config  # only `parallel` is still to be resolved, by the planner
     custom: Custom
@@ -59,7 +59,7 @@ class Run:
     scoring: Scoring | None
     rewards: Rewards | None
     updates: Updates
-    record: Record
+    record: RunRecord
     saved: list[int]  # the steps that have a checkpoint
     has_past: bool  # a checkpoint or an export
     summary: list[str]
@@ -86,7 +86,7 @@ class Run:
         return int(self.config.run.resume) if self.rolls_back else max(self.saved, default=0)
 
     def workload(self, adapter: Adapter | None) -> Workload:
-        return _workload(self.config, self.custom, self.loss, self.inputs.architecture, adapter, self.allocation)
+        return _workload(self.config, self.custom, self.loss, self.inputs.architecture, adapter, self.runtime)
 
     def with_record(self, **changes: Any) -> "Run":
         return dataclasses.replace(self, record=self.record.model_copy(update=changes))
@@ -108,25 +108,25 @@ def _workload(
     loss: Loss,
     architecture: Architecture,
     adapter: Adapter | None,
-    allocation: Allocation,
+    runtime: Runtime,
 ) -> Workload:
-    workload = workload_for(config, architecture, adapter, allocation.hardware.chip.fastest_dtype, loss)
+    workload = workload_for(config, architecture, adapter, runtime.hardware.chip.fastest_dtype, loss)
     evaluates = workload.evaluates or config.data.train == PASSED_RECORDS  # for `Trainer.log_probs`
     return dataclasses.replace(workload, custom_optimizer=custom.optimizer, evaluates=evaluates)
 
 
-def open_run(given: Config, custom: Custom, loss_of: Callable[[Config], Loss], allocation: Allocation) -> Run:
+def open_run(given: Config, custom: Custom, loss_of: Callable[[Config], Loss], runtime: Runtime) -> Run:
     """All hosts call this together. `loss_of` gives the loss of the configuration's method."""
-    cluster, output = allocation.cluster, output_folder(given)
-    today = datetime.date.fromisoformat(cluster.share(datetime.date.today().isoformat())[0])
+    cluster, output = runtime.cluster, output_folder(given)
+    today = datetime.date.fromisoformat(cluster.all_gather_object(datetime.date.today().isoformat())[0])
     with cluster.together():
-        lasting = lasting_sources(given) if cluster.is_first and not holds_a_model(output) else {}
-    lasting = cluster.share(lasting)[0]
+        lasting = lasting_sources(given) if cluster.is_main and not holds_a_model(output) else {}
+    lasting = cluster.all_gather_object(lasting)[0]
     with cluster.together():
         has_past = holds_a_model(output)
         given, config, record = _settings(given, output, has_past, today, lasting)
         loss = loss_of(config)._replace(objective=custom.objective) if custom.objective else loss_of(config)
-        run = _open(given, config, custom, loss, record, has_past, allocation)
+        run = _open(given, config, custom, loss, record, has_past, runtime)
         _check_resume_point(run)
     cluster.require_same(run.record.contents | {"model version": run.config.model.source})
     cluster.stop_if_signalled()
@@ -135,7 +135,7 @@ def open_run(given: Config, custom: Custom, loss_of: Callable[[Config], Loss], a
 
 def _settings(
     given: Config, output: epath.Path, has_past: bool, today: datetime.date, lasting: dict[str, str]
-) -> tuple[Config, Config, Record]:
+) -> tuple[Config, Config, RunRecord]:
     """The given configuration, the one to run, and the run's record.
 
     `lasting` has the paths that a new run reads in place of other runs' exports.
@@ -143,7 +143,9 @@ def _settings(
     record = read_record(output)
     if not (record and has_past):  # with nothing to lose, the settings may change
         refuse_merged_adapter(given)
-        record = Record(given=fixed_settings(given), resolved={}, date=today, revision=REVISION, token_rule=TOKEN_RULE)
+        record = RunRecord(
+            given=fixed_settings(given), resolved={}, date=today, revision=REVISION, token_rule=TOKEN_RULE
+        )
         return given, given.replace(lasting), record
     given = record.with_its_defaults(given)
     passes_records, began = given.data.train == PASSED_RECORDS, record.given["data"]
@@ -160,10 +162,10 @@ def _settings(
 
 
 def _open(
-    given: Config, config: Config, custom: Custom, loss: Loss, record: Record, has_past: bool, allocation: Allocation
+    given: Config, config: Config, custom: Custom, loss: Loss, record: RunRecord, has_past: bool, runtime: Runtime
 ) -> Run:
     """Everything that can be checked without the weights is checked here, the cheapest first."""
-    output, hardware, reads_data = output_folder(given), allocation.hardware, config.data.train != PASSED_RECORDS
+    output, hardware, reads_data = output_folder(given), runtime.hardware, config.data.train != PASSED_RECORDS
     check_wandb(config.log.wandb)
     # The functions come from `given`, and never from a file that only the run's folder names.
     scores, rewards = custom.functions(given) if reads_data else ([], None)
@@ -174,7 +176,7 @@ def _open(
 
     def fitting(config: Config, architecture: Architecture) -> Workload:
         config = config.replace(first_length(config, architecture))
-        workload = _workload(config, custom, loss, architecture, stated_adapter(config, architecture), allocation)
+        workload = _workload(config, custom, loss, architecture, stated_adapter(config, architecture), runtime)
         check_might_fit(workload, config.parallel, hardware)
         return workload
 
@@ -195,7 +197,7 @@ def _open(
             stored,
             architecture,
             record.date,
-            allocation.cluster.is_first,
+            runtime.cluster.is_main,
             record.revision,
             tools=tool_schemas(custom.tools),
             is_in_use=reads_column(scores, rewards, custom.columns(config)),
@@ -232,7 +234,7 @@ def _open(
     )
     return Run(
         output=output,
-        allocation=allocation,
+        runtime=runtime,
         given=given,
         config=config,
         custom=custom,
@@ -246,7 +248,7 @@ def _open(
         saved=complete_steps(output / "checkpoints"),
         has_past=has_past,
         summary=summary(
-            config, inputs, workload, updates if reads_data else None, chosen, hardware, allocation.cluster.size
+            config, inputs, workload, updates if reads_data else None, chosen, hardware, runtime.cluster.size
         ),
         warnings=warnings,
     )
@@ -262,7 +264,7 @@ def _warn_of_unused_settings(workload: Workload) -> None:
 
 
 def _refuse_other_contents(
-    output: epath.Path, record: Record, contents: dict[str, Any], behaviour: dict[str, Any]
+    output: epath.Path, record: RunRecord, contents: dict[str, Any], behaviour: dict[str, Any]
 ) -> None:
     changed = [name for name, value in contents.items() if record.contents.get(name) != value]
     changed = changed or fingerprints.changed_behaviour(record.behaviour, behaviour)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from data.settings import LENIENT_REVISION
 from model.formats.files import file_names, is_remote, write_whole
-from model.formats.integrity import is_intact, sealed
+from model.formats.integrity import is_intact, with_checksum
 from train.config.load import config_text, load_config
 from train.config.schema import Config
 from train.config.stored import FORMER_DEFAULTS, MAY_CHANGE, PINNED, fixed_settings, with_settings
@@ -26,7 +26,7 @@ WRITTEN_BY_A_RUN = {"checkpoints", "hf", "adapter", "config.yaml", "metrics.json
 SYSTEM_FILE = "system.txt"  # the system prompt that all of the run's conversations had, for `podtune generate`
 
 
-class Record(BaseModel):
+class RunRecord(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     version: int = VERSION
@@ -79,14 +79,16 @@ class Record(BaseModel):
         ]
 
     def write(self, output: epath.Path) -> None:
-        write_whole(output / FILE, json.dumps(sealed(self.model_dump(mode="json") | {"version": VERSION}), indent=2))
+        write_whole(
+            output / FILE, json.dumps(with_checksum(self.model_dump(mode="json") | {"version": VERSION}), indent=2)
+        )
 
 
 def version_1_curves_id(output: epath.Path, config: Config) -> str:
     return hashlib.sha256(f"{output} {fixed_settings(config)}".encode()).hexdigest()[:16]
 
 
-def write_settings(output: epath.Path, record: Record, config: Config) -> None:
+def write_settings(output: epath.Path, record: RunRecord, config: Config) -> None:
     record.write(output)
     with warning_on_failure("config.yaml could not be written"):
         write_whole(output / "config.yaml", config_text(config))
@@ -103,7 +105,7 @@ def write_data_notes(output: epath.Path, inputs: Inputs) -> None:
             (output / SYSTEM_FILE).unlink()
 
 
-def read_record(output: epath.Path) -> Record | None:
+def read_record(output: epath.Path) -> RunRecord | None:
     present = file_names(output)
     if FILE not in present:
         if clashes := sorted(WRITTEN_BY_A_RUN.intersection(present)):
@@ -119,7 +121,7 @@ def read_record(output: epath.Path) -> Record | None:
             )
         if not is_intact(stored):
             raise ValueError
-        return Record.model_validate(stored)
+        return RunRecord.model_validate(stored)
     except (ValueError, ValidationError, KeyError, TypeError):
         raise ConfigError(
             f"{output / FILE} is damaged. Restore it, or start a new output with model.source={output}."

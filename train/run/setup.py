@@ -25,9 +25,9 @@ from train.inputs.sources import named_sources
 from train.inputs.starting_model import StartingModel, stored_dtype
 from train.objectives import Loss
 from train.optimizer import MakeOptimizer
-from train.plan.allocation import start_allocation
 from train.plan.chips import GIB
 from train.plan.planner import Plan
+from train.plan.runtime import start_runtime
 from train.run.custom import Custom
 from train.run.finished import refuse_to_start_again
 from train.run.opening import Run, open_run
@@ -55,19 +55,19 @@ class Setup:
 
 
 def set_up(run: Run) -> Setup:
-    allocation = run.allocation
+    runtime = run.runtime
     for line in run.summary:
         say(line)
     for warning in run.warnings:
         log.warning("%s", warning, extra=ABOUT_THE_MODEL)
     start = StartingModel(run.config, run.inputs, run.record.token_rule)
-    with allocation.stage("fetching the weights", on_cpu=True, is_shown=False), allocation.cluster.together():
+    with runtime.stage("fetching the weights", on_cpu=True, is_shown=False), runtime.cluster.together():
         run, workload = _fetch(run, start)
-    with allocation.stage("checking the kernels and compiling"):
+    with runtime.stage("checking the kernels and compiling"):
         run, plan = _plan(run, workload)
         samplers = Samplers(plan, run.inputs)
         run = _plan_sampling(run, samplers)
-        allocation.cluster.stop_if_signalled()
+        runtime.cluster.stop_if_signalled()
     return Setup(run, start, plan, samplers)
 
 
@@ -80,11 +80,11 @@ def set_up_without_data(source: ConfigSource, overrides: Overrides, optimizer: M
         raise ConfigError(f"optimizer.schedule: {config.optimizer.schedule} needs the run's length. Set run.steps.")
     if not isinstance(source, Mapping) and "output" not in (overrides or {}):
         check_output_of(os.fspath(source), output_folder(config))
-    allocation = start_allocation(config.run.stall_timeout)
-    with allocation.stage("preparing the model", on_cpu=True):
-        allocation.cluster.require_same({name: value for name, value in config.flat().items() if name != "cache"})
-        run = open_run(config, Custom(optimizer=optimizer), lambda _: Loss(), allocation)
-        with allocation.cluster.together():
+    runtime = start_runtime(config.run.stall_timeout)
+    with runtime.stage("preparing the model", on_cpu=True):
+        runtime.cluster.require_same({name: value for name, value in config.flat().items() if name != "cache"})
+        run = open_run(config, Custom(optimizer=optimizer), lambda _: Loss(), runtime)
+        with runtime.cluster.together():
             refuse_to_start_again(run)
     return set_up(run)
 
@@ -98,7 +98,7 @@ def _fetch(run: Run, start: StartingModel) -> tuple[Run, Workload]:
     """Download the starting weights if any are still needed, and make sure that a resumed run has the same."""
     stored = run.inputs.stored
     for key, source in named_sources(run.config).items():
-        if run.allocation.cluster.is_first and not key.startswith("tokenizer"):
+        if run.runtime.cluster.is_main and not key.startswith("tokenizer"):
             keep_for(run.output, source)
     adapter = start.adapter
     workload = run.workload(adapter)
@@ -126,7 +126,7 @@ def _with_line(run: Run, line: str) -> Run:
 
 def _plan(run: Run, workload: Workload) -> tuple[Run, Plan]:
     """On the same hardware, a resumed run keeps its layout, and so finds its compiled programs."""
-    config, hardware = run.config, run.allocation.hardware
+    config, hardware = run.config, run.runtime.hardware
     programs, remote = epath.Path(programs_folder(config)), remote_cache(config)
     cache_programs(programs)
     if remote:
@@ -139,7 +139,7 @@ def _plan(run: Run, workload: Workload) -> tuple[Run, Plan]:
     parallel = config.parallel
     if earlier and holds:  # the kernels are tried again, since the setting names only one of them
         parallel = ParallelConfig(**earlier["chosen"] | {"attention": parallel.attention})
-    plan = run.allocation.plan(workload, parallel, run.usual_rows)
+    plan = run.runtime.plan(workload, parallel, run.usual_rows)
     if remote:  # JAX writes them on one host, which on a pod need not be the first
         with warning_on_failure("Compiled programs could not be kept for the next start"):
             copy_missing(programs, remote / "programs")
@@ -161,7 +161,7 @@ def _plan_sampling(run: Run, samplers: Samplers) -> Run:
         needed["sampling"] = samplers.plan_training(run.config.method, run.updates.usual_rows)
     if run.scoring and greedy:
         needed["answering held-out prompts"] = greedy
-    for purpose, answerer in needed.items():
-        run = _with_line(run, f"Plan: {purpose}, {answerer.plan}")
-        answerer.programs.compile()
+    for purpose, sampler in needed.items():
+        run = _with_line(run, f"Plan: {purpose}, {sampler.plan}")
+        sampler.programs.compile()
     return run

@@ -9,7 +9,7 @@ from data.errors import BadExample
 from data.text.messages import Message, reasoning
 from data.text.template import Template
 from data.text.turns import probes
-from data.text.turns.layout import Layout
+from data.text.turns.layout import TurnFormat
 from data.text.turns.targets import Turn
 from data.values import brief
 
@@ -19,7 +19,7 @@ ONLY_THE_LAST = "set data.loss_on=last, with an example that ends at each answer
 
 
 def unseen_context(
-    layout: Layout,
+    layout: TurnFormat,
     encode: Callable[[str], list[int]],
     messages: list[Message],
     tools: list[Any],
@@ -59,7 +59,7 @@ def has_reasoning(message: Message) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def thinking_switch(layout: Layout, reasons: bool) -> tuple[str, bool] | None:
+def thinking_switch(layout: TurnFormat, reasons: bool) -> tuple[str, bool] | None:
     """The variable and value under which the template prompts for such an answer. It is tried on a made-up chat."""
     template, answer = layout.template, probes.reasoned() if reasons else probes.assistant(probes.ANSWERED)
     for name in sorted(name for name in template.reads if "think" in name):
@@ -70,7 +70,7 @@ def thinking_switch(layout: Layout, reasons: bool) -> tuple[str, bool] | None:
 
 
 @functools.lru_cache(maxsize=16)
-def _remedy(layout: Layout, reasons: bool) -> str:
+def _remedy(layout: TurnFormat, reasons: bool) -> str:
     """Each is tried on a made-up chat before it is offered."""
     template = layout.template
     if switch := thinking_switch(layout, reasons):

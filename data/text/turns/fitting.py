@@ -7,7 +7,7 @@ from data.errors import BadExample
 from data.text.messages import Message
 from data.text.template import Template
 from data.text.tools import call_id
-from data.text.turns.layout import Layout, Unproved
+from data.text.turns.layout import TurnFormat, Unproved
 
 
 class Fitted(NamedTuple):
@@ -16,7 +16,7 @@ class Fitted(NamedTuple):
     text: str
 
 
-def fitted(layout: Layout, messages: list[Message], tools: list[Any]) -> Fitted:
+def fitted(layout: TurnFormat, messages: list[Message], tools: list[Any]) -> Fitted:
     template = layout.template
     served, text = rendered_with_ids(template, messages, tools)
     rule, questions = served[0], [index for index, message in enumerate(served) if message["role"] == "user"]

@@ -34,7 +34,7 @@ class Closing(NamedTuple):
     missing: str = ""  # what the template leaves to the next message's header, and so never writes after the last
 
 
-class Layout:
+class TurnFormat:
     def __init__(self, template: Template, tokens: re.Pattern[str], eos: str | None) -> None:
         """`tokens` matches the tokenizer's added tokens."""
         self.template, self._tokens, self._eos = template, tokens, eos

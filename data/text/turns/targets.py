@@ -1,6 +1,6 @@
 """Find the assistant's turns in a rendered conversation, for any chat template.
 
-The template's `Layout` says which header opens an assistant turn and which tokens close it.
+The template's `TurnFormat` says which header opens an assistant turn and which tokens close it.
 Each real conversation is rendered a second time with marks in it: one where each message's
 text ends, and one inside any header or closing token that the data itself spells. A turn runs from
 the first header after the previous message to the first closing token after that.
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from data.errors import BadExample, DataError
 from data.text.messages import Message
 from data.text.template import OFFER
-from data.text.turns.layout import Layout, Opening, Unproved, any_of
+from data.text.turns.layout import Opening, TurnFormat, Unproved, any_of
 from data.values import map_strings
 
 # Digits survive trimming, changes of case and JSON escapes. The 9 occurs once, so marks cannot overlap.
@@ -63,7 +63,7 @@ class _Copy:
 
 
 class TurnFinder:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: TurnFormat) -> None:
         self.layout = layout
         self._known_patterns: dict[bool, tuple[re.Pattern[str], re.Pattern[str]]] = {}
         # A template may test for these at the end of a text, where a mark would change the answer.

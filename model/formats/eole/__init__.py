@@ -12,7 +12,7 @@ from model.formats.eole import config as eole_config
 from model.formats.files import Settings, file_names, write_json
 from model.formats.hub import Snapshot
 from model.formats.shards import NameTable, ShardedModel, write_shards
-from model.formats.stored import Stream
+from model.formats.stored import WeightStream
 from model.formats.tensor_files import StoredTensor
 
 NAMES: NameTable = {
@@ -105,7 +105,7 @@ def _read_generation(folder: epath.Path, config: Settings, vocabulary: Settings,
     return settings | sampling
 
 
-def write(folder: epath.Path, stream: Stream) -> None:
+def write(folder: epath.Path, stream: WeightStream) -> None:
     """Writes the model beside the tokenizer's files, if there are any, from which it makes Eole's own."""
     model = stream.model
     write_shards(folder, stream, names_for(model.architecture), lambda n, _: f"model.{n:02}.safetensors")

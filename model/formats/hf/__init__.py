@@ -23,7 +23,7 @@ from model.formats.hf.names import ALONE, WRAPPED, WRAPPED_OLD, on_disk
 from model.formats.hf.rope import older_rope_keys
 from model.formats.hub import PROCESSOR_FILES, Snapshot
 from model.formats.shards import ShardedModel, write_shards
-from model.formats.stored import Index, Original, StoredModel, Stream
+from model.formats.stored import Index, Original, StoredModel, WeightStream
 from model.formats.tensor_files import StoredTensor
 
 INDEX = "model.safetensors.index.json"
@@ -181,7 +181,7 @@ def family_of(config: dict[str, Any]) -> str:
     return text_config(Settings(config, "config.json")).get("model_type", str)
 
 
-def write(folder: epath.Path, stream: Stream) -> None:
+def write(folder: epath.Path, stream: WeightStream) -> None:
     model, original = stream.model, stream.model.original
     config, untouched = config_for(model.architecture, model.family, original), model.untouched()
     if is_reordered(model.architecture):

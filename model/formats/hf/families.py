@@ -19,7 +19,7 @@ class Family:
     rope_theta: float = 1e4  # where none is stated
     names: NameTable = field(default_factory=dict)  # within a layer, where they are not the usual ones
     is_young: bool = True  # a successor may add a switch under the same model_type, so an unknown key is warned of
-    mixture_keys: dict[str, str] = field(default_factory=dict)  # a field of `Mixture`, and its key
+    mixture_keys: dict[str, str] = field(default_factory=dict)  # a field of `MoEConfig`, and its key
     mixture_always: dict[str, Any] = field(default_factory=dict)
     separate_experts: tuple[str, ...] = ()  # the names of gate, up and down, where each expert's may be a tensor
 

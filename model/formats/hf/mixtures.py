@@ -7,13 +7,13 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from model.architecture import Architecture
 from model.formats.files import Settings
 from model.formats.hf.families import Family
-from model.switches import Mixture
+from model.switches import MoEConfig
 
 COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")  # transformers takes each for the others
 TYPES = {"renormalise": bool, "scale": PositiveFloat, "clamp": PositiveFloat}
 
 
-def read_mixture(stated: Settings, config: Settings, family: Family, layers: int) -> Mixture | None:
+def read_mixture(stated: Settings, config: Settings, family: Family, layers: int) -> MoEConfig | None:
     """`config` is what was `stated`, with the family's defaults."""
     keys = dict(family.mixture_keys)
     if not keys or not config.get("enable_moe_block", bool, "enable_moe_block" not in family.defaults):
@@ -28,7 +28,7 @@ def read_mixture(stated: Settings, config: Settings, family: Family, layers: int
     if "decoder_sparse_step" in family.defaults:
         step, dense = config.get("decoder_sparse_step", PositiveInt), config.get("mlp_only_layers", set[int], set())
         values["dense_layers"] = tuple(layer for layer in range(layers) if layer in dense or (layer + 1) % step)
-    return Mixture(**values)
+    return MoEConfig(**values)
 
 
 def write_mixture(architecture: Architecture, family: Family) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def test_any_flags_train_exactly_the_turns_that_they_leave_on():
     def check(flags):
         turns = [turn for key, on in flags for turn in (user("Q"), assistant("A", **{key: spellings[key][on]}))]
         found = read(chat(*turns))
-        assert found.muted == {2 * number + 1 for number, (_, on) in enumerate(flags) if not on}
+        assert found.masked == {2 * number + 1 for number, (_, on) in enumerate(flags) if not on}
         assert found.messages == [user("Q"), assistant("A")] * len(flags)
 
     check()

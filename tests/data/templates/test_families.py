@@ -98,7 +98,7 @@ def test_gpt_oss_trains_its_channels_and_never_stops_after_reasoning(tmp_path):
     found = drafted(tokenizer, [user("Q"), thinks(calling(TIME), "Hm.")], TOOLS)
     assert found.runs == [f'{analysis} to=functions.time<|channel|>commentary json<|message|>{{"zone": 2}}<|call|>']
     assert found.stops == ["<|call|>"]
-    found = drafted(tokenizer, [user("Q"), assistant("A1"), thinks(assistant(""), "Hm.")], muted=[1])
+    found = drafted(tokenizer, [user("Q"), assistant("A1"), thinks(assistant(""), "Hm.")], masked=[1])
     assert found.runs == [f"{analysis}<|channel|>final<|message|><|return|>"]
 
 
@@ -121,7 +121,7 @@ def test_gemma4_writes_the_text_beside_a_call_after_the_reply(tmp_path):
     found = drafted(tokenizer, messages, TOOLS)
     assert (found.runs, found.stops) == ([call, "I look.Noon.<turn|>"], ["<|tool_response>", "<turn|>"])
     assert list(found.notes) == ["text beside a call, which the template writes after the tool's reply"]
-    assert drafted(tokenizer, messages, TOOLS, muted=[1]).runs == ["Noon.<turn|>"]
+    assert drafted(tokenizer, messages, TOOLS, masked=[1]).runs == ["Noon.<turn|>"]
     assert drafted(tokenizer, messages[:3], TOOLS, loss_on="last").runs == [call, "I look.<turn|>"]
 
 

@@ -15,7 +15,7 @@ from model import platforms
 from model.attention import CHECKED_LENGTH, checked_length, kernel_problem
 from model.decoding import decoding_problem
 from model.delta_rule import delta_problem
-from model.delta_rule.states import Method
+from model.delta_rule.states import Arithmetic
 from model.grouped import grouped_problem, grouping
 from model.ops import quantize
 from model.ops.eight_bit import EightBit, project_in_eight_bits
@@ -51,7 +51,7 @@ def decoding(kernel: str, dtype: str) -> str:
 
 
 def delta_rule(kernel: str, dtype: str) -> str:
-    if problem := delta_problem(Method(kernel, is_exact=dtype == "float32"), key_dim=128, value_dim=128):
+    if problem := delta_problem(Arithmetic(kernel, is_exact=dtype == "float32"), key_dim=128, value_dim=128):
         raise Mismatch(problem)
     return "output and gradients, against one token at a time"
 

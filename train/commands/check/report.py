@@ -18,12 +18,12 @@ from model.ops.eight_bit import FORMATS
 from train import console
 from train.commands.check import kernels, speed
 from train.commands.check.kernels import Mismatch
-from train.commands.check.updates import Updates
+from train.commands.check.updates import UpdateChecks
 from train.errors import ConfigError, TrainingError
 from train.hosts.machine import nvidia_driver
-from train.plan.allocation import Allocation, start_allocation
 from train.plan.hardware import Hardware
 from train.plan.kernels import kernels_for, widest_cudnn_head
+from train.plan.runtime import Runtime, start_runtime
 
 log = logging.getLogger(__name__)
 
@@ -72,15 +72,15 @@ def _sound_kernels(hardware: Hardware, dtype: str, results: list[dict[str, Any]]
 
 
 def _checks(
-    allocation: Allocation, dtype: str, folder: str | None, results: list[dict[str, Any]]
+    runtime: Runtime, dtype: str, folder: str | None, results: list[dict[str, Any]]
 ) -> Iterator[tuple[str, Callable[[], str]]]:
     """Each returns what it measured, or raises. `results` grows as they are run."""
-    hardware, cluster = allocation.hardware, allocation.cluster
+    hardware, cluster = runtime.hardware, runtime.cluster
     yield from _kernel_checks(hardware, dtype)
     yield "quantised weights", kernels.quantised_weights
     if hardware.chips > 1:
         yield "collectives", functools.partial(kernels.collectives, hardware)
-    updates = Updates(hardware, dtype, _sound_kernels(hardware, dtype, results))
+    updates = UpdateChecks(hardware, dtype, _sound_kernels(hardware, dtype, results))
     for name, settings in updates.variants().items():
         yield f"updates: {name}", functools.partial(updates.compare, settings)
     for name in filter(hardware.chip.eight_bit_flops, FORMATS):
@@ -95,23 +95,23 @@ def _checks(
 
 def check_machine(as_json: bool, folder: str | None = None) -> None:
     """Prints each result as it comes, so that a crash or a hang leaves the earlier ones to read."""
-    started, allocation = time.monotonic(), start_allocation()
-    hardware, cluster, dtype = allocation.hardware, allocation.cluster, allocation.hardware.chip.fastest_dtype
+    started, runtime = time.monotonic(), start_runtime()
+    hardware, cluster, dtype = runtime.hardware, runtime.cluster, runtime.hardware.chip.fastest_dtype
     report: dict[str, Any] = {"machine": _machine(hardware, dtype), "checks": [], "training": None}
 
     def show(line: str) -> None:
         if as_json:
             console.say(line)
-        elif cluster.is_first:
+        elif cluster.is_main:
             print(console.inert(line), flush=True)
 
     def train() -> str:
-        report["training"] = speed.measure(allocation, dtype)
+        report["training"] = speed.measure(runtime, dtype)
         return speed.describe(report["training"])
 
     show(", ".join(f"{name} {value}" for name, value in report["machine"].items() if value))
-    for name, check in itertools.chain(_checks(allocation, dtype, folder, report["checks"]), [("training", train)]):
-        with allocation.stage(f"checking {name}"):
+    for name, check in itertools.chain(_checks(runtime, dtype, folder, report["checks"]), [("training", train)]):
+        with runtime.stage(f"checking {name}"):
             try:
                 outcome = [True, check()]
             except (Mismatch, ConfigError) as error:
@@ -121,12 +121,12 @@ def check_machine(as_json: bool, folder: str | None = None) -> None:
                     show(f"FAILED {name}: it crashed the GPU, so nothing more can be checked.")
                     raise
                 outcome = [False, f"{type(error).__name__}: {str(error)[:400]}"]
-            passed, detail = min(cluster.share(outcome), key=lambda each: each[0])
+            passed, detail = min(cluster.all_gather_object(outcome), key=lambda each: each[0])
         report["checks"].append({"name": name, "passed": passed, "detail": detail})
         show(f"{'ok    ' if passed else 'FAILED'} {name}: {detail}")
     failed = [each["name"] for each in report["checks"] if not each["passed"]]
     report |= {"passed": not failed, "seconds": round(time.monotonic() - started, 1)}
-    if as_json and cluster.is_first:
+    if as_json and cluster.is_main:
         print(json.dumps(report))
     if failed:
         raise TrainingError(f"These checks failed: {'; '.join(failed)}.")

@@ -13,11 +13,11 @@ from train.commands.check.kernels import Mismatch
 from train.config.schema import OptimizerConfig, ParallelConfig
 from train.learner import Learner, starting_masters
 from train.objectives import Loss
-from train.plan.allocation import Allocation
 from train.plan.chips import GIB
 from train.plan.cost import model_flops
 from train.plan.hardware import Hardware
 from train.plan.planner import make_plan
+from train.plan.runtime import Runtime
 from train.run.progress_bar import peak_memory_gib
 from train.workload import Workload
 
@@ -37,10 +37,10 @@ def _workload(hardware: Hardware, dtype: str) -> tuple[Workload, int]:
     return workload, rows
 
 
-def measure(allocation: Allocation, dtype: str) -> dict[str, Any]:
-    hardware = allocation.hardware
+def measure(runtime: Runtime, dtype: str) -> dict[str, Any]:
+    hardware = runtime.hardware
     workload, rows = _workload(hardware, dtype)
-    plan = allocation.plan(workload, ParallelConfig(), rows)
+    plan = runtime.plan(workload, ParallelConfig(), rows)
     assert plan.step
     learner = Learner(plan.step, plan.compiled, {}, starting_masters(plan.step, None), 0)
     batch, losses, ends = packed_rows(rows, workload.length, workload.architecture.vocab_size), [], []

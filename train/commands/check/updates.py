@@ -22,7 +22,7 @@ from model.sampling.answers import empty_answers
 from model.sampling.choice import Sampling
 from model.sharding import MeshShape, make_mesh
 from model.switches import DeltaNetSizes
-from train.answers.answerer import Answerer
+from train.answers.sampler import Sampler
 from train.commands.check.generated import packed_rows, repeated_updates
 from train.commands.check.kernels import Mismatch, speed_up
 from train.config.schema import OptimizerConfig
@@ -65,7 +65,7 @@ def _agreement(trained: Trained, standard: Trained, its_name: str, tolerance: fl
     return f"gradients within {max(errors.values()):.1e} of {its_name}'s"
 
 
-class Updates:
+class UpdateChecks:
     """Two updates under each layout, against float32 with dense attention and whole weights."""
 
     def __init__(self, hardware: Hardware, dtype: str, kernels: Kernels) -> None:
@@ -139,10 +139,10 @@ class Updates:
         held, demand = held_by(workload, chosen, self.hardware.chip.platform), demand_of(answers)
         plan = plan_sampling(workload.architecture, workload.specs, self.dtype, self.hardware, demand, held)
         assert plan, "the model is tiny"
-        answerer = Answerer(step, plan, self.hardware.chip, Sampling(1.0), [], None)
-        if answerer.programs.kernels != self.kernels:
+        sampler = Sampler(step, plan, self.hardware.chip, Sampling(1.0), [], None)
+        if sampler.programs.kernels != self.kernels:
             raise Mismatch("its programs could be compiled only with slower kernels, as the warning says")
-        answerer.extend(weights, answers, lambda: None)
+        sampler.extend(weights, answers, lambda: None)
 
         ids_BL = np.array([np.pad(answer.known, (0, demand.length - answer.length)) for answer in answers])
         log_probs_BLV = multihost_utils.process_allgather(jax.nn.log_softmax(step.model(weights)(ids_BL)), tiled=True)
@@ -157,7 +157,7 @@ class Updates:
         """Onto another mesh, if there is one. A restore compares sums that are taken on the chips."""
         masters = starting_masters(self._step(self.dtype, mesh=self._split), None)
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as no_files:
-            name = cluster.share(f"podtune-check-{uuid.uuid4().hex}")[0]
+            name = cluster.all_gather_object(f"podtune-check-{uuid.uuid4().hex}")[0]
             folder = epath.Path(parent or scratch).expanduser() / name
             try:
                 with contextlib.closing(Checkpoints(folder, 1, cluster)) as checkpoints:
@@ -165,7 +165,7 @@ class Updates:
                     checkpoints.wait()
                     restored = checkpoints.restore(self._step(self.dtype).masters, [1])[0]
             finally:
-                if cluster.is_first:
+                if cluster.is_main:
                     folder.rmtree(missing_ok=True)
         return (
             f"{len(jax.tree.leaves(restored))} arrays came back with the same bits, from {parent or 'a local folder'}"

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Allocation:
+class Runtime:
     hardware: Hardware
     cluster: Cluster
     stall_seconds: float
@@ -45,20 +45,20 @@ class Allocation:
         if self.hardware.chip.platform == "cpu" and parallel.offload not in ("auto", "none"):
             log.warning("parallel.offload saves nothing on a CPU, whose memory is the host's.")
         warn_of_limits(workload, parallel, self.hardware)
-        plan = make_plan(workload, parallel, self.hardware, rows, jax.devices(), Trials(self.cluster.share))
+        plan = make_plan(workload, parallel, self.hardware, rows, jax.devices(), Trials(self.cluster.all_gather_object))
         if not plan.fits:
             raise ConfigError(refusal(workload, parallel, plan))
         return plan
 
 
-def start_allocation(stall_timeout: str = RunConfig().stall_timeout) -> Allocation:
+def start_runtime(stall_timeout: str = RunConfig().stall_timeout) -> Runtime:
     """All hosts call this together, and get the least of their memories, so that they make the same plan."""
     with watchdog.stage(seconds(stall_timeout), "starting the devices"):
         hardware = present_hardware(*process.start_devices())
         chip = hardware.chip
         memory_gib, host_gib = map(min, zip(*exchange([chip.memory_gib, chip.host_gib]), strict=True))
     chip = dataclasses.replace(chip, memory_gib=memory_gib, host_gib=host_gib)
-    return Allocation(dataclasses.replace(hardware, chip=chip), Cluster(), seconds(stall_timeout))
+    return Runtime(dataclasses.replace(hardware, chip=chip), Cluster(), seconds(stall_timeout))
 
 
 def warn_of_limits(workload: Workload, parallel: ParallelConfig, hardware: Hardware) -> None:

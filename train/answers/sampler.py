@@ -21,7 +21,7 @@ from train.plan.sampling import SamplingPlan
 from train.step import Arrays, Step, shardings
 
 
-class Answerer:
+class Sampler:
     """The weights are gathered and rounded once for all the answers of a call, and dropped with the cache after it."""
 
     def __init__(
