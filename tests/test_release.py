@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from data.text.tokenizer import load_tokenizer
-from tests.formats.support import read_all, write_model
+from tests.model.formats.support import read_all, write_model
 from tests.model.support import distance
 from tests.train.support import ROOT, chats, column, environment, metrics, pairs, write_config, write_lines
 

@@ -20,4 +20,4 @@ jobs:
       - uses: actions/setup-python@v5
         with: {python-version: "3.12"}
       - run: make test .venv/installed-cuda CONSTRAINTS=/dev/null
-      - run: .venv/bin/pytest tests/train/test_gpu_programs.py -m 'not slow'
+      - run: .venv/bin/pytest tests/train/plan/test_gpu_programs.py -m 'not slow'

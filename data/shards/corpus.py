@@ -11,8 +11,7 @@ from data.rows.examples import Examples, Part
 from data.rows.source import list_source
 from data.settings import DataSettings, Source
 from data.shards.store import MANIFEST, Folder, Manifest, Packing, digest_of, location_of, source_key
-from data.shards.stream import ShardedExamples, ShardedRows
-from data.shards.stream import RowStream
+from data.shards.stream import RowStream, ShardedExamples, ShardedRows
 from data.text.tokenizer import Tokenizer
 
 

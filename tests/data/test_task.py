@@ -13,8 +13,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from data.errors import DataError
+from tests.data.shards.support import epoch
 from tests.data.support import assistant, published, runs, texts, trained, user
-from tests.shards.support import epoch
 from tests.train.support import ARCHITECTURE, write_lines
 from train.commands.prepare import prepare_shards
 from train.config.load import load_config

@@ -16,7 +16,7 @@ from model.delta_rule.states import Arithmetic
 from model.grouped import Grouping, grouped_problem, megablox
 from model.kernel_checks import disagreement
 from model.sharding import any_in_lockstep
-from tests.families.support import in_ci
+from tests.model.families.support import in_ci
 from tests.model.rounded_dots import rounding_as
 from tests.model.support import mesh_of
 

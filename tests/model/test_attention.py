@@ -7,7 +7,7 @@ import torch
 
 from model import attention, platforms
 from model.attention import attend, kernel_problem, splash
-from tests.formats.support import TINY, random_arrays
+from tests.model.formats.support import TINY, random_arrays
 from tests.model.support import decoder_of
 
 SEGMENTS = np.stack([np.repeat([1, 2, 3, 0], [5, 260, 50, 15]), np.repeat([1, 2], [128, 202])]).astype(np.int32)

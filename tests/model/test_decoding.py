@@ -17,8 +17,8 @@ from model.pretrained import load_decoder
 from model.sampling.choice import Sampling
 from model.variables import Unstacked, flatten
 from model.weights import load_weights
-from tests.families.support import IDS, in_ci, save, slow
-from tests.formats.support import TINY, random_arrays
+from tests.model.families.support import IDS, in_ci, save, slow
+from tests.model.formats.support import TINY, random_arrays
 from tests.model.support import mesh_of, reader, sampled
 
 

@@ -11,7 +11,7 @@ from flax import nnx
 from model.formats.source import open_model
 from model.pretrained import load_decoder
 from model.variables import flatten
-from tests.formats.support import FAMILIES, in_transformers, logits, read_all, save_family, tiny, write_model
+from tests.model.formats.support import FAMILIES, in_transformers, logits, read_all, save_family, tiny, write_model
 from tests.model.support import decoder_of, mesh_of
 
 IDS = np.random.default_rng(1).integers(264, size=(1, 99))

@@ -8,7 +8,7 @@ from model.formats.source import open_model
 from model.pretrained import load_decoder
 from model.sampling.choice import Sampling
 from model.sampling.programs import Programs
-from tests.formats.support import save_family
+from tests.model.formats.support import save_family
 from tests.model.support import mesh_of, sampled
 
 PROMPTS = [np.random.default_rng(size).integers(1, 256, size=size).tolist() for size in (1, 90, 17)]

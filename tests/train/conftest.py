@@ -1,7 +1,7 @@
 import pytest
 
 from data.text.tokenizer import load_tokenizer
-from tests.formats.support import write_model
+from tests.model.formats.support import write_model
 from tests.train.support import chats, write_lines
 from train.cli import run_command
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import transformers
 
-from tests.formats.support import read_all, stored_tensors
+from tests.model.formats.support import read_all, stored_tensors
 from tests.model.support import distance
 from tests.train.support import column
 

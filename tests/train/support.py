@@ -68,7 +68,7 @@ def results(output):
 
 
 def assert_close_runs(output, expected):
-    from tests.formats.support import read_all
+    from tests.model.formats.support import read_all
     from tests.model.support import distance
 
     found, wanted = results(output), results(expected)

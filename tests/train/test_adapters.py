@@ -5,7 +5,16 @@ import pytest
 from data.text.tokenizer import load_tokenizer
 from model.lora import PROJECTIONS
 from model.ops.quantize import round_trip
-from tests.formats.support import TINY, edit_tensors, in_transformers, logits, read_all, read_json, tiny, write_model
+from tests.model.formats.support import (
+    TINY,
+    edit_tensors,
+    in_transformers,
+    logits,
+    read_all,
+    read_json,
+    tiny,
+    write_model,
+)
 from tests.train import oracles
 from tests.train.support import chats, column
 from train import api

@@ -9,7 +9,7 @@ from model import attention, sharding
 from model.architecture import Architecture
 from model.kernels import Kernels
 from model.ops import eight_bit
-from tests.families.support import in_ci, slow
+from tests.model.families.support import in_ci, slow
 from tests.train.support import podtune
 from train.commands.check import kernels, speed, updates
 from train.plan.hardware import present_hardware

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from model.ops.eight_bit import FORMATS, EightBit, project_in_eight_bits
-from tests.families.support import in_ci, slow
-from tests.formats.support import random_arrays
+from tests.model.families.support import in_ci, slow
+from tests.model.formats.support import random_arrays
 from tests.model.support import distance, reader
 from tests.train import oracles
 from tests.train.bare import grouped, make_learner, make_step, trained_arrays
+from tests.train.plan.test_plan import estimated
 from tests.train.support import chats, column
 from tests.train.test_long_rows import ROWS, SMALL, mesh
-from tests.train.test_plan import estimated
 from train import api
 from train.errors import ConfigError, Interrupted
 from train.plan.targets import named_hardware

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 from data.text.tokenizer import load_tokenizer
-from tests.formats.support import IDS, assert_identical, in_transformers, logits, read_all, write_model
+from tests.model.formats.support import IDS, assert_identical, in_transformers, logits, read_all, write_model
 from train import api
 
 

@@ -12,7 +12,7 @@ from benchmarks.workloads import SMOL
 from data.text.tokenizer import load_tokenizer
 from model.fresh_tokens import FreshTokens
 from model.weights import generator
-from tests.formats.support import edit_json, edit_tensors, in_transformers, logits, read_all, tiny, write_model
+from tests.model.formats.support import edit_json, edit_tensors, in_transformers, logits, read_all, tiny, write_model
 from train import api
 from train.config.load import load_config
 from train.inputs.prepare import open_source, prepare_inputs

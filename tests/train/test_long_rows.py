@@ -10,8 +10,8 @@ from model.context_parallel import split_heads
 from model.formats.source import open_model
 from model.lora import Adapter
 from model.weights import Adapted
-from tests.families.support import in_ci, save, slow
-from tests.formats.support import random_arrays, tiny
+from tests.model.families.support import in_ci, save, slow
+from tests.model.formats.support import random_arrays, tiny
 from tests.model.support import reader
 from tests.train.bare import grouped, make_learner, make_step, pack, trained_arrays
 from tests.train.test_update import assert_same_training

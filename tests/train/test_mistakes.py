@@ -8,7 +8,7 @@ import jax
 import pytest
 import yaml
 
-from tests.formats.support import edit_json, edit_tensors
+from tests.model.formats.support import edit_json, edit_tensors
 from tests.train.support import chats, pairs, write_config, write_lines
 from train.config.load import load_config
 from train.hosts.machine import extra_for_accelerator

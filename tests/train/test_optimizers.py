@@ -15,7 +15,7 @@ from model import platforms
 from model.lora import Adapter
 from model.variables import flatten
 from model.weights import Adapted
-from tests.formats.support import (
+from tests.model.formats.support import (
     assert_identical,
     in_transformers,
     logits,

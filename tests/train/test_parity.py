@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from model.formats.source import open_model
-from tests.formats.support import logits
+from tests.model.formats.support import logits
 from tests.train import oracles
 from tests.train.support import chats, column, metrics, pairs, podtune, write_config, write_lines
 from train import api

@@ -11,7 +11,7 @@ from data.text.tokenizer import load_tokenizer
 from model.lora import Adapter
 from model.ops.rounding import rounded
 from model.weights import Adapted
-from tests.formats.support import assert_identical, random_arrays, read_all, tiny, write_model
+from tests.model.formats.support import assert_identical, random_arrays, read_all, tiny, write_model
 from tests.model.support import reader
 from tests.train import oracles
 from tests.train.bare import grouped, make_learner, make_step, pack

@@ -11,7 +11,7 @@ from data.text.tokenizer import load_tokenizer
 from model.formats.hf.card import model_card
 from model.formats.provenance import Provenance, base_model_of
 from tests.data.support import published, sentencepiece_model, system, user
-from tests.formats.support import (
+from tests.model.formats.support import (
     TINY,
     edit_json,
     in_transformers,

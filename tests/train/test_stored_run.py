@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.formats.support import read_json, stored_tensors
+from tests.model.formats.support import read_json, stored_tensors
 from tests.train.support import column
 from train import api
 

@@ -16,7 +16,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 import podtune
-from tests.formats.support import read_all
+from tests.model.formats.support import read_all
 from tests.model.support import distance
 from tests.train import oracles
 from tests.train.support import chats, column, environment, free_port, metrics, write_config, write_lines

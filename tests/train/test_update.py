@@ -12,7 +12,7 @@ from model import platforms
 from model.attention import kernel_problem
 from model.lora import Adapter
 from model.weights import Adapted
-from tests.formats.support import random_arrays, tiny
+from tests.model.formats.support import random_arrays, tiny
 from tests.model.support import distance, reader
 from tests.train.bare import grouped, make_learner, make_step, pack, trained_arrays
 from train.config.schema import DpoConfig

@@ -13,7 +13,7 @@ from data.rows.packing import Rows
 from data.settings import DataSettings
 from data.shards.corpus import ShardedCorpus
 from data.shards.store import PREPARED, Folder, Started
-from data.shards.stream import ShardedExamples, RowStream
+from data.shards.stream import RowStream, ShardedExamples
 from data.text.tokenizer import Tokenizer
 from data.values import brief
 from model.architecture import Architecture

@@ -63,7 +63,10 @@ class RunFolder:
         with self._cluster.together():
             best = self._resumed_best(progress) if self._cluster.is_main else progress.best
         self.saved = progress.model_copy(
-            update={"is_unscheduled": False, "best": Best.model_validate(self._cluster.all_gather_object(best.model_dump())[0])}
+            update={
+                "is_unscheduled": False,
+                "best": Best.model_validate(self._cluster.all_gather_object(best.model_dump())[0]),
+            }
         )
         return masters
 
