@@ -1,25 +1,19 @@
 """`Trainer`: a model in training, a call at a time. `podtune train` and a loop of the user's both drive it."""
 
-import dataclasses
 import functools
 import logging
 import math
 import time
-import zlib
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from data.rows.batch import Batch, Example
-from data.rows.columns import is_among
-from data.rows.in_memory import examples_of
-from data.sources.masks import IGNORED_LABEL
-from data.sources.memory import json_lines
-from model.sampling.answers import empty_answers
+from data.rows.batch import Batch
 from model.sampling.choice import Sampling
 from model.vocabulary import FromLogits
-from train.answers.requests import GREEDY_SAMPLES, Prompts, check_request, rendered, result_of
+from train.answers.requests import GREEDY_SAMPLES, Prompts, check_request
 from train.answers.rollouts import Rollouts
 from train.batches import PackedExamples
 from train.config.load import ConfigSource, Overrides
@@ -28,19 +22,17 @@ from train.console import working
 from train.errors import ConfigError
 from train.hosts.process import api_call
 from train.inputs.records import Records
-from train.inputs.settings import data_settings
 from train.learner import COUNTS, Learner, LossPrograms, added, means
 from train.loading import load_learner, load_reference
 from train.objectives import Loss, Objective
 from train.optimizer import MakeOptimizer
 from train.plan.planner import with_loss
-from train.plan.sampling import Demand
-from train.run.export import check_destinations
 from train.run.folder import RunFolder
 from train.run.health import ExpertLoad
 from train.run.progress_bar import peak_memory_gib
 from train.run.setup import Setup, set_up_without_data
 from train.sharded_model import ShardedModel
+from train.user_inputs import UserInputs, plain_metrics
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +60,8 @@ class Trainer(ShardedModel):
 
         mixture = self.run.inputs.architecture.mixture
         self._expert_load = ExpertLoad(mixture) if mixture else None
-        self._programs_for = functools.lru_cache(KEPT_LOSSES)(functools.partial(_compiled, setup))
+        self._plan, self._inputs = setup.plan, UserInputs(self.run)
+        self._compiled: deque[LossPrograms] = deque(maxlen=KEPT_LOSSES)
         self._rates = _scheduled_rates(setup)
         self._optimizer_steps: list[dict[str, Any]] = []  # the results of those in the present update
         self._rows = self.progress.rows  # that have been trained on, if they came as records
@@ -95,17 +88,31 @@ class Trainer(ShardedModel):
 
         Each new pair of functions is compiled, so define them outside the loop. `extra_count` joins the objective's.
         """
+        if not all(each is None or callable(each) for each in (objective, from_logits)):
+            raise ConfigError("objective and from_logits are functions. Leave both out for the next token's loss.")
         if from_logits and not objective:
             raise ConfigError("from_logits needs an objective, which reads what it returns from batch.columns.")
         programs = self._programs_for(Loss(objective, from_logits) if objective else self.run.loss)
         if not isinstance(records, Batch):
             columns = programs.step.workload.columns
-            by_record = self._examples(records, columns)
+            by_record = self._inputs.examples(records, columns)
             packed = PackedExamples([example for examples in by_record for example in examples], programs.step)
             records = packed.batch(columns, self._rows)
             self._rows += len(packed)
             self._dropped += by_record.count([])
         self.learner.accumulate(records, extra_count, programs)
+
+    def _programs_for(self, loss: Loss) -> LossPrograms:
+        if loss == self.run.loss:
+            return LossPrograms(self.learner.step, self.learner.compiled)
+        for programs in self._compiled:
+            if programs.step.workload.loss == loss:
+                return programs
+        with working("compiling the objective"):
+            plan = with_loss(self._plan, loss)
+        assert plan.step
+        self._compiled.append(LossPrograms(plan.step, plan.compiled))
+        return self._compiled[-1]
 
     @api_call
     def optim_step(
@@ -115,11 +122,11 @@ class Trainer(ShardedModel):
 
         `metrics` are added to that line. An update may take several steps; all but its last return no line.
         """
-        rate = self._rate(learning_rate)
+        rate, metrics = self._rate(learning_rate), plain_metrics(metrics or {})
         self._optimizer_steps.append(self.learner.apply(np.float32(rate)))
         if not ends_update:
             return {}
-        line = self._line(rate, metrics or {})
+        line = self._line(rate, metrics)
         rows = int(self.run.updates.ends[line["step"]]) if self.run.reads_data else self._rows
         self.progress = self.progress.model_copy(update={"step": line["step"], "rows": rows})
         self.folder.log(line)
@@ -141,8 +148,9 @@ class Trainer(ShardedModel):
 
     def _line(self, rate: float, metrics: Mapping[str, Any]) -> dict[str, Any]:
         step, count = self.step + 1, len(self._optimizer_steps)
-        totals = functools.reduce(added, self._optimizer_steps)
-        was_applied, grad_norm = totals.pop("good") == count, totals.pop("grad_norm") / count
+        has_failed = any(each["count"] and not each["good"] for each in self._optimizer_steps)
+        totals = dict(functools.reduce(added, self._optimizer_steps))
+        was_applied, grad_norm = totals.pop("good") and not has_failed, totals.pop("grad_norm") / count
         expert_load = totals.pop("expert_load", None)
         line = {"step": step, **means(totals), "grad_norm": grad_norm, "learning_rate": rate}
         line |= {name: totals[name] for name in COUNTS}
@@ -162,7 +170,7 @@ class Trainer(ShardedModel):
     @api_call
     def log_probs(self, records: Records) -> list[np.ndarray]:
         """For each record, the log-probabilities of its target tokens."""
-        by_record = self._examples(records, None)
+        by_record = self._inputs.examples(records, None)
         found = iter(super().log_probs([example for examples in by_record for example in examples]))
         return [np.concatenate([np.zeros(0, np.float32), *(next(found) for _ in examples)]) for examples in by_record]
 
@@ -185,64 +193,36 @@ class Trainer(ShardedModel):
         Without a `seed`, the draws follow from the run's seed and its step, so a resumed loop repeats them.
         """
         check_request(temperature, top_p, samples)
-        config, inputs = self.run.config, self.run.inputs
-        asked = [prompt for prompt in rendered(prompts, tools, inputs.tokenizer) for _ in range(samples)]
-        if not asked:
-            return []
-        limits = [_answer_limit(each.ids, max_new_tokens, inputs.generation, config.max_length) for each in asked]
-        sampling = Sampling.of_model(inputs.generation, temperature, top_p, top_k)
+        sampling = Sampling.of_model(self.run.inputs.generation, temperature, top_p, top_k)
         if samples > 1 and not sampling.temperature:
             raise ConfigError(GREEDY_SAMPLES)
         if seed is None:
-            seed = (config.seed << 64) + (self.step << 32) + self._sample_calls
+            seed = (self.run.config.seed << 64) + (self.step << 32) + self._sample_calls
             self._sample_calls += 1
-        answers = empty_answers([each.ids for each in asked], limits, seed)
-        self._require_same("prompts", repr([sampling, seed, limits, [each.ids for each in asked]]).encode())
-        # The sampler is planned for whole rows, so that other prompts need no other programs.
-        longest = max(answer.length + answer.limit for answer in answers)
-        length = config.max_length if longest <= config.max_length else _power_of_two(longest)
-        sequences = _power_of_two(len(answers))
-        with working("answering"):
-            self.samplers.plan(sampling, Demand(sequences, length, sequences * length // 2)).programs.compile()
-            self.extend(answers, sampling)
-        return [
-            result_of(answer, prompt, inputs.tokenizer, inputs.generation["eos_token_id"], log_probs)
-            | {"record": {"input_ids": list(answer.known), "labels": [IGNORED_LABEL] * len(prompt.ids) + answer.ids}}
-            for answer, prompt in zip(answers, asked, strict=True)
-        ]
-
-    def _examples(self, records: Records, columns: tuple[str, ...] | None) -> list[list[Example]]:
-        """Each record's examples. With no `columns` they are only measured, so an unread column is no fault."""
-        if isinstance(records, str | Mapping):
-            raise ConfigError("records is a list. Put the one record in brackets.")
-        if isinstance(records, list) and records and isinstance(records[0], Example):
-            return [[example] for example in records]
-        config, lines = self.run.config, json_lines(records)
-        self._require_same("records", lines)
-        settings = dataclasses.replace(
-            data_settings(config),
-            vocab_size=self.run.inputs.architecture.vocab_size,
-            is_in_use=lambda column: columns is None or is_among(column, columns),
+        return self._inputs.sample(
+            self,
+            prompts,
+            tools,
+            sampling,
+            samples=samples,
+            max_new_tokens=max_new_tokens,
+            seed=seed,
+            log_probs=log_probs,
         )
-        variables = list(config.tokenizer.template_vars)
-        return examples_of(lines, settings, self.run.inputs.tokenizer, variables, columns or ())
-
-    def _require_same(self, what: str, content: bytes) -> None:
-        if len(set(self.run.runtime.cluster.all_gather_object(zlib.crc32(content)))) > 1:
-            raise ConfigError(f"The hosts were given different {what}. Give each all of them, and it takes its share.")
 
     # The run's folder.
 
     @api_call
     def save(self) -> None:
         """Writes a checkpoint of the last update, unless it has one. Gradients since then are not part of it."""
-        if self.step == self.folder.saved.step:
+        if self._optimizer_steps:
+            raise ConfigError("The update has not ended, so it cannot be saved. Call optim_step without ends_update.")
+        is_saved = self.step == self.folder.saved.step
+        if is_saved and not self.folder.run.rolls_back:  # a rollback is carried out by opening the folder
             return
-        progress = self.progress.model_copy(update={"applied": int(self.learner.applied)})
-        if self.folder.is_writing:
-            self.folder.save(self.learner.masters, progress)
-        else:
-            with self.folder.locked(), self.folder.writing():
+        with self.folder.opened():
+            if not is_saved:
+                progress = self.progress.model_copy(update={"applied": int(self.learner.applied)})
                 self.folder.save(self.learner.masters, progress)
 
     @api_call
@@ -252,18 +232,7 @@ class Trainer(ShardedModel):
             raise ConfigError("There is no update to export yet. `convert` writes the starting model.")
         self.save()
         with self.folder.locked():
-            with self.run.runtime.cluster.together():
-                check_destinations(self.run)
             self.folder.export(self.progress)
-
-
-def _compiled(setup: Setup, loss: Loss) -> LossPrograms:
-    plan = setup.plan
-    if loss != setup.run.loss:
-        with working("compiling the objective"):
-            plan = with_loss(plan, loss)
-    assert plan.step
-    return LossPrograms(plan.step, plan.compiled)
 
 
 def _scheduled_rates(setup: Setup) -> np.ndarray:
@@ -272,16 +241,3 @@ def _scheduled_rates(setup: Setup) -> np.ndarray:
     if run.reads_data or run.config.run.steps:
         return learning_rates(optimizer, run.updates.steps)
     return learning_rates(optimizer.model_copy(update={"schedule": "constant"}), int(optimizer.warmup_steps) + 1)
-
-
-def _answer_limit(prompt: list[int], given: int | None, generation: Mapping[str, Any], max_length: int) -> int:
-    """By default an answer ends where the row does, so that it can be trained on."""
-    if given is not None and given < 1:
-        raise ConfigError(f"max_new_tokens must be 1 or more, not {given}.")
-    if given is None and len(prompt) >= max_length:
-        raise ConfigError(f"A prompt of {len(prompt):,} tokens fills a row. Shorten it, or raise batch.length.")
-    return given or min(generation.get("max_new_tokens") or max_length, max_length - len(prompt))
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()

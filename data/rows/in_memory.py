@@ -18,7 +18,7 @@ from data.rows.verdicts import check_columns
 from data.settings import DataSettings
 from data.sources.files import File
 from data.sources.readers import read_records
-from data.sources.records import reader_for
+from data.sources.records import UNREAD_COLUMN, reader_for
 from data.text.drafts import SWITCHED
 from data.text.tokenizer import Tokenizer
 from data.values import counted
@@ -58,10 +58,13 @@ def examples_of(
     tokenizer: Tokenizer,
     template_vars: Sequence[str],
     columns: Sequence[str],
-) -> list[list[Example]]:
-    """For each record its sequences, with these columns: usually one, and none if it has nothing to train."""
+) -> tuple[list[list[Example]], list[str]]:
+    """Each record's sequences with these columns, and the names of the columns that nothing reads.
+
+    A record usually gives one sequence, and none if it has nothing to train.
+    """
     if not json_lines:
-        return []
+        return [], []
     source = settings.train[0]
     encoder = Encoder(settings, source, tokenizer)
     with _as_file(json_lines) as file:
@@ -69,6 +72,13 @@ def examples_of(
         records = list(read_records(file, reader_for(source, settings).is_header)) if columns else []
     tally = encoder.tally
     _check(tally, settings, template_vars)
+    unread = [kind.removeprefix(UNREAD_COLUMN) for kind in tally.notes if kind.startswith(UNREAD_COLUMN)]
+    unread = [name for name in unread if not settings.is_in_use(name.strip("'"))]
+    if "'weights'" in unread:  # other step-wise trainers take that as the mask
+        raise DataError(
+            "The column 'weights' would not be read. To say which of input_ids are trained, name it loss_mask. "
+            "To weight the targets, pass an objective that reads batch.columns['weights']."
+        )
     examples: list[list[Example]] = [[] for _ in range(tally.records)]
     # `left_out` does not list the records that were lost after the last kept one.
     for number, group in zip(np.delete(np.arange(tally.records), tally.left_out), groups, strict=False):
@@ -79,4 +89,4 @@ def examples_of(
         for index, tokens in enumerate(group):
             own = {name: each[index] for name, each in values.items()}
             examples[number].append(Example((tokens & ~TARGET).view(np.int32), tokens >= TARGET, own))
-    return examples
+    return examples, unread

@@ -113,6 +113,21 @@ def test_it_goes_on_from_a_run_of_train_and_keeps_the_model_that_that_finished_w
     assert distance(read_all(kept), finished) == 0 < distance(read_all(tmp_path / "run/hf"), finished)
 
 
+def test_a_resume_may_read_records_otherwise_and_a_rollback_holds(config, tmp_path):
+    trainer = podtune.Trainer(config)
+    for records in UPDATES:
+        trainer.forward_backward(records)
+        trainer.optim_step(metrics={"reward": np.float32(0.5)})
+        trainer.save()
+    trainer.optim_step(ends_update=False)
+    with pytest.raises(podtune.ConfigError, match="has not ended"):
+        trainer.save()
+    podtune.Trainer(config, {"run.resume": 1}).export()
+    trainer = podtune.Trainer(config, {"data.too_long": "drop"})
+    assert trainer.step == 1 and column(metrics(tmp_path / "run"), "reward") == [0.5]
+    assert take(trainer, [[RECORDS[0], {"prompt": "a" * 99, "response": "b"}]])[0]["dropped"] == 1
+
+
 @hypothesis_settings(max_examples=12, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=6, max_size=6))
 def test_no_split_among_calls_and_objectives_changes_an_update(frozen, places):
@@ -243,7 +258,9 @@ def test_samples_are_those_of_generate_and_a_loop_over_them_compiles_and_writes_
         ([{"prompt": "a" * 99, "response": "b"}], [], "1 record would be dropped.*Raise batch.length"),
         ([{"question": "a", "passage": "b", "answer": "c"}], [], "the column 'passage' would not be trained on"),
         ([{"tokens": 3}], [], "records:1: the example has no known form"),
-        (RECORDS[0], [], "Put the one record in brackets"),
+        (RECORDS[0], [], "not one record"),
+        (RECORDS, ["cross_entropy"], "are functions"),
+        ([{"input_ids": [5, 6, 7], "weights": [0, 0, 1]}], [], "name it loss_mask"),
         (RECORDS, [None, z_terms], "from_logits needs an objective"),
         (RECORDS, [lambda log_probs, batch: log_probs.mean()], "must return a dict of single numbers"),
         (RECORDS, [weighted_with_z, lambda logits, labels: {"z": logits}], "one number for each row"),

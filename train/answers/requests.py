@@ -20,7 +20,7 @@ GREEDY_SAMPLES = "The answers are greedy, so a prompt's samples are all the same
 
 def check_request(temperature: float | None, top_p: float | None, samples: int) -> None:
     if not (0 <= (temperature or 0) < math.inf and (top_p is None or 0 < top_p <= 1)):
-        raise ConfigError("The temperature must be 0 or more, and top-p above 0 and at most 1.")
+        raise ConfigError("temperature must be 0 or more, and top_p (--top-p) above 0 and at most 1.")
     if not isinstance(samples, int) or samples < 1:
         raise ConfigError(f"samples must be 1 or more, not {samples!r}.")
 
@@ -28,6 +28,9 @@ def check_request(temperature: float | None, top_p: float | None, samples: int) 
 def rendered(prompts: Prompts, tools: list[dict[str, Any]] | None, tokenizer: Tokenizer) -> list[Prompt]:
     if isinstance(prompts, str):
         raise ConfigError("prompts is a list. Put the one prompt in brackets.")
+    prompts = list(prompts)
+    if not all(isinstance(each, str | list | tuple) for each in prompts):
+        raise ConfigError("Each prompt is a user's text, or a list of messages.")
     offered = read_tools(respelled_tools(tools)) or None
     chats = ([{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts)
     return [Prompt(prompt_ids(tokenizer, chat, tools), offered) for chat in chats]

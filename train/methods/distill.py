@@ -24,7 +24,7 @@ class OwnAnswers(OnPolicy):
     """The student's answers, for the teacher to correct."""
 
     def updates(self, trainer: Trainer) -> Generator[Update, None, None]:
-        for replies in self.rollouts(trainer):
+        for replies in self.sampled_updates(trainer):
             yield Update(self.pack(trainer, [reply.example for reply in replies]), answer_metrics(replies))
 
     @functools.cached_property

@@ -96,7 +96,7 @@ class RewardedAnswers(OnPolicy):
         rewards, steps, cluster = run.rewards, run.updates.steps, run.runtime.cluster
         assert rewards
         health = RewardHealth(steps)
-        for replies in self.rollouts(trainer):
+        for replies in self.sampled_updates(trainer):
             step = trainer.step + 1
             values = rewards.values(replies, cluster, (trainer.step, steps))
             totals_N = rewards.total(values)

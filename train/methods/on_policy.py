@@ -32,7 +32,7 @@ def training_prompts(inputs: Inputs, rewards: Rewards | None) -> Questions:
 
 
 class OnPolicy(Method):
-    """A method whose updates are made from `rollouts`."""
+    """A method whose updates are made from `sampled_updates`."""
 
     def prepare(self, run: Run) -> dict[str, Any]:
         self.prompts = training_prompts(self.inputs, run.rewards)
@@ -53,7 +53,7 @@ class OnPolicy(Method):
         traits, seed = self.config.method, self.config.seed * SEEDS_OF_A_RUN + step
         return model.rollouts(questions, Sampling(traits.temperature), traits.max_new_tokens, seed)
 
-    def rollouts(self, trainer: Trainer) -> Iterator[list[Reply]]:
+    def sampled_updates(self, trainer: Trainer) -> Iterator[list[Reply]]:
         """For each update that is left, a group of answers to each of its prompts. A group's follow each other."""
         ends, rows = trainer.run.updates.ends, self.inputs.rows
         assert isinstance(rows, Rows)

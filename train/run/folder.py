@@ -17,7 +17,7 @@ from train.console import say
 from train.errors import ConfigError
 from train.run.best import Best
 from train.run.checkpoint import VERSION, Checkpoints, Progress
-from train.run.export import export, write_model_files
+from train.run.export import check_destinations, export, write_model_files
 from train.run.held_out import write_held_out
 from train.run.lock import STALE_SECONDS, locked_on_all_hosts
 from train.run.metrics import Metrics, read_metrics
@@ -92,6 +92,15 @@ class RunFolder:
                         f"{newest}, and was {self._newest}. Give each run an output of its own."
                     )
             yield
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Locks and writes for a while, unless the run does so throughout."""
+        if self.is_writing:
+            yield
+        else:
+            with self.locked(), self.writing():
+                yield
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -171,4 +180,6 @@ class RunFolder:
         """Converts the last or the best checkpoint. It must follow `writing`, which finishes the saves."""
         with self._cluster.together():
             if self._cluster.is_main:
+                if not self.run.reads_data:  # `train` has done so before its first update
+                    check_destinations(self.run)
                 self.run = self.run.with_record(**export(self.run, progress, self._model_files))

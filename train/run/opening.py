@@ -154,11 +154,13 @@ def _settings(
             f"{output} was trained by a loop over podtune.Trainer, so only such a loop can go on with it. "
             f"To train its model further, name another output, with model.source={output}."
         )
-    refuse_changes(output, record.changes(given.replace({"data.train": began["train"]}) if passes_records else given))
+    # A loop passes its records anew with each call, so it may change how they are read and put in rows.
+    own = {name: value for name, value in given.flat().items() if name.startswith(("data.", "batch."))}
+    free = {name: value for name, value in own.items() if passes_records and name != "data.system"}
+    refuse_changes(output, record.changes(given, but=free))
     # The token cache is keyed on the rule as it was given.
-    config = with_settings(given, record.resolved).replace({"data.too_long": began["too_long"]})
-    config = config.replace(replaced_sources(config, record.weights))
-    return given, config.replace({"data.train": PASSED_RECORDS}) if passes_records else config, record
+    config = with_settings(given, record.resolved).replace({"data.too_long": began["too_long"]} | free)
+    return given, config.replace(replaced_sources(config, record.weights)), record
 
 
 def _open(

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from etils import epath
@@ -66,7 +66,7 @@ class RunRecord(BaseModel):
             found |= {f"parallel.{name}": [x, config.flat()[f"parallel.{name}"]] for name, x in asked if x == "auto"}
         return found | self.chosen
 
-    def changes(self, config: Config) -> list[str]:
+    def changes(self, config: Config, but: Container[str] = ()) -> list[str]:
         given, resolved = (with_settings(config, fixed).flat() for fixed in (self.given, self.resolved))
         if (config.lora is None) != ("lora" in given):
             return [f"lora is {'set, but was not' if config.lora else 'not set, but was'}"]
@@ -75,7 +75,7 @@ class RunRecord(BaseModel):
         return [
             f"{name} is {reprlib.repr(value)}, but was {reprlib.repr(given[name])}"
             for name, value in config.flat().items()
-            if value not in (given[name], resolved[name])
+            if name not in but and value not in (given[name], resolved[name])
         ]
 
     def write(self, output: epath.Path) -> None:

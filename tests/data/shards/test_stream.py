@@ -27,7 +27,7 @@ def test_an_epoch_has_the_sequences_of_the_token_cache(changes, pretraining, inp
     cached = opened(pretraining, *changes)
     command("prepare", "--config", pretraining, *changes)
     streamed = opened(pretraining, *changes)
-    assert type(streamed.rows).__name__ == "Stream"
+    assert type(streamed.rows).__name__ == "RowStream"
     assert sequences(streamed.rows) == sequences(streamed.rows, 10**6) == sequences(cached.rows)
     assert (epoch(streamed.rows) == epoch(streamed.rows, 1)) == ("data.shuffle=false" in changes)
     assert streamed.corpus.summary()[1:] == cached.corpus.summary()

@@ -78,7 +78,7 @@ def loss(config):
 class BestAnswers(OnPolicy):
     def updates(self, trainer):
         run, group = trainer.run, self.config.rejection.group
-        for replies in self.rollouts(trainer):
+        for replies in self.sampled_updates(trainer):
             values = run.rewards.values(replies, run.runtime.cluster, (trainer.step, run.updates.steps))
             rewards = run.rewards.total(values).reshape(-1, group)
             best = [replies[prompt * group + answer].example for prompt, answer in enumerate(rewards.argmax(1))]

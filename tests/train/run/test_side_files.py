@@ -15,7 +15,7 @@ from train import api
 from train.answers import samples
 from train.answers.sampler import Sampler
 from train.errors import Interrupted
-from train.run import references
+from train.methods import reference_scores as references
 
 RELEASED = Path(__file__).parent.with_name("version_1") / "run" / references.FILE
 BUSY = HttpError({"code": 503, "message": "Busy"})
