@@ -173,7 +173,7 @@ def test_qlora_with_dpo_in_any_layout(run, tmp_path, request):
     ],
 )
 def test_transformers_gives_our_loss_from_the_export(changes, tolerance, run, base, tmp_path):
-    before, *_, after = column(run(changes, eval_data=CHATS), "eval_loss")
+    before, *_, after = column(run(changes | {"run.steps": 5}, eval_data=CHATS), "eval_loss")
     examples = list(oracles.chat_examples(base, [chat["messages"] for chat in CHATS]))
     assert after < before - 0.1
     assert after == pytest.approx(oracles.mean_loss(in_transformers(tmp_path / "run/hf"), examples), abs=tolerance)

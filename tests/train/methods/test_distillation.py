@@ -153,7 +153,7 @@ def test_kto_equals_trls_whose_batch_is_the_update(config, tmp_path, monkeypatch
     import trl
 
     monkeypatch.setattr(datasets.Dataset, "shuffle", lambda self, **_: self)
-    changes = ONE_UPDATE | {"objective": "kto", "run.steps": 3, "kto.beta": 0.2}
+    changes = ONE_UPDATE | {"objective": "kto", "run.steps": 3, "kto.beta": 0.2, "export.checkpoint": "last"}
     held_out = [each | {"completion": each["completion"] + "!"} for each in LABELLED[:7]]
     lines = api.train(config, changes, data=LABELLED, eval_data=held_out, optimizer=optax.sgd)
     arguments = trl.KTOConfig(**oracles.trl_settings(tmp_path, 6), max_steps=3, learning_rate=0.1, beta=0.2)

@@ -325,6 +325,8 @@ def test_tools_reply_over_several_turns_and_their_replies_are_not_trained(grpo, 
     is_preferred = batch.targets & (batch.columns["advantage"] > 0)
     assert tokenizer.decode(batch.tokens[is_preferred]) == "".join(scripts[0])
     schema = {"name": "add", "description": "Adds.", "parameters": tool_schemas([add])[0]["function"]["parameters"]}
+    # A reward function sees an error in TRL's spelling, and the model reads it as JSON.
+    seen[0][3]["content"] = '{"error": "LookupError: Tool print not found."}'
     whole = theirs.apply_chat_template(
         PROMPTS[0]["prompt"] + seen[0], tools=[{"type": "function", "function": schema}], tokenize=False
     )
