@@ -20,7 +20,7 @@ from train.plan.targets import named_hardware
 def small(monkeypatch):
     monkeypatch.setattr(speed, "ONE_BILLION", Architecture(2, 64, 4, 2, 128, 512))
     monkeypatch.setattr(updates, "SMALL", Architecture(2, 64, 2, 2, 64, 300))
-    monkeypatch.setattr(updates.Updates, "variants", lambda _: {"fsdp": {"mesh": sharding.MeshShape(4, 2)}})
+    monkeypatch.setattr(updates.UpdateChecks, "variants", lambda _: {"fsdp": {"mesh": sharding.MeshShape(4, 2)}})
 
 
 def outcomes(printed):
@@ -36,8 +36,8 @@ def test_a_kernel_that_leaks_and_a_scatter_that_does_not_add_fail_and_the_rest_i
 
     monkeypatch.setitem(attention.KERNELS, "blockwise", leaky)
     monkeypatch.setattr("jax.lax.psum_scatter", lambda x, *_, **__: x[0])
-    monkeypatch.setattr(updates.Updates, "variants", lambda _: {"plain": {}})
-    monkeypatch.setattr(updates.Updates, "sample", lambda *_: "left out")
+    monkeypatch.setattr(updates.UpdateChecks, "variants", lambda _: {"plain": {}})
+    monkeypatch.setattr(updates.UpdateChecks, "sample", lambda *_: "left out")
     monkeypatch.setattr(speed, "measure", lambda *_: 1 / 0)
     printed = command("check", "--json", status=1)
     failed = ["attention: blockwise", "collectives", "updates: plain", "training"]
@@ -58,7 +58,7 @@ def test_a_sound_machine_passes_and_gets_its_figures_beside_the_estimates(small,
 
 @pytest.mark.parametrize("dtype", [*in_ci("float8"), *slow("int8")])
 def test_eight_bits_pass_unless_their_scales_are_wrong(dtype, small, visible_devices, monkeypatch):
-    small_model = updates.Updates(present_hardware(jax.devices(), 1 << 30), "bfloat16", Kernels())
+    small_model = updates.UpdateChecks(present_hardware(jax.devices(), 1 << 30), "bfloat16", Kernels())
     assert "of bfloat16's, and a projection at" in small_model.in_eight_bits(dtype)
     quantised = eight_bit.quantised
     monkeypatch.setattr(eight_bit, "quantised", lambda *given: (quantised(*given)[0], quantised(*given)[1][::-1]))
@@ -68,7 +68,7 @@ def test_eight_bits_pass_unless_their_scales_are_wrong(dtype, small, visible_dev
 
 @pytest.mark.ci
 def test_sampling_fails_if_it_forgets_the_adapters_scale(small, visible_devices, monkeypatch):
-    small_model = updates.Updates(present_hardware(jax.devices(), 1 << 30), "float32", Kernels())
+    small_model = updates.UpdateChecks(present_hardware(jax.devices(), 1 << 30), "float32", Kernels())
     monkeypatch.setattr("model.sampling.layers.dataclasses", SimpleNamespace(replace=lambda adapter, **_: adapter))
     with pytest.raises(kernels.Mismatch, match="log-probability differs"):
         small_model.sample("LoRA")
