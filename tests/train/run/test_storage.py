@@ -149,9 +149,8 @@ class Resumption:
 def resumption(config, bucket, tmp_path, monkeypatch):
     import gcsfs.retry
 
-    # gcsfs would wait half a minute before giving up, and the lock a second.
+    # gcsfs would wait half a minute before giving up.
     monkeypatch.setattr(gcsfs.retry, "min", lambda *_: 0, raising=False)
-    monkeypatch.setattr("train.run.lock.SETTLING_SECONDS", 0)
     yield Resumption(config, bucket, tmp_path)
     order_fault()
 
