@@ -9,8 +9,7 @@ import uuid
 import pytest
 
 from data.storage.addresses import store_of
-
-SERVERS = {"gs": "STORAGE_EMULATOR_HOST", "s3": "AWS_ENDPOINT_URL"}
+from tests.emulators import SERVERS
 
 
 def new_folder(request, store):

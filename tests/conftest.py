@@ -1,45 +1,19 @@
 import importlib.metadata
 import os
-import subprocess
-import sys
 import tempfile
 import time
-import urllib.request
 from pathlib import Path
 
 import pytest
 
 from tests.buckets import new_folder
-from tests.train.support import free_port
+from tests.emulators import emulating, point_at_emulators
 from train.hosts.machine import collect_garbage_seldom
 
 collect_garbage_seldom()
 
-EMULATOR_PORT = free_port()
-EMULATOR = f"http://127.0.0.1:{EMULATOR_PORT}"
-S3_EMULATOR_PORT = free_port()
-S3_EMULATOR = f"http://127.0.0.1:{S3_EMULATOR_PORT}"
-
-# Set before any library loads, so that none of them asks a cloud's metadata server.
+point_at_emulators()
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_S3"))]:
-    del os.environ[name]  # a developer's own profile or endpoint would win over those below
-os.environ.update(
-    AWS_ENDPOINT_URL=S3_EMULATOR,
-    AWS_ACCESS_KEY_ID="emulator",
-    AWS_SECRET_ACCESS_KEY="emulator",
-    AWS_CONFIG_FILE=os.devnull,
-    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-    AWS_EC2_METADATA_DISABLED="true",
-    AWS_EC2_METADATA_SERVICE_ENDPOINT=S3_EMULATOR,
-    AWS_MAX_ATTEMPTS="2",  # or each fault that lasts would be retried for seconds
-    STORAGE_EMULATOR_HOST=EMULATOR,
-    TENSORSTORE_GCS_HTTP_URL=EMULATOR,
-    NO_GCE_CHECK="true",
-    GCE_METADATA_ROOT=f"127.0.0.1:{EMULATOR_PORT}",
-    GCE_METADATA_HOST=f"127.0.0.1:{EMULATOR_PORT}",
-    GCE_METADATA_IP=f"127.0.0.1:{EMULATOR_PORT}",
-)
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.update(JAX_NUM_CPU_DEVICES="8", TPU_SKIP_MDS_QUERY="1")
     # Tiny models spend their time compiling. Tests of real ones run in a process without this.
@@ -113,36 +87,16 @@ def shared():
     return Path(folder).resolve()
 
 
-def emulating(script, port, folder):
-    server = subprocess.Popen(
-        [sys.executable, Path(__file__).with_name(script), str(port)],
-        cwd=folder,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
-    try:
-        for _ in range(300):
-            try:
-                urllib.request.urlopen(f"http://127.0.0.1:{port}/fault/0/0/0").close()
-                break
-            except OSError:
-                time.sleep(0.1)
-        else:
-            pytest.fail(f"{script} did not start")
-        yield
-    finally:
-        server.kill()
-        server.wait()
-
-
 @pytest.fixture(scope="session")
 def gs_emulator(tmp_path_factory):
-    yield from emulating("emulator.py", EMULATOR_PORT, tmp_path_factory.mktemp("emulator"))
+    with emulating("gs", tmp_path_factory.mktemp("emulator")):
+        yield
 
 
 @pytest.fixture(scope="session")
 def s3_emulator(tmp_path_factory):
-    yield from emulating("s3_emulator.py", S3_EMULATOR_PORT, tmp_path_factory.mktemp("emulator"))
+    with emulating("s3", tmp_path_factory.mktemp("emulator")):
+        yield
 
 
 @pytest.fixture

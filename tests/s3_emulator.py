@@ -1,6 +1,6 @@
 """moto's S3 on loopback, which can also be told to fail: `python s3_emulator.py PORT`.
 
-GET /fault/STATUS/FIRST/COUNT is as in emulator.py. With ?kind=KIND, only requests of that kind are counted and failed.
+GET /fault/STATUS/FIRST/COUNT is as in gs_emulator.py. With ?kind=KIND, only those of that kind are counted and failed.
 With ?late=1 a request is carried out before it fails, as when a reply is lost. Status 200 is a deletion that deletes
 nothing, and says so only in its body. Unlike plain moto, it refuses to delete over 1,000 keys at once, as S3 does.
 """

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -12,14 +11,10 @@ import numpy as np
 import yaml
 from etils import epath
 
+from tests.emulators import free_port
+
 ROOT = Path(__file__).parents[2]
 ARCHITECTURE = {"layers": 2, "hidden_size": 32, "heads": 4, "kv_heads": 2, "mlp_size": 48, "vocab_size": 264}
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def chats(count, seed=0):

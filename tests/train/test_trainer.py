@@ -16,10 +16,11 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 import podtune
+from tests.emulators import free_port
 from tests.model.formats.support import read_all
 from tests.model.support import distance
 from tests.train import oracles
-from tests.train.support import chats, column, environment, free_port, metrics, write_config, write_lines
+from tests.train.support import chats, column, environment, metrics, write_config, write_lines
 
 RECORDS = list(chats(12))
 UPDATES = [RECORDS[start : start + 4] for start in (0, 4, 8)]

@@ -14,7 +14,8 @@ from data.storage.files import array_store, file_names, file_system, files_withi
 from data.storage.integrity import is_damage, is_passing, is_refusal
 from data.text.tokenizer_files import read_file
 from tests.buckets import on_stores, order_fault, retry_briefly
-from tests.train.support import environment, free_port
+from tests.emulators import free_port
+from tests.train.support import environment
 
 pytestmark = on_stores("s3")
 MIB = 1 << 20

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.train.support import free_port
+from tests.emulators import free_port
 
 
 def needs(program):

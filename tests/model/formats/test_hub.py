@@ -20,8 +20,8 @@ from model.formats.hub import PAUSES_SECONDS
 from model.formats.peft_reader import open_adapter
 from model.formats.source import open_model
 from model.lora import Adapter
+from tests.emulators import free_port
 from tests.model.formats.support import TINY, assert_identical, read_all, read_json, write_checkpoint, write_model
-from tests.train.support import free_port
 from train.convert import convert
 
 COMMIT = "c0ffee00" * 5

@@ -201,4 +201,4 @@ def test_a_coordinator_needs_a_host_and_a_port(address):
 @pytest.mark.slow
 def test_a_few_kills_at_random_moments_change_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    assert soak(3, 0, tmp_path).total() >= 3
+    assert soak(3, 0, tmp_path, {"disk": str(tmp_path)}, ["full"]).total() >= 3

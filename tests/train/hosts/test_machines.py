@@ -11,7 +11,8 @@ import jax
 import psutil
 import pytest
 
-from tests.train.support import environment, free_port
+from tests.emulators import free_port
+from tests.train.support import environment
 from train.errors import ConfigError
 from train.hosts import process
 from train.hosts.launch import gpu_share

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.train.support import ROOT, Hosts, environment, free_port, write_config
+from tests.emulators import free_port
+from tests.train.support import ROOT, Hosts, environment, write_config
 from train.hosts.watchdog import WorkMeter
 
 TIMEOUT = 5

@@ -10,7 +10,8 @@ import time
 
 import pytest
 
-from tests.train.support import ROOT, column, free_port, metrics, write_config
+from tests.emulators import free_port
+from tests.train.support import ROOT, column, metrics, write_config
 from train import api
 from train.config.load import load_config
 from train.console import printing_warnings

@@ -1,4 +1,4 @@
-"""gcp-storage-emulator on loopback, which can also be told to fail: `python emulator.py PORT`.
+"""gcp-storage-emulator on loopback, which can also be told to fail: `python gs_emulator.py PORT`.
 
 GET /fault/STATUS/FIRST/COUNT answers COUNT requests with STATUS, from the FIRST that follows, counted from 0.
 It returns the requests that came since the last such order, each with whether it was failed.
