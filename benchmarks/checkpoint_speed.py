@@ -18,9 +18,9 @@ from data.storage.integrity import with_checksum
 from model.architecture import Architecture
 from model.sharding import MeshShape, make_mesh
 from model.weights import random_weight
+from train.checkpoints.checkpoint import Checkpoints, Progress
 from train.hosts import machine
 from train.hosts.cluster import Cluster
-from train.run.checkpoint import Checkpoints, Progress
 from train.step import ParamState
 
 SMOL = Architecture(30, 576, 9, 3, 1536, 49152, tied_head=True)

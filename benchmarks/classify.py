@@ -63,7 +63,7 @@ def every(data: Path, folder: Path) -> None:
     score("77 intents", folder, *draw(data, SEEDS[0], 77, 8))
 
 
-def transformers_seconds(folder: Path, trained: list[dict], batch: int, order: str) -> list[float]:
+def transformers_seconds(folder: Path, trained: list[dict], batch: int, order: str, dtype: str) -> list[float]:
     """The seconds of each update of transformers' Trainer, with the same adapters and padding to a batch's longest."""
     import peft
     import transformers
@@ -78,7 +78,7 @@ def transformers_seconds(folder: Path, trained: list[dict], batch: int, order: s
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     tokenizer.pad_token = tokenizer.eos_token
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        MODEL, dtype="float32", num_labels=len(labels), pad_token_id=tokenizer.pad_token_id
+        MODEL, dtype=dtype, num_labels=len(labels), pad_token_id=tokenizer.pad_token_id
     )
     adapters = peft.LoraConfig(task_type="SEQ_CLS", r=16, lora_alpha=32, target_modules="all-linear")
     settings = transformers.TrainingArguments(
@@ -109,9 +109,9 @@ def speed(data: Path, folder: Path) -> None:
     seconds = column(lines, "seconds")
     batch = TIMED_EPOCHS * len(trained) / len(seconds)
     print(f"podtune: {batch / mean(seconds[1:]):.1f} examples a second, {batch:.1f} to an update")
-    for order in ("random", "group_by_length"):
-        theirs = transformers_seconds(folder / order, trained, round(batch), order)
-        print(f"transformers, {order}: {TIMED_EPOCHS * len(trained) / (len(theirs) + 1) / mean(theirs):.1f}")
+    for order, dtype in [("random", "float32"), ("group_by_length", "float32"), ("group_by_length", "bfloat16")]:
+        theirs = transformers_seconds(folder / order, trained, round(batch), order, dtype)
+        print(f"transformers, {order}, {dtype}: {TIMED_EPOCHS * len(trained) / (len(theirs) + 1) / mean(theirs):.1f}")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,13 @@
 
 PROGRAM.txt comes from `podtune plan --dump`. A loop of unknown length takes TURNS turns, by default 1, and the chip
 waits for the host before each and after the last. Pallas' and cuDNN's kernels are counted but not timed, and
-collectives are left out, so the time is a lower bound.
+collectives are left out, so the time is a lower bound. For one token and layer, with H query heads and K key heads of
+size E, n keys in sight, and an expert's matrix of O x I, the kernels that it leaves out need:
+
+    flash attention, forward     4HEn FLOPs    4E(H + K) bytes
+    flash attention, backward    14HEn         12E(H + K)
+    reading the sampler's cache  4HEn          4KEn
+    an expert's projection       2OI           2(O + I), and 2OI for each expert in use
 """
 
 import json

@@ -76,8 +76,8 @@ def their_score(run: Path, step: int) -> float:
     return mean(right)
 
 
-def trl_seconds(folder: Path, batch: int) -> float:
-    """An update of SFTTrainer in float32, with the same adapters on the decoder and the same size of image."""
+def trl_seconds(folder: Path, batch: int, dtype: str) -> float:
+    """An update of SFTTrainer, with the same adapters on the decoder and the same size of image."""
     import datasets
     import peft
     import transformers
@@ -102,7 +102,7 @@ def trl_seconds(folder: Path, batch: int) -> float:
         disable_tqdm=True,
     )
     trl.SFTTrainer(
-        transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype="float32"),
+        transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype=dtype),
         settings,
         train_dataset=datasets.Dataset.from_list(shapes()),
         processing_class=transformers.AutoProcessor.from_pretrained(MODEL, size={"longest_edge": 512}),
@@ -125,7 +125,8 @@ def learning(folder: Path) -> None:
     batch = round(examples / len(first))
     print(f"podtune: {examples / sum(first):.3f} examples a second in the first epoch", flush=True)
     print(f"podtune: {epochs * examples / sum(seconds):.3f} over all {epochs}", flush=True)
-    print(f"TRL, {batch} to an update: {batch / trl_seconds(folder / 'trl', batch):.3f}")
+    for dtype in ("float32", "bfloat16"):
+        print(f"TRL in {dtype}, {batch} to an update: {batch / trl_seconds(folder / 'trl', batch, dtype):.3f}")
 
 
 def without_weights(recipe: str, folder: Path) -> Path:

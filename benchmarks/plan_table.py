@@ -1,4 +1,4 @@
-"""The table of docs/planning.md: recipes against hardware, compiled with the cuda or the tpu extra.
+"""The table of docs/performance.md: recipes against hardware, compiled with the cuda or the tpu extra.
 
     python -m benchmarks.plan_table [gpu | tpu | ROW NUMBER ...]
 

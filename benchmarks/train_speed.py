@@ -1,4 +1,4 @@
-"""podtune and a PyTorch peer in turn, on the same model, examples, tokens per update and optimiser.
+"""podtune and a PyTorch peer in turn, on the same model, examples, tokens per update and optimizer.
 
     make bench DATA=gsm8k_train.jsonl     on a CPU: JSON Lines with `question` and `answer`
     make bench EXTRAS=cuda                on a GPU: random weights and generated data, with no download

@@ -39,7 +39,7 @@ def operations(trace: Path, accumulate: str) -> list[tuple[float, float, str]]:
             started[1] = max(started[1], event.end_ns)
         elif (module := dict(event.stats).get("hlo_module")) in UPDATE and not event.name.startswith(CONTAINERS):
             kinds = (kind for kind, pattern in KINDS.items() if re.search(pattern, origins.get(event.name, "")))
-            kind = next(kinds, "norms, activations, softmax and copies") if "accumulate" in module else "optimiser"
+            kind = next(kinds, "norms, activations, softmax and copies") if "accumulate" in module else "optimizer"
             found.append([event.start_ns, event.end_ns, kind])
             latest[event.name] = found[-1]
     return found

@@ -1,5 +1,5 @@
 # From the checkout's root:  docker build -f deploy/Dockerfile -t podtune .
-# This image has not been built. docs/pods.md says what was checked.
+# This image has not been built. Its copies and its pip install were replayed in a virtual environment.
 # The cuda extra brings NVIDIA's libraries, and the host brings the driver, so the base needs neither.
 FROM python:3.11-slim
 

@@ -1,5 +1,6 @@
 # Two hosts of eight GPUs. It needs the JobSet controller, an image with the cuda and k8s extras, and the right for
-# this service account to write to the bucket. This has not been run on a cluster. docs/pods.md says what was checked.
+# this service account to write to the bucket. This has not been run on a cluster.
+# It is valid by the schemas of JobSet v1alpha2 and Kubernetes 1.33.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: podtune}

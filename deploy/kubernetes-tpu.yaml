@@ -1,5 +1,6 @@
 # A v6e 4x4 node pool on GKE. It needs the JobSet controller, an image with the tpu extra, and a service account
-# podtune that can write to the bucket. This has not been run on a cluster. docs/pods.md says what was checked.
+# podtune that can write to the bucket. This has not been run on a cluster.
+# It is valid by the schemas of JobSet v1alpha2 and Kubernetes 1.33.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata: {name: podtune}

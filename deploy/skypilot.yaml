@@ -1,6 +1,6 @@
 # From the checkout's root, with HF_TOKEN set:
 #   sky jobs launch deploy/skypilot.yaml --secret HF_TOKEN --env DATA=s3://BUCKET/chats.jsonl --env OUTPUT=s3://BUCKET/run
-# This task has not been run on a cloud. docs/pods.md says what was checked.
+# This task has not been run on a cloud. SkyPilot 0.14.3 parses it, and its `run` script resumed on two CPU processes.
 name: podtune
 workdir: .
 num_nodes: 1

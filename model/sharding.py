@@ -30,7 +30,7 @@ RULES: dict[str, tuple[str, ...]] = {
     "rows": ("data", "fsdp", "expert"),
     "stretch": ("context",),
     "length": ("tensor",),
-    # Weights, and with them gradients and optimiser state.
+    # Weights, and with them gradients and optimizer state.
     "vocab": ("tensor",),
     "heads": ("tensor",),
     "kv_heads": ("tensor",),

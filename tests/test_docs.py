@@ -60,9 +60,17 @@ def test_the_commands_run(name, visible_devices, tmp_path, monkeypatch, capsys):
             assert "Warning:" not in printed.err, (line, printed.err)
             if file:
                 Path(file).write_text(printed.out)
+    if name == "evaluating.md":
+        assert json.loads(printed.out)["eval_exact_match"] > 0.5
     if name == "tutorial.md":
         assert json.loads(printed.out) == {"customer": "Zoe", "item": "lamps", "quantity": 2, "city": "Oslo"}
         if shutil.which("llama-server"):
             request = json.loads(re.search("-d '(.*)'", (ROOT / "docs" / name).read_text())[1])
             with llama_server("runs/orders/gguf/model.gguf") as ask:
                 assert ask("v1/chat/completions", **request)["choices"][0]["message"]["content"] == printed.out.strip()
+
+
+def test_the_manual_is_short_and_cites_no_commit():
+    texts = [path.read_text() for path in PAGES if path.name not in ("CHANGELOG.md", "CONTRIBUTING.md")]
+    assert sum(len(text.split()) for text in texts) <= 22_000
+    assert not [word for text in texts for word in re.findall(r"\b(?=\w*[a-f])(?=\w*\d)[0-9a-f]{7,40}\b", text)]

@@ -158,7 +158,7 @@ def load_classifiers(step: Step, compiled: dict[str, Any]) -> dict[str, Evaluato
 
 
 class Learner(Evaluator):
-    """Weights that are trained, with their optimiser's state and the gradients that have been added up so far."""
+    """Weights that are trained, with their optimizer's state and the gradients that have been added up so far."""
 
     def __init__(
         self,
@@ -211,7 +211,7 @@ class Learner(Evaluator):
         return np.concatenate(multihost_utils.process_allgather(self._token_losses, tiled=True))
 
     def apply(self, rate: np.float32) -> dict[str, Any]:
-        """Steps the optimiser, and waits. Returns the totals, the gradient's norm and whether it was applied."""
+        """Steps the optimizer, and waits. Returns the totals, the gradient's norm and whether it was applied."""
         on_host, self._host_totals, self._has_totals = self._host_totals, {}, False
         # A count that is not a number skips the update, as a loss on the devices that is not finite would.
         extra_count = on_host.get("count", 0) if math.isfinite(on_host.get("loss", 0)) else math.nan

@@ -7,10 +7,10 @@ import jax
 from model.formats.fingerprint import fingerprint
 from model.formats.merged import MergedModel
 from model.formats.source import open_model
+from train.checkpoints.checkpoint import checksums
 from train.errors import ConfigError
 from train.image_encoder import ImageEncoder
 from train.learner import Evaluator, Learner, frozen_weights, starting_masters, teacher_weights
-from train.run.checkpoint import checksums
 from train.run.folder import RunFolder
 from train.run.record import refuse_changes
 from train.run.setup import Setup
@@ -18,7 +18,7 @@ from train.step import Arrays
 
 
 def starting_weights(setup: Setup, names: Iterable[str]) -> Arrays:
-    """Starting weights as the model reads them. With an offloaded optimiser, that is a copy which this run dithers."""
+    """Starting weights as the model reads them. With an offloaded optimizer, that is a copy which this run dithers."""
     step, stored = setup.step, setup.run.inputs.stored
     read = setup.start.read
     own = {} if step.dither_seed is None else dict.fromkeys(step.masters, step.dither_seed)

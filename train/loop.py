@@ -22,10 +22,10 @@ from train.hosts.cluster import RESUME
 from train.hosts.watchdog import Watchdog, watching
 from train.methods.base import Method, Update
 from train.plan.cost import model_flops
+from train.report.page import LiveReport, write_report
+from train.report.progress_bar import ProgressBar
 from train.run.health import refuse_non_finite
 from train.run.metrics import held_out_values, parse_metrics
-from train.run.progress_bar import ProgressBar
-from train.run.report import LiveReport, write_report
 from train.trainer import Trainer
 
 MOST_NON_FINITE_IN_A_ROW = 5

@@ -130,7 +130,7 @@ def optimizer_for(
 
 
 def _custom_optimizer(name: str, spec: WeightSpec, custom: MakeOptimizer) -> WeightOptimizer:
-    """A user's optimiser for one weight, tried on abstract arrays so that a mistake shows before any costly work."""
+    """A user's optimizer for one weight, tried on abstract arrays so that a mistake shows before any costly work."""
     usage = "optimizer must be a function of the learning rate, such as optax.lion or lambda rate: optax.sgd(rate, 0.9)"
     if not callable(custom):
         raise ConfigError(f"{usage}.")
@@ -153,6 +153,6 @@ def _custom_optimizer(name: str, spec: WeightSpec, custom: MakeOptimizer) -> Wei
     if not all((a == b).all() for a, b in zip(first_state, second_state, strict=True)):
         raise ConfigError(
             "optimizer keeps the rate in its state, where the schedule cannot change it. "
-            "Remove optax.inject_hyperparams, or choose another optimiser."
+            "Remove optax.inject_hyperparams, or choose another optimizer."
         )
     return optimizer

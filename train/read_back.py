@@ -17,7 +17,7 @@ from train.errors import ConfigError, TrainingError
 from train.frozen import frozen_model, measuring_model
 from train.learner import frozen_weights
 from train.methods.base import Method
-from train.run.export_table import ExportScores, publish
+from train.report.export_table import ExportScores, publish
 from train.run.metrics import held_out_values, read_metrics
 from train.run.setup import Setup
 from train.sharded_model import ShardedModel

@@ -1,7 +1,7 @@
 """One update, as three small programs of fixed shape that are dispatched without waiting.
 
 `accumulate` adds one micro-batch's gradient to the sums. `reduce` adds up the devices' sums and takes their norm.
-`apply` divides by the count, clips, and runs the optimiser. An update's size is only the number of `accumulate` calls,
+`apply` divides by the count, clips, and runs the optimizer. An update's size is only the number of `accumulate` calls,
 so it never causes a compilation. `Learner` in `train.learner` calls them, and the planner compiles them for
 chips that it does not have. `grad_acc` has the float32 gradient sums, and `totals` what the objective returns.
 """
@@ -45,7 +45,7 @@ ACCURACY_COUNTS = ("top_tokens", "judged_tokens")  # within the loss's `accuracy
 
 
 class ParamState(NamedTuple):
-    """A float32 master weight, and its optimiser's state, which is empty if the weight is frozen."""
+    """A float32 master weight, and its optimizer's state, which is empty if the weight is frozen."""
 
     weight: Array
     state: State
@@ -130,7 +130,7 @@ class Step:
         self.totals = {name: self._array((shards, *x.shape), x.dtype, RULES["rows"]) for name, x in one_total.items()}
         self.count, self.rate = self._array((), jnp.int32), self._array((), jnp.float32)
         self.stats = GradientStats(self.rate, self.rate, self._array((), jnp.bool_), self.count)
-        # The weights of each `apply` program. With an offloaded optimiser each has its own, so a chip holds only one.
+        # The weights of each `apply` program. With an offloaded optimizer each has its own, so a chip holds only one.
         trained = list(workload.trained)
         self.apply_groups = {f"apply_{name}": [name] for name in trained} if self.offloaded else {"apply": trained}
 
@@ -253,7 +253,7 @@ class Step:
         totals, unravel = ravel_pytree(self._totals(values, batch) | counts)
         return Evaluation(unravel(lax.psum(totals, RULES["rows"])), *in_rows)
 
-    # The optimiser. It works on whole arrays: under `shard_map`, Muon would orthogonalise each shard by itself.
+    # The optimizer. It works on whole arrays: under `shard_map`, Muon would orthogonalise each shard by itself.
 
     def _apply(
         self, masters: dict[str, ParamState], grad_acc: Arrays, stats: GradientStats, rate: Array

@@ -138,7 +138,7 @@ class Trainer(ShardedModel):
     def optim_step(
         self, learning_rate: float | None = None, *, metrics: Mapping[str, Any] | None = None, ends_update: bool = True
     ) -> dict[str, Any]:
-        """Divides the gradients by their count, clips them and steps the optimiser. Returns the line of metrics.
+        """Divides the gradients by their count, clips them and steps the optimizer. Returns the line of metrics.
 
         `metrics` are added to that line. An update may take several steps; all but its last return no line.
         """

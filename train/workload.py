@@ -140,7 +140,7 @@ class Workload:
 
     @functools.cached_property
     def trained(self) -> dict[str, WeightSpec]:
-        """The trained slices of the master weights, which have a gradient and optimiser state."""
+        """The trained slices of the master weights, which have a gradient and optimizer state."""
         parts = {
             name: spec.of_layers(n for n in spec.layers if n not in self.frozen_layers) if spec.stacked else spec
             for name, spec in self.masters.items()

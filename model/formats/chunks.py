@@ -85,7 +85,7 @@ def is_checked(array: ts.TensorStore) -> bool:
 
 
 def sum_of_bits(array: ts.TensorStore) -> int:
-    """The sum of an array's bits, as `train.run.checkpoint.checksums` adds them on the devices."""
+    """The sum of an array's bits, as `train.checkpoints.checkpoint.checksums` adds them on the devices."""
     step: Any = array.chunk_layout.read_chunk.shape[0]  # type: ignore[index]
     parts = (
         array[start : min(start + step, array.shape[0])].read().result() for start in range(0, array.shape[0], step)

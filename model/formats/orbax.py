@@ -227,7 +227,7 @@ class Arrays(Weights):
                     *(chunks.open_array(self._path / "optimizer", x, False, weight.shape) for x in moments),
                 ]
                 if sum(map(chunks.sum_of_bits, arrays)) % 2**32 != expected.get(name):
-                    raise ValueError("It, or its optimiser's state, is not what was saved.")
+                    raise ValueError("It, or its optimizer's state, is not what was saved.")
 
     def _read(self, name: str, index: Index) -> np.ndarray:
         with self._naming_damage(name):

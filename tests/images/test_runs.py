@@ -8,11 +8,13 @@ import peft
 import pytest
 import torch
 import transformers
+from etils import epath
 
 import podtune
+from tests.buckets import on_stores
 from tests.images.support import chat, picture, processor_of, their_inputs, their_log_probs
 from tests.model.families.support import in_ci, in_transformers
-from tests.train.conftest import command  # noqa: F401
+from tests.train.conftest import command, stop_at  # noqa: F401
 from tests.train.support import Hosts, column, metrics, results, write_config, write_lines
 
 
@@ -184,3 +186,27 @@ def test_a_classifier_of_images_gives_transformers_probabilities(settings, recor
     expected = model(**inputs).logits.softmax(-1)[0].tolist()
     assert list(found["probabilities"].values()) == pytest.approx(expected, abs=1e-4) and abs(expected[0] - 0.5) > 1e-3
     assert "<img src" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.ci
+@on_stores("gs", "s3")
+def test_a_classifier_of_images_with_qlora_resumes_in_a_bucket(bucket, settings, records, tmp_path, command, stop_at):  # noqa: F811
+    (tmp_path / "labels.csv").write_text("image,label\n" + "".join(f"{n}.png,{'ab'[n % 2]}\n" for n in range(5)))
+    for file in [tmp_path / "labels.csv", *tmp_path.glob("*.png")]:
+        (epath.Path(bucket) / "data" / file.name).write_bytes(file.read_bytes())
+    lora, data = {"rank": 4, "quantize": "nf4"}, {"train": str(tmp_path / "labels.csv"), "eval": 0.4}
+    config = settings("gemma3", objective="classify", data=data, lora=lora, run={"steps": 3})
+    expected = podtune.train(config)
+
+    in_the_bucket = {"output": f"{bucket}/run", "data.train": f"{bucket}/data/labels.csv"}
+    stop_at(2)
+    with pytest.raises(podtune.Interrupted):
+        podtune.train(config, in_the_bucket)
+    found = podtune.train(config, in_the_bucket)
+    for name in ("loss", "eval_loss", "eval_accuracy"):
+        assert column(found, name) == column(expected, name) != []
+    here, there = (
+        json.loads(command("generate", f"{folder}/run", "--json", "--dtype=float32", "--image", image).out)
+        for folder, image in ((tmp_path, tmp_path / "0.png"), (bucket, f"{bucket}/data/0.png"))
+    )
+    assert there == here

@@ -42,7 +42,7 @@ def make_step(
     objective=next_token_loss,
     **settings,
 ):
-    """`settings` are the optimiser's, or further fields of the workload."""
+    """`settings` are the optimizer's, or further fields of the workload."""
     optimizer = OptimizerConfig(
         **{name: settings.pop(name) for name in OptimizerConfig.model_fields if name in settings}
     )
@@ -75,6 +75,6 @@ def grouped(step, batch):
 
 
 def trained_arrays(learner, field=None):
-    """The master weights, or a field of the optimiser's state."""
+    """The master weights, or a field of the optimizer's state."""
     arrays = {name: each.state[field] if field else each.weight for name, each in learner.masters.items()}
     return {name: np.asarray(array)[: learner.step.workload.specs[name].shape[0]] for name, array in arrays.items()}

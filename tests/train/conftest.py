@@ -58,7 +58,7 @@ def stop_at(monkeypatch):
     import os
     import signal
 
-    from train.run.progress_bar import ProgressBar
+    from train.report.progress_bar import ProgressBar
 
     steps, update = set(), ProgressBar.update
 

@@ -1,4 +1,4 @@
-"""Every optimiser against a plain optax loop on whole arrays, and what is frozen against no training at all."""
+"""Every optimizer against a plain optax loop on whole arrays, and what is frozen against no training at all."""
 
 import functools
 import re
@@ -217,7 +217,7 @@ def test_tokens_that_a_template_adds_are_named_if_frozen_and_carried_on_by_an_ad
     assert api.train(config, grown | more)[-1]["step"] == 1
 
 
-def test_settings_that_no_weights_optimiser_reads_are_named(config, capsys):
+def test_settings_that_no_weights_optimizer_reads_are_named(config, capsys):
     with pytest.raises(ConfigError, match="no checkpoint 9"):  # which ends the run before it compiles
         api.train(config, {"lora": {}, "optimizer.name": "muon", "optimizer.b1": 0.5, "run.resume": 9})
     assert "optimizer.b1 has no effect" in capsys.readouterr().err

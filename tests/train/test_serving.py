@@ -230,7 +230,7 @@ def test_a_folders_name_does_not_drive_the_terminal(inputs, command, monkeypatch
 
 
 def test_the_sentencepiece_model_travels_through_a_run(config, tmp_path):
-    pieces = sentencepiece_model((ROOT / "docs/data.md").read_text().splitlines())
+    pieces = sentencepiece_model((ROOT / "LICENSE").read_text().splitlines())
     write_model(tmp_path / "base", tiny(vocab_size=600))
     (tmp_path / "base/tokenizer.model").write_bytes(pieces)
     changes = {"model.source": str(tmp_path / "base"), "tokenizer.chat_template": "chatml", "run.steps": 1}

@@ -94,6 +94,7 @@ def test_with_nothing_to_vary_it_tries_rates_around_the_default(file, tmp_path, 
         (["--vary", "lora.rank=[2,0]"], "lora.rank is 0"),
         (["--vary", "lora.rnk=[2,4]"], "Did you mean lora.rank"),
         (["--vary", "data.eval=[0.1,0.2]"], "must share that"),
+        (["--vary", "export.dtype=[float32,bfloat16]"], "the same model twice"),
         (["--vary", "seed=[1,2]"], "Name a file as data.eval"),
         (["--vary", "lora.rank=[2 4]"], "with commas"),
         (["--vary", "lora.rank=[2,4]", "--vary", "lora.rank=[8,16]"], "names a key twice"),
@@ -143,3 +144,17 @@ def test_the_command_that_a_run_advises_works(file, tmp_path, command):
     assert metrics(tmp_path / "run")[-1]["step"] == 20
     follow("again at a lower rate", command(*plain, "optimizer.learning_rate=5", f"output={tmp_path / 'wild'}"))
     assert max(column(metrics(tmp_path / "wild_slower"), "learning_rate")) == 1
+
+
+@pytest.mark.ci
+def test_a_sweep_of_grpo_ranks_by_the_reward_and_its_runs_are_those_run_alone(sweep, file, tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "def low_ids(completion_ids, **_): return [sum(x < 128 for x in ids) for ids in completion_ids]"
+    )
+    grpo = {"objective": "grpo", "grpo.rewards": f"{tmp_path}/reward.py:low_ids", "grpo.max_new_tokens": 6}
+    grpo |= {"grpo.prompts": 2, "grpo.group": 4, "run.steps": 4, "optimizer.learning_rate": 0.03}
+    found, _ = sweep(*(f"{k}={v}" for k, v in grpo.items()), "batch.global_rows=null", "--vary", "grpo.beta=[0,0.5]")
+    assert sorted(column(found, "eval_reward"), reverse=True) == column(found, "eval_reward") and len(found) == 2
+    last = next(each for each in found if each["settings"]["grpo.beta"])
+    api.train(file, grpo | {"batch.global_rows": None, "grpo.beta": 0.5, "output": tmp_path / "alone"})
+    assert lines_of(last) == results(tmp_path / "alone") and max(column(lines_of(last), "kl")) > 0

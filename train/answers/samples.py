@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from data.images.marks import is_image
 from data.storage.files import write_whole
+from data.text.tokenizer import Tokenizer
 from model.sampling.completions import Completion, empty_completions
 from train.console import say
 from train.inputs.prepare import Inputs
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 FILE, VERSION = "samples.json", 1
 NEW_TOKENS, LONGEST_PROMPT, TEXT_PROMPT = 64, 448, 16  # together they keep the key/value cache small
 EXAMPLES_SEARCHED = 1000
+PARTS = ("prompt", "before", "after", "expected")
+SHOWN_CHARACTERS = 100
 
 
 class SamplePrompt(NamedTuple):
@@ -63,6 +66,21 @@ def empty_samples(inputs: Inputs, count: int) -> list[Completion]:
     return empty_completions(prompts, [NEW_TOKENS] * len(prompts))
 
 
+def without_markup(tokenizer: Tokenizer, stored: str) -> str:
+    """A stored prompt or answer as a person reads it, without the chat template's special tokens."""
+    return tokenizer.plain_text(tokenizer.encode(stored))
+
+
+def _say_samples(tokenizer: Tokenizer, samples: list[dict[str, str]]) -> None:
+    for number, sample in enumerate(samples, 1):
+        say(f"Sample {number}:")
+        for name in filter(sample.__contains__, PARTS):
+            text = " ".join(without_markup(tokenizer, sample[name]).split())
+            if len(text) > SHOWN_CHARACTERS:  # a prompt's question is at its end
+                text = f"…{text[-SHOWN_CHARACTERS:]}" if name == "prompt" else f"{text[:SHOWN_CHARACTERS]}…"
+            say(f"  {name + ':':<10}{text}")
+
+
 def write_samples(inputs: Inputs, answered: list[Completion], moment: str, output: epath.Path) -> None:
     """Write the answers to the sample prompts. `moment` is before or after."""
     questions, answers = _questions(inputs, len(answered)), [each.ids for each in answered]
@@ -79,10 +97,8 @@ def write_samples(inputs: Inputs, answered: list[Completion], moment: str, outpu
         )
     except Exception as error:
         log.warning("%s could not be written (%s), so it may be missing or damaged.", output / FILE, error)
-    for number, each in enumerate(samples if moment == "after" else (), 1):
-        say(f"Sample {number}:")
-        for name in filter(each.__contains__, ("prompt", "before", "after", "expected")):
-            say(f"  {name + ':':<10}{each[name][-200:] if name == 'prompt' else each[name][:300]!r}")
+    if moment == "after":
+        _say_samples(inputs.tokenizer, samples)
     should_stop = any(
         is_chat and 2 * len(expected) <= NEW_TOKENS and expected[-1] in stop_ids for _, expected, is_chat in questions
     )

@@ -4,7 +4,8 @@ from data.errors import DataError
 from data.rows.batch import Batch
 from model.errors import ModelError
 from train.api.models import convert, generate, init, load, save
-from train.api.runs import evaluate, plan, preview, train
+from train.api.plans import plan
+from train.api.runs import evaluate, preview, train
 from train.errors import ConfigError, Interrupted, TrainingError
 from train.objectives import sequence_sums
 from train.trainer import Trainer

@@ -1,11 +1,7 @@
-"""The calls of the Python API that take a configuration. Each is a file, a shipped recipe's name or a dict."""
+"""The calls of the Python API that read data by a configuration. That is a file, a recipe's name or a dict."""
 
 import contextlib
-import json
 import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
@@ -16,20 +12,17 @@ from train.answers.environments import Environments, Factories
 from train.answers.tools import Tools
 from train.commands import evaluate as evaluate_command
 from train.commands import train as train_command
-from train.commands.evaluate import config_of_run
-from train.commands.plan.forecast import plan_for
-from train.commands.plan.ranking import rank_targets
-from train.commands.plan.report import plan_facts
 from train.commands.preview import preview_config
-from train.config.load import ConfigSource, Overrides, as_source, config_text
+from train.config.load import ConfigSource, Overrides, as_source
 from train.config.schema import Config
-from train.errors import BAD_INPUT, ConfigError, TrainingError
+from train.errors import ConfigError
 from train.hosts.process import api_call
 from train.inputs.records import Records, as_file
 from train.inputs.settings import cache_folder, output_folder
 from train.objectives import Objective
 from train.optimizer import MakeOptimizer
 from train.run.custom import Callback, Custom
+from train.run.measured import config_of_run
 from train.run.metrics import read_metrics
 from train.run.record import check_output_of, load_for_its_output, read_record
 
@@ -147,39 +140,3 @@ def preview(
     """Print what is trained on."""
     custom = Custom(**_custom(environment, rewards=rewards, tools=tools))
     preview_config(_config(config, overrides, data), examples, as_json=False, custom=custom)
-
-
-@api_call
-def plan(
-    config: ConfigSource,
-    overrides: Overrides = None,
-    *,
-    target: str | Sequence[str] | None = None,
-    prices: Mapping[str, float] | None = None,
-) -> Any:
-    """What `podtune plan --json` prints: a dict, or for a list of targets a list, with the best first.
-
-    `prices` are for an hour of a chip or of an instance, as in `{"h100": 2.5, "p4d.24xlarge": 22}`.
-    """
-    if not isinstance(prices, Mapping | None):
-        raise ConfigError('prices is a dict, such as {"h100": 2.5}.')
-    resolved, priced = _config(config, overrides), [f"{name}={price}" for name, price in (prices or {}).items()]
-    if target is None:
-        return plan_facts(plan_for(resolved, None, priced))
-    if isinstance(target, list | tuple):
-        return rank_targets(resolved, list(map(str, target)), priced).facts()
-    if "," in (target := str(target)):
-        return rank_targets(resolved, target.split(","), priced).facts()
-    # Compiling for chips that are absent changes the state of JAX and libtpu, so it gets a process of its own.
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-        print(config_text(resolved, exclude_unset=True), file=file, flush=True)
-        command = [sys.executable, "-P", "-m", "train", "plan", "--config", file.name, "--target", target, "--json"]
-        command += [f"--price={price}" for price in priced]
-        done = subprocess.run(
-            command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, capture_output=True, text=True
-        )
-    if done.returncode:
-        raise (ConfigError if done.returncode == BAD_INPUT else TrainingError)(
-            done.stderr.strip().removeprefix("Error: ")
-        )
-    return json.loads(done.stdout)

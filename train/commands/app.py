@@ -165,8 +165,9 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure the loss and the scores of a run's model on its held-out data."""
-    from train.commands.evaluate import config_of_run, evaluate, show_results
+    from train.commands.evaluate import evaluate, show_results
     from train.config.load import parse_overrides
+    from train.run.measured import config_of_run
 
     if not (file or arguments):
         raise ConfigError("Name a run's folder, or give --config FILE.")

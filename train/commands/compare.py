@@ -22,15 +22,15 @@ from data.storage.files import file_names, write_whole
 from model.formats.orbax import complete_steps
 from train.answers.changes import Table, changed_answers
 from train.answers.saved import read_answers
+from train.checkpoints.checkpoint import Progress, read_progress
 from train.config.load import load_config
 from train.config.schema import Config
 from train.config.stored import with_settings
 from train.console import duration, inert
 from train.errors import ConfigError, warning_on_failure
 from train.history import verified_metrics
+from train.report.charts import Line, chart, curve, page
 from train.run import record as run_record
-from train.run.charts import Line, chart, curve, page
-from train.run.checkpoint import Progress, read_progress
 from train.run.health import LAST_UPDATES
 from train.run.metrics import held_out_values, parse_metrics, read_metrics, with_speed
 

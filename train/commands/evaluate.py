@@ -2,18 +2,11 @@
 
 import logging
 import math
-import os
 import shlex
-from collections.abc import Mapping
 from typing import Any
 
-from etils import epath
-
-from data.storage.addresses import check_address, is_remote
 from data.storage.files import file_names
-from model.formats import runs
 from train.answers.scoring import prepare_scoring, reads_column
-from train.config.load import load_config
 from train.config.schema import Config
 from train.console import inert, is_silent, say
 from train.errors import ConfigError
@@ -120,15 +113,3 @@ def show_results(results: dict[str, Any], as_json: bool) -> None:
         *lines,
     ]
     print(json_text(results) if as_json else inert("\n".join(lines)))
-
-
-def config_of_run(source: str, overrides: Mapping[str, Any]) -> Config:
-    """The configuration that scores a run's model, or one of its checkpoints or exports, on its held-out data."""
-    check_address(source, ConfigError)
-    path = epath.Path(source if is_remote(source) else os.path.abspath(os.path.expanduser(source)))
-    if not (run := path if (path / FILE).exists() else runs.run_around(str(path))):
-        raise ConfigError(f"{source} is not a run: it has no {FILE}. To score any model, give --config FILE.")
-    model = {"output": str(run), "model.source": str(path), "model.architecture": None}
-    if path.name == "adapter":
-        model["model.source"] = str(run)
-    return load_config(str(run / "config.yaml"), model | dict(overrides))

@@ -10,10 +10,10 @@ from model.errors import some_of
 from model.formats.orbax import complete_steps
 from train.console import inert, say
 from train.errors import ConfigError
+from train.report.suspects import ranked
 from train.run.example_losses import FOLDER, read_losses
 from train.run.metrics import as_json as json_text
 from train.run.record import FILE
-from train.run.suspects import ranked
 
 SHOWN = 20
 
@@ -33,7 +33,7 @@ def inspect_run(name: str, as_json: bool) -> None:
     if not len(losses.visits):
         raise ConfigError(
             f"{name} has no losses of single examples. They are written with each checkpoint, but not by podtune 0.1, "
-            "by a Trainer of your own, from shards, or by a method that makes its own batches, such as GRPO."
+            "by a Trainer of your own, from shards, or by a method that makes its own batches."
         )
     suspects = ranked(losses.visits)
     if as_json:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from data.storage.files import file_names
+from train.checkpoints.best import gain, is_clearly_worse
 from train.commands.compare import PastRun, open_past_run, show_comparison
 from train.commands.train import train
 from train.config.schema import Config
@@ -25,7 +26,6 @@ from train.hosts.cluster import Cluster
 from train.inputs.architecture import open_source
 from train.inputs.settings import output_folder
 from train.run.advice import late_fall, twice_as_long
-from train.run.best import gain, is_clearly_worse
 from train.run.custom import Custom
 from train.run.metrics import as_json as json_text
 from train.run.metrics import read_metrics
@@ -41,6 +41,7 @@ FEWEST_EVALUATIONS, LOSING_SHARE = 3, 0.5
 DEFINE_THE_MEASURE = ("output", "eval", "data.eval", "run.eval_every")
 DECIDE_THE_SPLIT = ("data", "seed", "batch.length", "tokenizer")  # where data.eval is a fraction
 DEFINE_THE_LOSS = ("objective", "tokenizer", "data.loss_on")
+AFTER_TRAINING = ("export",)
 Curve = dict[int, float]  # a held-out metric, by step
 
 
@@ -63,6 +64,10 @@ def _check_ranges(config: Config, ranges: Mapping[str, Any]) -> None:
             raise ConfigError(f"--vary takes a list of values with commas between them, as in --vary '{name}=[A,B]'.")
         if _is_within(name, DEFINE_THE_MEASURE):
             raise ConfigError(f"--vary {name}: a sweep's runs must share that, to be compared. Vary something else.")
+        if _is_within(name, AFTER_TRAINING):
+            raise ConfigError(
+                f"--vary {name} would train the same model twice. Run the best one again with each value."
+            )
         if isinstance(config.data.eval, float) and _is_within(name, DECIDE_THE_SPLIT):
             raise ConfigError(f"--vary {name} changes which examples a fraction holds out. Name a file as data.eval.")
         is_in_loss = _is_within(name, (*DEFINE_THE_LOSS, config.objective))

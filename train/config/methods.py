@@ -62,7 +62,7 @@ class Traits:
     max_new_tokens: int = 0
     prompts: int | None = None  # in an update, if `batch` does not say
     group: int = 1  # answers to each
-    iterations: int = 1  # steps of the optimiser on them
+    iterations: int = 1  # steps of the optimizer on them
     rewards: Sequence[str | RewardConfig] | None = None  # a method that takes any is measured by them, not by its loss
 
     def default_rate(self, parameters: int, has_adapter: bool) -> float:
@@ -178,7 +178,7 @@ class GrpoConfig(Section):
     max_new_tokens: Count = key(512, "In each answer, with any tools' replies.")
     temperature: Positive = key(1.0, "Of the sampling, and of the log-probabilities.")
     beta: Annotated[float, Field(ge=0)] = key(0.0, "The weight of a KL term, for which the starting model is kept.")
-    iterations: Count = key(1, "Steps of the optimiser on each update's answers.")
+    iterations: Count = key(1, "Steps of the optimizer on each update's answers.")
     loss: Literal["dapo", "dr_grpo", "grpo", "cispo", "gspo"] = key("dapo", "How tokens are weighted and clipped.")
     scale_rewards: bool = key(True, "Divide advantages by their group's standard deviation. Dr. GRPO's paper does not.")
 

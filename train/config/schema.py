@@ -177,9 +177,7 @@ class MeshConfig(Section):
     expert: Auto | Count = key(
         "auto", "Devices that each keep some of a mixture's experts, and share the rest as `fsdp`."
     )
-    context: Auto | Count = key(
-        "auto", "Devices that each take a stretch of a long row, and share the weights as `fsdp`."
-    )
+    context: Auto | Count = key("auto", "Devices that each take a part of a long row, and share the weights as `fsdp`.")
 
 
 AttentionSetting = Literal["auto", "splash", "flash", "cudnn", "blockwise", "reference"]

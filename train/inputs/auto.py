@@ -1,10 +1,10 @@
 """What a configuration's `auto`s become once its data is known, and the summary that says so."""
 
+import json
 import math
 from typing import Any
 
 from data.values import counted
-from model.errors import some_of
 from model.formats.source import checkpoint_of
 from model.formats.stored import StoredModel
 from train.config.schema import Config
@@ -45,15 +45,14 @@ def _cheap_evaluations(inputs: Inputs, workload: Workload, updates: Updates, har
 
 
 def resolve(
-    given: Config,
     inputs: Inputs,
     updates: Updates,
     workload: Workload,
     other_model: StoredModel | None,
     hardware: Hardware,
     answers: tuple[int, int] | None,
-) -> tuple[Config, dict[str, Any]]:
-    """The resolved configuration, and the values that were chosen.
+) -> Config:
+    """The configuration with each `auto` as the value that it becomes.
 
     `answers` is how many an evaluation scores, and their limit in tokens.
     """
@@ -79,11 +78,6 @@ def resolve(
     }
     settings = config.flat()
     chosen = {name: value for name, value in automatic.items() if settings.get(name) == "auto" != value}
-    chosen |= {
-        name: settings[name]
-        for name in ("batch.length", "tokenizer.template_vars")
-        if settings[name] != given.flat()[name]
-    }
     pinned: dict[str, Any] = {
         "model.source": inputs.stored and inputs.stored.pinned,
         "data.max_length": config.max_length,
@@ -98,7 +92,7 @@ def resolve(
         pinned |= {"lora.init": str(checkpoint)} if (checkpoint := checkpoint_of(config.lora.init)) else {}
         pinned |= {"lora.layers": adapter.layers} if adapter.layers else {}
         pinned |= {"lora.rank": adapter.rank, "lora.targets": target_names(adapter, inputs.architecture)}
-    return config.replace(chosen | pinned), chosen
+    return config.replace(chosen | pinned)
 
 
 def _model_line(config: Config, inputs: Inputs, workload: Workload) -> str:
@@ -134,28 +128,23 @@ def _run_line(config: Config, inputs: Inputs, updates: Updates | None) -> str:
     return f"Run: {counted(updates.steps, 'step')} of {size}; epochs: {epochs:.3g}; {rate}"
 
 
-def _brief(value: Any) -> str:
-    return f"[{some_of(map(repr, value))}]" if isinstance(value, list) else str(value)
-
-
 def summary(
     config: Config,
     inputs: Inputs,
     workload: Workload,
     updates: Updates | None,
-    chosen: dict[str, Any],
     hardware: Hardware,
     hosts: int,
 ) -> list[str]:
     """The lines that a run prints as it starts. `updates` is None where it reads no data."""
     data = [*inputs.corpus.summary(), *inputs.notes] if updates else inputs.notes
+    if variables := config.tokenizer.template_vars:  # they may have been chosen to fit the data
+        data = [*data, f"the template's variables are {json.dumps(variables)}"]
     return [
         _model_line(config, inputs, workload),
         f"Devices: {hardware.name}" + (f" on {hosts} hosts" if hosts > 1 else ""),
         *(f"Data: {line}" for line in data),
         _run_line(config, inputs, updates),
-        "Chosen: "
-        f"{', '.join(f'{name}={_brief(value)}' for name, value in chosen.items()) or 'nothing was left on auto'}",
     ]
 
 

@@ -1,4 +1,8 @@
-"""The chips that we plan for, with their published figures. docs/planning.md says where those come from."""
+"""The chips that we plan for, with their published figures.
+
+The TPUs' are Google's. The GPUs' are NVIDIA's as XLA's device descriptions and other projects quote them, and were not
+checked against the data sheets. A TPU7x is counted in JAX's devices, two to a chip.
+"""
 
 import re
 from dataclasses import dataclass, replace

@@ -24,7 +24,7 @@ GB = 1e9
 RESIDENT = (
     "frozen weights",
     "weights",
-    "optimiser state",
+    "optimizer state",
     "gradient sums",
     "reference",
     "teacher",
@@ -43,7 +43,7 @@ FRAGMENTATION = {"tpu": 2.1, "gpu": 1.0, "cpu": 1.0}
 LOGIT_BYTES = 8  # a float32 logit and its gradient
 HEAD_COPIES = 3  # of the hidden states, in float32: sorted, in chunks, and their gradient
 REFERENCE_SCORE_BYTES = 12  # the dense kernel's float32 scores, probabilities and gradient
-APPLY_COPIES = 4  # of a weight that the optimiser works on by itself: it and its state, or their temporaries
+APPLY_COPIES = 4  # of a weight that the optimizer works on by itself: it and its state, or their temporaries
 ATTENTION_BACKWARD = 2.5  # times the forward pass's FLOPs
 DELTA_PASSES = 9  # over the delta rule's float32 arrays, in a forward and a backward pass together
 ADAPTER_PASSES = 3  # over an adapted projection's input and its output: in the forward pass, and for two gradients
@@ -189,7 +189,7 @@ class _Sizes(NamedTuple):
     tokens: float  # of a micro-batch
     masters: dict[str, float]  # each float32 weight
     sums: dict[str, float]
-    state: float  # the optimiser's
+    state: float  # the optimizer's
     saved: float  # the activations that a micro-batch keeps for its backward pass
     saved_on_host: float
 
@@ -279,7 +279,7 @@ def _memory(workload: Workload, layout: Layout, sizes: _Sizes, platform: str) ->
     resident = {
         "frozen weights": _base_bytes(workload, layout),
         "weights": masters * (sizes.item / FLOAT32 if offloaded else 1),
-        "optimiser state": 0 if offloaded else sizes.state,
+        "optimizer state": 0 if offloaded else sizes.state,
         "gradient sums": sum(sizes.sums.values()),
         "teacher": _base_bytes(workload.teacher, layout) if workload.teacher else 0,
         "reward models": sum(_base_bytes(each, layout) for _, each in workload.classifiers),

@@ -1,4 +1,8 @@
-"""The clouds' GPU instances, with their published figures. docs/planning.md says where those come from."""
+"""The clouds' GPU instances, with their published figures.
+
+AWS's are tested against moto's copy of the EC2 API's descriptions. Google's are from its page on GPU networking and its
+tables of machine types, and Azure's from its pages on each series, without the NVLink between pairs of NC cards.
+"""
 
 import dataclasses
 from typing import NamedTuple

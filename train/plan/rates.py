@@ -1,4 +1,9 @@
-"""How fast kernels run on each chip, from others' measurements. docs/planning.md says which, and how far they reach."""
+"""How fast kernels run on each chip, from others' measurements.
+
+A slower chip than the one that was timed gets the same share of its peak, and a faster one only the same speed. No
+timing stands behind the delta net, sampling or the links. Tests hold each estimate above the modelled time of its
+compiled program, and at most 5% above the best published speed.
+"""
 
 from collections.abc import Container
 

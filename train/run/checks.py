@@ -7,6 +7,7 @@ from model.formats import hf
 from model.formats.stored import StoredModel
 from train.answers.functions import Score
 from train.answers.rewards import Rewards
+from train.checkpoints.best import check_evaluation
 from train.config.schema import Config, OptimizerConfig
 from train.inputs.architecture import open_source, stated_architecture
 from train.inputs.from_data import first_length
@@ -16,7 +17,6 @@ from train.inputs.trained_parts import seeing, stated_adapter, warn_of_skipped_e
 from train.objectives import Loss
 from train.plan.planner import check_might_fit
 from train.plan.runtime import Runtime
-from train.run.best import check_evaluation
 from train.run.custom import Custom
 from train.run.state import run_workload
 from train.run.trackers import check_trackers
@@ -31,7 +31,7 @@ def _warn_of_unused_settings(workload: Workload) -> None:
         unused += ["name", "weight_decay"]
     for name in unused:
         if getattr(workload.optimizer, name) != getattr(OptimizerConfig(), name):
-            log.warning("optimizer.%s has no effect, as no weight is trained by an optimiser that reads it.", name)
+            log.warning("optimizer.%s has no effect, as no weight is trained by an optimizer that reads it.", name)
 
 
 def check_settings(config: Config, scores: list[Score], rewards: Rewards | None, reads_data: bool) -> None:

@@ -14,14 +14,14 @@ from model.formats import kept
 from model.formats.destination import foreign_contents, users_files
 from model.formats.orbax import replace_description
 from model.formats.source import open_model
+from train.checkpoints.best import exported_step, warn_of_the_export
+from train.checkpoints.checkpoint import Progress
 from train.console import repeat_warnings, say
 from train.convert import write_model
 from train.errors import ConfigError, is_transient
 from train.gguf_export import checked_for_gguf
 from train.history import read_provenance
 from train.run.advice import say_if_stopped_short, with_a_lower_rate
-from train.run.best import exported_step, warn_of_the_export
-from train.run.checkpoint import Progress
 from train.run.finished import export_facts
 from train.run.health import warn_if_diverged
 from train.run.metrics import held_out_values, read_metrics

@@ -5,9 +5,9 @@ from typing import Any
 
 from data.storage.integrity import file_checksum
 from model.formats import kept
+from train.checkpoints.best import Best
+from train.checkpoints.checkpoint import read_progress
 from train.errors import ConfigError, warning_on_failure
-from train.run.best import Best
-from train.run.checkpoint import read_progress
 from train.run.metrics import mended_metrics
 from train.run.state import Run
 

@@ -14,11 +14,12 @@ from typing import Any
 from model.formats.orbax import complete_steps
 from model.lora import Adapter
 from train.answers.saved import remove_answers_after
+from train.checkpoints.best import Best
+from train.checkpoints.checkpoint import VERSION, Checkpoints, Progress
+from train.checkpoints.retention import clear_after, keep_checkpoint, keep_finished
 from train.console import say
 from train.errors import ConfigError
 from train.inputs.prepare import Inputs
-from train.run.best import Best
-from train.run.checkpoint import VERSION, Checkpoints, Progress
 from train.run.example_losses import remove_losses_after
 from train.run.export import check_destinations, export, say_ending
 from train.run.held_out import write_held_out
@@ -26,7 +27,6 @@ from train.run.lock import STALE_SECONDS, locked_on_all_hosts
 from train.run.metrics import Metrics, read_metrics
 from train.run.model_files import write_model_files
 from train.run.record import version_1_curves_id, write_data_notes, write_settings
-from train.run.retention import clear_after, keep_checkpoint, keep_finished
 from train.run.state import Run
 from train.step import ParamState
 
@@ -67,7 +67,7 @@ class RunFolder:
         return contextlib.closing(Checkpoints(self.run.output, self.run.config.run.keep, self._cluster))
 
     def restore(self, abstract: dict[str, ParamState]) -> dict[str, ParamState]:
-        """The weights and the optimiser's state that a resumed run goes on from. This also sets `saved`."""
+        """The weights and the optimizer's state that a resumed run goes on from. This also sets `saved`."""
         run = self.run
         with self._open_checkpoints() as checkpoints:
             masters, progress = checkpoints.restore(abstract, [run.done] if run.rolls_back else run.saved)

@@ -5,28 +5,30 @@ import dataclasses
 import datetime
 import hashlib
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 
 from data.errors import DataError
-from data.storage.addresses import is_remote
+from data.storage.addresses import check_address, is_remote
 from model.formats import runs
 from model.formats.peft_reader import open_adapter
 from model.formats.stored import StoredModel
 from model.lora import NOTHING_TRAINED, Adapter
 from model.weights import Reader
 from train.answers.saved import answers_file
-from train.config.load import config_text
+from train.config.load import config_text, load_config
 from train.config.schema import Config
 from train.config.stored import with_settings
 from train.console import say
+from train.errors import ConfigError
 from train.inputs.architecture import open_source
 from train.inputs.prepare import Inputs, prepare_inputs
 from train.inputs.settings import cache_folder, output_folder
 from train.inputs.sources import refuse_merged_adapter
 from train.run.held_out import kept_sources
-from train.run.record import RunRecord
+from train.run.record import FILE, RunRecord
 
 
 def is_the_runs_own(config: Config, stored: StoredModel | None) -> bool:
@@ -97,3 +99,15 @@ def measured_answers_file(config: Config, record: RunRecord | None, is_own: bool
         return answers_file(output_folder(config), "eval")
     name = hashlib.sha256(config_text(config).encode()).hexdigest()[:16]
     return epath.Path(cache_folder(config) / "records" / f"answers_{name}.jsonl")
+
+
+def config_of_run(source: str, overrides: Mapping[str, Any]) -> Config:
+    """The configuration that scores a run's model, or one of its checkpoints or exports, on its held-out data."""
+    check_address(source, ConfigError)
+    path = epath.Path(source if is_remote(source) else os.path.abspath(os.path.expanduser(source)))
+    if not (run := path if (path / FILE).exists() else runs.run_around(str(path))):
+        raise ConfigError(f"{source} is not a run: it has no {FILE}. To score any model, give --config FILE.")
+    model = {"output": str(run), "model.source": str(path), "model.architecture": None}
+    if path.name == "adapter":
+        model["model.source"] = str(run)
+    return load_config(str(run / "config.yaml"), model | dict(overrides))

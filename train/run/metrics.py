@@ -20,10 +20,10 @@ from etils import epath
 
 from data.storage.addresses import is_remote
 from data.storage.files import write_whole
+from train.checkpoints.checkpoint import METRICS, Progress
 from train.config.schema import Config
 from train.errors import warning_on_failure
 from train.history import scores_in
-from train.run.checkpoint import METRICS, Progress
 from train.run.trackers import Trackers, numbers_in
 
 log = logging.getLogger(__name__)

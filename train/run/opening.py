@@ -75,9 +75,7 @@ def _open(
     workload = checked_workload(inputs, custom, loss, runtime)
     other_model = open_other_model(inputs.config, inputs)
     scoring = prepare_scoring(inputs.config, scores, rewards, inputs)
-    config, chosen = resolve(
-        config, inputs, updates, workload, other_model, hardware, scoring.size if scoring else None
-    )
+    config = resolve(inputs, updates, workload, other_model, hardware, scoring.size if scoring else None)
 
     contents = fingerprints.of_contents(inputs, custom.objective, custom.optimizer, workload)
     behaviour = fingerprints.of_behaviour(custom.objective, custom.optimizer, workload)
@@ -111,8 +109,6 @@ def _open(
         record=record,
         saved=complete_steps(output / "checkpoints"),
         has_past=has_past,
-        summary=summary(
-            config, inputs, workload, updates if reads_data else None, chosen, hardware, runtime.cluster.size
-        ),
+        summary=summary(config, inputs, workload, updates if reads_data else None, hardware, runtime.cluster.size),
         warnings=warnings,
     )

@@ -9,6 +9,7 @@ from data.settings import REVISION
 from data.storage.files import file_names
 from model.formats.kept import EXPORTS
 from model.formats.orbax import complete_steps
+from train.checkpoints.retention import USED_BY, is_in_use
 from train.config.schema import Config
 from train.config.stored import fixed_settings, with_settings
 from train.errors import ConfigError
@@ -16,7 +17,6 @@ from train.inputs.records import PASSED_RECORDS
 from train.inputs.sources import refuse_merged_adapter, replaced_sources
 from train.inputs.starting_model import TOKEN_RULE
 from train.run.record import RunRecord, read_record, refuse_changes
-from train.run.retention import USED_BY, is_in_use
 from train.run.state import Run
 
 log = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from model.sampling.completions import Completion
 from train.answers.rollout_worker import RolloutWorker
 from train.answers.samplers import Samplers
 from train.answers.samples import empty_samples
+from train.checkpoints.retention import keep_for
 from train.config.schema import ParallelConfig
 from train.console import ABOUT_THE_MODEL, say
 from train.errors import warning_on_failure
@@ -21,7 +22,6 @@ from train.inputs.sources import named_sources
 from train.inputs.starting_model import StartingModel, stored_dtype
 from train.plan.planner import Plan
 from train.run.record import refuse_changes
-from train.run.retention import keep_for
 from train.run.reuse import Reuse
 from train.run.state import Run
 from train.step import Step

@@ -183,7 +183,7 @@ def test_transformers_gives_our_loss_from_the_export(changes, tolerance, run, ba
 
 
 @pytest.mark.parametrize("name", ["muon", "adafactor"])
-def test_an_optimiser_sees_each_experts_matrix(name):
+def test_an_optimizer_sees_each_experts_matrix(name):
     def updated(spec):
         weight, gradient = np.random.default_rng(0).standard_normal((2, *spec.shape), "f")
         optimizer = optimizer_for("up", spec, OptimizerConfig(name=name), None)

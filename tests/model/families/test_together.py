@@ -67,3 +67,23 @@ def test_together(family, objective, features, mesh, offload, config, tmp_path, 
     assert distance(read_all("sharded/hf"), read_all("alone/hf")) < 1e-4
     before, after = (logits(in_transformers(tmp_path / folder), IDS) for folder in ("base", "sharded/hf"))
     assert np.abs(after - before).max() > 1e-3
+
+
+@pytest.mark.ci
+def test_a_users_loop_trains_a_mixture_as_train_does(config, tmp_path, request):
+    save("qwen3 moe", tmp_path / "base")
+    records = list(chats(8))
+    changes = {"model.source": tmp_path / "base", "moe.balance": 0.1, "run.steps": 2, "optimizer.eps": 1e-4}
+    expected = api.train(config, changes | {"data.shuffle": False, "batch.packing": False}, data=records)
+
+    request.getfixturevalue("eight_devices")
+    layout = {"output": tmp_path / "own", "parallel.mesh": {"expert": 2, "fsdp": 4}}
+    trainer, found = api.Trainer(config, changes | layout), []
+    for update in (records[:4], records[4:]):
+        trainer.forward_backward(update[:1])
+        trainer.forward_backward(update[1:])
+        found.append(trainer.optim_step())
+    for name in ("loss", "balance_loss", "grad_norm", "expert_load"):
+        np.testing.assert_allclose(column(found, name), column(expected, name), rtol=2e-5, err_msg=name)
+    trainer.export()
+    assert distance(read_all(tmp_path / "own/hf"), read_all(tmp_path / "run/hf")) < 1e-4

@@ -53,15 +53,15 @@ def test_master_weights_export_in_the_runs_dtype_without_padding(tmp_path):
     assert_identical(read_all(tmp_path / "exact"), arrays)
 
 
-def test_a_sharded_checkpoint_converts_without_its_optimiser_state(tmp_path):
+def test_a_sharded_checkpoint_converts_without_its_optimizer_state(tmp_path):
     import jax
     from etils import epath
 
     from model.formats import orbax
     from model.sharding import MeshShape, make_mesh
     from model.weights import load_weight
+    from train.checkpoints.checkpoint import Checkpoints, Progress
     from train.hosts.cluster import Cluster
-    from train.run.checkpoint import Checkpoints, Progress
     from train.step import ParamState
 
     arrays = write_model(tmp_path / "start")

@@ -88,7 +88,7 @@ def test_transformers_4_and_5_read_an_export_alike(originals, tmp_path):
 def test_transformers_4_keeps_our_defaults_our_sentencepiece_ids_and_its_regex(tmp_path):
     from transformers import AutoTokenizer
 
-    lines = (Path(__file__).parents[3] / "docs/data.md").read_text().splitlines()
+    lines = (Path(__file__).parents[3] / "LICENSE").read_text().splitlines()
     (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model(lines))
     tokenizers = {}
     for name, settings in {"first": {}, "always": {"legacy": True}, "never": {"add_prefix_space": False}}.items():

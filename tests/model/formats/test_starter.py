@@ -56,7 +56,7 @@ def test_an_eole_lora_recipe_becomes_ours(eole, tmp_path):
 
 
 @pytest.mark.parametrize("training", [{"learning_rate": 1.0}, {"optim": "adam", "weight_decay": 0.1}])
-def test_what_means_something_else_in_another_optimiser_is_named(training, eole, tmp_path):
+def test_what_means_something_else_in_another_optimizer_is_named(training, eole, tmp_path):
     edit_json(eole, training=training, transforms=None)
     config, text = started(eole, tmp_path)
     assert (config.optimizer.learning_rate, config.optimizer.weight_decay) == ("auto", 0)

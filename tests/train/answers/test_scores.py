@@ -22,8 +22,8 @@ from train.answers.functions import UNSCORED, Loader
 from train.answers.matches import MATCHES
 from train.answers.rollout import Rollout
 from train.answers.saved import read_answers
+from train.checkpoints.best import Best
 from train.errors import ConfigError, Interrupted
-from train.run.best import Best
 from train.run.record import read_record
 
 HELD_OUT = [chat | {"size": index} for index, chat in enumerate(chats(7, 2))]

@@ -36,7 +36,7 @@ def download():
 
 def upload_slowly(objects):
     # Each object takes a while, in which the process neither writes to a file nor touches new memory.
-    from train.run import array_writer
+    from train.checkpoints import array_writer
     array_writer.WRITES_IN_FLIGHT = 1
     enter = asyncio.Semaphore.__aenter__
     async def enter_slowly(self):

@@ -12,8 +12,8 @@ from tests.model.families.support import in_ci
 from tests.train.support import Hosts, chats, column, pairs, write_config, write_lines
 from train import api
 from train.errors import Interrupted
+from train.report.suspects import mean_loss, ranked, spikes
 from train.run.example_losses import VISIT, read_losses
-from train.run.suspects import mean_loss, ranked, spikes
 
 TALK = list(chats(24))
 RECORDS = {

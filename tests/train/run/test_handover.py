@@ -18,11 +18,11 @@ from model.formats.orbax import complete_steps
 from tests.model.formats.support import read_all, read_json, tiny, write_model
 from tests.train.support import chats, column, metrics, pairs, write_config, write_lines
 from train import api
+from train.checkpoints.best import Best, warn_of_the_export
 from train.config.load import load_config
 from train.console import printing_warnings
 from train.errors import ConfigError, TrainingError
 from train.run import lock
-from train.run.best import Best, warn_of_the_export
 
 
 def noise(count, seed):

@@ -21,8 +21,8 @@ from tests.model.formats.support import in_transformers, read_json
 from tests.train import oracles
 from tests.train.support import chats, column, metrics, write_config, write_lines
 from train import api
-from train.run.checkpoint import Checkpoints
-from train.run.progress_bar import ProgressBar
+from train.checkpoints.checkpoint import Checkpoints
+from train.report.progress_bar import ProgressBar
 
 MARKUP = "<script>alert(1)</script>\x1b[2J"
 HELD_OUT = [

@@ -8,13 +8,13 @@ from tests.buckets import on_stores
 from tests.model.formats.support import assert_identical, edit_json, read_all, read_json
 from tests.train.support import assert_close_runs, chats, column, metrics, results, write_lines
 from train import api
+from train.checkpoints import checkpoint
+from train.checkpoints.retention import keep_for
 from train.config.load import load_config
 from train.errors import ConfigError, Interrupted, TrainingError
 from train.learner import Learner
-from train.run import checkpoint
 from train.run.lock import locked
 from train.run.record import read_record
-from train.run.retention import keep_for
 
 SAVING = {"run.save_every": 2, "run.steps": 6}
 

@@ -14,11 +14,11 @@ from model.formats import chunks, kept
 from model.formats.orbax import complete_steps
 from tests.buckets import on_stores, order_fault, retry_briefly
 from tests.train.support import write_config
+from train.checkpoints.checkpoint import Checkpoints, Progress
 from train.errors import ConfigError, is_transient
 from train.hosts.cluster import Cluster
 from train.inputs.classifier import named_classifier
 from train.run import lock
-from train.run.checkpoint import Checkpoints, Progress
 from train.step import ParamState
 
 pytestmark = on_stores("s3")

@@ -22,13 +22,13 @@ from tests.model.support import mesh_of
 from tests.train.run.test_damage import quietly
 from tests.train.support import results, write_config
 from train import api
+from train.checkpoints import array_writer
+from train.checkpoints.checkpoint import Checkpoints, Progress
 from train.config.load import load_config
 from train.hosts.cluster import Cluster
 from train.inputs.architecture import stated_architecture
 from train.inputs.trained_parts import workload_for
 from train.objectives import Loss
-from train.run import array_writer
-from train.run.checkpoint import Checkpoints, Progress
 from train.step import ParamState, Step
 from train.workload import Layout
 

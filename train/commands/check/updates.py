@@ -20,6 +20,7 @@ from model.config import DeltaNetSizes
 from model.kernels import Kernels, plain_kernels
 from model.lora import Adapter
 from model.sharding import MeshShape, make_mesh
+from train.checkpoints.checkpoint import Checkpoints, Progress
 from train.commands.check.generated import packed_rows, repeated_updates
 from train.commands.check.kernels import Mismatch, speed_up
 from train.commands.check.sampling import check_sampling
@@ -29,7 +30,6 @@ from train.learner import Learner, frozen_weights, starting_masters
 from train.objectives import Loss
 from train.plan.flags import compiler_options
 from train.plan.hardware import Hardware
-from train.run.checkpoint import Checkpoints, Progress
 from train.step import Step
 from train.workload import Layout, Workload
 

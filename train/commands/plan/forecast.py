@@ -1,14 +1,12 @@
 """The plan that a run would make on a machine, and the time that it would take."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-from model.architecture import Architecture
-from model.formats.stored import StoredModel
+from train.commands.plan.job import Job, read_job
 from train.commands.plan.prices import Prices, chip_prices
 from train.commands.plan.sampling import usual_answers, widest_sampling
 from train.config.methods import USUAL_PROMPTS
@@ -16,13 +14,7 @@ from train.config.schema import Config
 from train.config.updates import as_schedule, size_key, stated_rows, stated_size, trained_rows
 from train.console import working
 from train.errors import ConfigError
-from train.inputs.architecture import open_source, planned_model
-from train.inputs.duration import inputs_at_hand, known_updates
-from train.inputs.from_data import first_length
-from train.inputs.images import sight_of
-from train.inputs.prepare import Inputs
-from train.inputs.trained_parts import seeing, stated_adapter, workload_for
-from train.methods import loss_of
+from train.inputs.duration import known_updates
 from train.plan.hardware import Hardware
 from train.plan.kernels import Trials, kernels_for
 from train.plan.planner import Plan, make_plan
@@ -36,15 +28,6 @@ log = logging.getLogger(__name__)
 
 FORWARD_SHARE = 0.45  # of a pass's time. It is about a third in full, and half with LoRA.
 ASSUMED_TOKENS_PER_CHIP = 16384  # in an update whose size would come from the data
-
-
-class Job(NamedTuple):
-    """What is known of a run before its machine is."""
-
-    config: Config  # with what the data decides
-    stored: StoredModel | None
-    architecture: Architecture
-    inputs: Inputs | str  # or why the data was not read
 
 
 class Span(NamedTuple):
@@ -88,13 +71,6 @@ class Forecast(NamedTuple):
         return self.plan.hardware.rented_chips * seconds / 3600
 
 
-def read_job(config: Config) -> Job:
-    stored, architecture = planned_model(config)
-    inputs = inputs_at_hand(config)
-    config = config if isinstance(inputs, str) else inputs.config
-    return Job(config.replace(first_length(config, architecture)), stored, architecture, inputs)
-
-
 def plan_for(config: Config, target: str | None, prices: Prices = ()) -> Forecast:
     """The forecast for one machine, compiled where that is possible. With no target, the machine is this one."""
     here = None if target else start_runtime()
@@ -111,20 +87,11 @@ def forecast_on(
     job: Job, hardware: Hardware, price: float | None, devices: Sequence[Any] | None, trials: Trials | None = None
 ) -> Forecast:
     """Without `devices` to compile for, this is an estimate. Only chips that are present have `trials`."""
-    config, stored, architecture, inputs = job
+    config, _, architecture, inputs = job
     updates = known_updates(config, inputs, hardware.chips)
     if not isinstance(updates, str) and (too_few := updates.too_few(config.run, size_key(config))):
         log.warning("%s", too_few)
-    workload = workload_for(
-        config, architecture, stated_adapter(config, architecture), hardware.chip.fastest_dtype, loss_of(config)
-    )
-    workload = dataclasses.replace(workload, stored_dtype=stored.dtype) if stored else workload
-    if not isinstance(inputs, str):
-        workload = seeing(workload, inputs)
-    elif "images" in config.model_fields_set:  # with no data to go by, half of the tokens are taken to be images'
-        workload = dataclasses.replace(
-            workload, tower=sight_of(open_source(config)[0], config.images.max_tokens).tower, image_share=0.5
-        )
+    workload = job.workload(hardware)
     warn_of_limits(workload, config.parallel, hardware)
     unstated = max(1, ASSUMED_TOKENS_PER_CHIP // workload.length) * hardware.chips
     size = stated_rows(config.batch, hardware.chips) or (unstated if isinstance(updates, str) else updates.usual_rows)

@@ -6,7 +6,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from train.commands.plan.forecast import Forecast, Span, forecast_on, read_job
+from train.commands.plan.forecast import Forecast, Span, forecast_on
+from train.commands.plan.job import read_job
 from train.commands.plan.prices import Prices, chip_prices
 from train.commands.plan.report import figure, machine_facts, plan_facts
 from train.config.schema import Config

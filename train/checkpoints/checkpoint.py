@@ -29,12 +29,12 @@ from data.storage.files import write_whole
 from data.storage.integrity import has_status, is_damage, is_intact, is_passing, reason, root_cause, with_checksum
 from model.formats import chunks
 from model.formats.orbax import PROGRESS
+from train.checkpoints.array_reader import ArrayReader
+from train.checkpoints.array_writer import ArrayWriter
+from train.checkpoints.best import Best
+from train.checkpoints.retention import SAVING, prune
 from train.errors import ConfigError, Interrupted, TrainingError, TransientError, warning_on_failure
 from train.hosts.cluster import RESUME, Cluster
-from train.run.array_reader import ArrayReader
-from train.run.array_writer import ArrayWriter
-from train.run.best import Best
-from train.run.retention import SAVING, prune
 from train.step import ParamState
 
 VERSION = 2

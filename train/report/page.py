@@ -9,19 +9,19 @@ import numpy as np
 from data.storage.files import write_whole
 from train.answers.changes import Table, best_and_worst, changed_answers
 from train.answers.classes import class_tables
-from train.answers.samples import read_samples
+from train.answers.samples import PARTS, read_samples, without_markup
 from train.answers.saved import read_answers, sampled_answers
+from train.checkpoints.best import exported_step
+from train.checkpoints.checkpoint import Progress
 from train.console import duration
 from train.errors import warning_on_failure
 from train.history import examples_of, scores_in
-from train.run.best import exported_step
-from train.run.charts import Line, chart, curve, page
-from train.run.checkpoint import Progress
+from train.report.charts import Line, chart, curve, page
+from train.report.export_table import recorded_table
+from train.report.suspects import suspect_tables
 from train.run.example_losses import BY_FILE, HeldOutFiles
-from train.run.export_table import recorded_table
 from train.run.metrics import held_out_values, parse_metrics, with_speed
 from train.run.state import Run
-from train.run.suspects import suspect_tables
 
 BINS = 24
 REFRESH_SECONDS = 30
@@ -70,9 +70,8 @@ def _answers(run: Run, step: int) -> dict[str, Table]:
         return changed_answers(
             before, after, ("Before", f"After update {step}"), run.config.best_metric[len("eval_") :]
         )
-    tokenizer, names = run.inputs.tokenizer, ("prompt", "before", "after", "expected")
     rows = [
-        [tokenizer.plain_text(tokenizer.encode(sample.get(name, ""))) for name in names]
+        [without_markup(run.inputs.tokenizer, sample.get(name, "")) for name in PARTS]
         for sample in read_samples(run.output)
     ]
     return {"Answers to held-out prompts": [["Prompt", "Before", "After", "In the data"], *rows]}

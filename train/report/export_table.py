@@ -7,9 +7,9 @@ from pydantic import BaseModel
 from data.storage.files import write_whole
 from data.storage.integrity import file_checksum
 from model.formats.hf.card import export_scores
+from train.checkpoints.best import CLEAR_GAP, gain
 from train.console import say
 from train.run.advice import how_to_run
-from train.run.best import CLEAR_GAP, gain
 from train.run.finished import OWES_SCORES
 from train.run.state import Run
 

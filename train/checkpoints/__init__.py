@@ -1,0 +1,1 @@
+"""Saving and restoring a run, and choosing which of its checkpoints stay."""
