@@ -6,6 +6,7 @@ import json
 from model.architecture import Architecture
 from model.config import DeltaNetSizes, MoEConfig, RopeScaling
 from train.config.load import schema_keys
+from train.config.values import nested_types
 
 OPENING = """\
 # Configuration
@@ -32,7 +33,7 @@ last, short one is trained. `sample:NAME` as a data path is a file of `configs/s
 |---|---|
 | 0 | Finished |
 | 2 | Bad configuration, or bad or damaged input. The message names the cause and the remedy |
-| 75 | A signal, a lost host, or a passing fault of a bucket, the Hub or a disk. Run the same command again |
+| 75 | A signal, a lost host, or a temporary fault of a bucket, the Hub or a disk. Run the same command again |
 | 1 | Anything else, such as five non-finite updates in a row, or no room for a checkpoint |
 
 ## Keys
@@ -48,12 +49,23 @@ def _fields(kind: type) -> str:
     )
 
 
+def _choices(name: str, field) -> str:
+    """The words that a key may be, where its description does not name them all."""
+    words = list(dict.fromkeys(each for each in nested_types(field.annotation) if isinstance(each, str)))
+    if name.endswith(("fields", "format", "targets")):  # these take several
+        return ""
+    if all(word == "auto" or f"`{word}`" in field.description for word in words) or len(words) < 2:
+        return ""
+    return f"One of {', '.join(f'`{word}`' for word in words)}. "
+
+
 def page() -> str:
     lines = [OPENING]
     for name, field in schema_keys():
         if field.description and not name.startswith("data.eval."):
             default = "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
-            lines.append(f"| `{name.replace('data.train.', 'data.train[].')}` | {default} | {field.description} |")
+            key = name.replace("data.train.", "data.train[].")
+            lines.append(f"| `{key}` | {default} | {_choices(name, field)}{field.description} |")
     lines += ["", "## `model.architecture`", "", f"{_fields(Architecture)}.", ""]
     lines += ["Defaults are in brackets, and a `head_dim` of 0 is `hidden_size / heads`.", ""]
     lines[-2] += " `model/config.py` explains each."

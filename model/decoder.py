@@ -4,8 +4,8 @@
 of each weight. Training calls `hidden_states` and then `target_values`, which never holds all the logits. Their
 `grad_acc` has the gradient accumulators of `model.gradient_sums`, and is empty where no gradient is wanted.
 
-Shapes: B rows, L length (within the layers, that of a stretch), S this device's part of it, N tokens, D hidden size,
-V vocabulary.
+Shapes: B rows, L length (within the layers, one context-parallel shard of it), S this device's part of that, N tokens,
+D hidden size, V vocabulary.
 """
 
 import functools
@@ -186,16 +186,21 @@ class Decoder(nnx.Module):
         both = norm(projected.reshape(shape) * architecture.hidden_size**-0.5) + (own * size**0.5).reshape(shape)
         return jnp.moveaxis(both * 0.5**0.5, 2, 0), grad_acc
 
-    def layer_scan(self, memory: Callable[..., AttentionBackend], weights: Weights, grad_acc: GradAcc) -> LayerScan:
-        """How this model's layers are run. A cache passes from layer to layer through `memory(*recalled)`."""
+    def layer_scan(
+        self, make_backend: Callable[..., AttentionBackend], weights: Weights, grad_acc: GradAcc
+    ) -> LayerScan:
+        """How this model's layers are run. A cache passes from layer to layer through `make_backend(*backend_args)`."""
         skeleton, specs, execution = flatten({"layers": self.layers})[0], self.specs, self.execution
 
         def run_layer(kind: LayerKind, carry: Any, gathered: Weights, layer: Array, shared: Any) -> tuple[Array, Any]:
-            (x_BSD, cache), (positions_BL, rotations, recalled, dropout_keys_B, deep_BSKD) = carry, shared
+            x_BSD, cache = carry
+            positions_BL, rotations, backend_args, dropout_keys_B, deep_BSKD = shared
             start = jax.lax.axis_index(RULES["stretch"]) * positions_BL.shape[1]
             dropout = None if dropout_keys_B is None else Dropout(dropout_keys_B, start)
             cos_sin = rotations.get(kind.mixer) if kind.rotates else None
-            context = Context(layer, kind, execution, positions_BL, cos_sin, memory(*recalled), dropout, gathered)
+            context = Context(
+                layer, kind, execution, positions_BL, cos_sin, make_backend(*backend_args), dropout, gathered
+            )
             x_BSD, cache = skeleton.fill(gathered)["layers"](checkpoint_name(x_BSD, "layer_input"), cache, context)
             if deep_BSKD is not None:
                 x_BSD += jnp.take(deep_BSKD, layer, axis=2, mode="fill", fill_value=0)
@@ -235,14 +240,17 @@ class Decoder(nnx.Module):
         if (scale := architecture.embedding_scale) != 1:
             x_BSD *= architecture.hidden_size**0.5 if scale == "sqrt" else scale
         if (images := tokens.images) and images.features is not None:
-            features_BSD, is_image_BS = (own_part(x, RULES["length"], axis=1) for x in images[:2])
+            features_BSD, is_image_BS = (
+                own_part(x, RULES["length"], axis=1) for x in (images.features, images.is_image)
+            )
             x_BSD = jnp.where(is_image_BS[..., None], features_BSD[..., : architecture.hidden_size], x_BSD)
         if architecture.layer_embedding_size:
             inputs, grad_acc = self._layer_inputs(tokens, x_BSD, grad_acc)
             weights[LAYER_INPUTS] = inputs.astype(x_BSD.dtype)
-            if any("embedding" in name for name in grad_acc):  # as their own sum, they pass their gradient on
+            # As an accumulator, they get their gradient back from the scan, and so it reaches the embeddings.
+            if any("embedding" in name for name in grad_acc):
                 grad_acc = grad_acc | {LAYER_INPUTS: inputs[None]}
-        places = (tokens.positions_BL, tokens.lengths_BL, images and images.offsets)
+        places = (tokens.positions_BL, tokens.lengths_BL, images.offsets if images else None)
         rotations = {mixer: rotation(architecture, mixer, *places) for mixer in architecture.attention_mixers}
         return x_BSD, weights, rotations, grad_acc
 
@@ -277,14 +285,14 @@ class Decoder(nnx.Module):
         positions_BL = jnp.where(segments_BL > 0, positions_BL, -1) if architecture.mixture else positions_BL
         whole = Tokens(tokens_BL, positions_BL, lengths_BL, images)
         tokens = jax.tree.map(lambda x: own_part(x, RULES["stretch"], axis=1), whole)
-        memory = functools.partial(BranchedRows if self.execution.branches else PackedRows, architecture)
-        rows, stretch = tokens.ids_BL.shape
-        cache = starting_cache(architecture, rows, stretch, self.execution.dtype)
+        make_backend = functools.partial(BranchedRows if self.execution.branches else PackedRows, architecture)
+        rows, own_length = tokens.ids_BL.shape
+        cache = starting_cache(architecture, rows, own_length, self.execution.dtype)
         x_BSD, weights, rotations, grad_acc = self.before_layers(tokens, grad_acc)
-        recalled = (segments_BL, positions_BL, images and images.ahead)
-        shared = (tokens.positions_BL, rotations, recalled, dropout_keys_B, self.deep_features(tokens.images))
+        backend_args = (segments_BL, positions_BL, images.ahead if images else None)
+        shared = (tokens.positions_BL, rotations, backend_args, dropout_keys_B, self.deep_features(tokens.images))
         (x_BSD, cache), grad_acc = scan_layers(
-            self.layer_scan(memory, weights, grad_acc), (x_BSD, cache), shared, weights, grad_acc
+            self.layer_scan(make_backend, weights, grad_acc), (x_BSD, cache), shared, weights, grad_acc
         )
         return x_BSD, cache.get("routing"), {name: total for name, total in grad_acc.items() if name != LAYER_INPUTS}
 

@@ -33,14 +33,14 @@ class LayerScan(NamedTuple):
     """How layers are run."""
 
     layer: Callable[..., Any]  # (traits, carry, gathered weights, layer number, shared inputs) -> carry
-    dither: Callable[[str, Array, Any], Array]  # (name, one layer's shard, its place in the stack) -> what to round
+    dither: Callable[[str, Array, Any], Array]  # (name, one layer's shard, its place in the stack) -> it, dithered
     gather: Callable[[Weights, Any], Weights]  # (one layer's shards, its matrices' dtype) -> its all-gathered weights
     dtype: Any
     remat_policy: Callable[..., Any]
     unrolled: bool
     traits: Sequence[Hashable]  # of each layer
-    held: LayerNumbers  # by the weights
-    trained: LayerNumbers  # held by their gradient sums
+    held: LayerNumbers  # the layers in each weight's stack
+    trained: LayerNumbers  # the layers in each gradient accumulator's stack
     left_in_stacks: Container[str]  # the weights that a layer is given as `InStack`
 
     @property
@@ -55,6 +55,7 @@ class LayerScan(NamedTuple):
 
 
 def place_in(stack: Sequence[int], layer: Array) -> Array:
+    """A layer's index in a stack of only these layers: a subtraction if they are consecutive, and else a count."""
     return layer - stack[0] if stack[-1] - stack[0] < len(stack) else (np.array(stack) < layer).sum()
 
 
@@ -71,7 +72,7 @@ def scan_layers(loop: LayerScan, carry: Any, shared: Any, weights: Weights, grad
 
 
 def _periods(kinds: Sequence[Kind]) -> Iterator[range]:
-    """The layers, cut into stretches that each repeat one pattern. A range's step is the length of its pattern."""
+    """The layers, cut into spans that each repeat one pattern. A range's step is the length of its pattern."""
 
     def repeated(start: int, period: int) -> range:
         end = start + period
@@ -81,8 +82,8 @@ def _periods(kinds: Sequence[Kind]) -> Iterator[range]:
 
     start = 0
     while start < len(kinds):
-        stretches = (repeated(start, period) for period in range(1, len(kinds) - start + 1))
-        best = max((each for each in stretches if len(each) > 1 or each.step == 1), key=lambda each: each.stop)
+        spans = (repeated(start, period) for period in range(1, len(kinds) - start + 1))
+        best = max((each for each in spans if len(each) > 1 or each.step == 1), key=lambda each: each.stop)
         yield best
         start = best.stop
 
@@ -93,10 +94,10 @@ def _looped(body: Callable[..., Any], kinds: Sequence[Kind], reverse: bool, stat
     if len(kinds) == 1:
         return body(kinds[0], state, first, saved)
     outputs = {}
-    for stretch in sorted(_periods(kinds), key=lambda each: each.start, reverse=reverse):
-        one_period = functools.partial(_looped, body, kinds[stretch.start :][: stretch.step], reverse)
-        of_each = (first + jnp.array(stretch), saved and saved[stretch.start])
-        state, outputs[stretch.start] = lax.scan(one_period, state, of_each, reverse=reverse)
+    for span in sorted(_periods(kinds), key=lambda each: each.start, reverse=reverse):
+        one_period = functools.partial(_looped, body, kinds[span.start :][: span.step], reverse)
+        of_each = (first + jnp.array(span), saved and saved[span.start])
+        state, outputs[span.start] = lax.scan(one_period, state, of_each, reverse=reverse)
     return state, outputs
 
 
@@ -137,7 +138,7 @@ def fetch(loop: LayerScan, weights: Weights, kind: Kind, layer: Array, unstacked
 def _forward_pass(
     loop: LayerScan, layers: range, carry: Any, weights: Weights, run: Callable[..., Any]
 ) -> tuple[Any, Any, Any]:
-    """The carry, what `run(kind, carry, gathered, layer)` saved, and the last layer's weights if they came ahead."""
+    """The carry, what `run(kind, carry, gathered, layer)` saved, and the last layer's weights if prefetched."""
     kinds = loop.kinds(layers)
     if not loop.unrolled:
 
@@ -147,18 +148,19 @@ def _forward_pass(
         return *_looped(body, kinds, False, carry, (jnp.int32(layers[0]), None)), None
 
     @_fenced
-    def one_layer(these: tuple[Kind, Kind | None], carry: Any, ahead: Any, layer: Array, own: Weights) -> Any:
+    def one_layer(these: tuple[Kind, Kind | None], carry: Any, prefetched: Any, layer: Array, own: Weights) -> Any:
         kind, following = these
-        carry, saved = run(kind, carry, ahead or fetch(loop, weights, kind, layer, own), layer)
-        return carry, fetch(loop, weights, following, layer + 1, own) if ahead and following else ahead, saved
+        carry, saved = run(kind, carry, prefetched or fetch(loop, weights, kind, layer, own), layer)
+        return carry, fetch(loop, weights, following, layer + 1, own) if prefetched and following else prefetched, saved
 
-    own_of, ahead, saved = functools.partial(unstacked_weights, loop, weights), None, {}
+    own_of = functools.partial(unstacked_weights, loop, weights)
+    prefetched, saved = None, {}
     if loop.is_pipelined:
-        ahead = fetch(loop, weights, kinds[0], jnp.int32(layers[0]), own_of(layers[0]))
+        prefetched = fetch(loop, weights, kinds[0], jnp.int32(layers[0]), own_of(layers[0]))
     for layer, *these in zip(layers, kinds, [*kinds[1:], None], strict=True):
         fetched = layer + 1 if loop.is_pipelined else layer
-        carry, ahead, saved[layer] = one_layer(tuple(these), carry, ahead, np.int32(layer), own_of(fetched))
-    return carry, saved, ahead
+        carry, prefetched, saved[layer] = one_layer(tuple(these), carry, prefetched, np.int32(layer), own_of(fetched))
+    return carry, saved, prefetched
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -222,7 +224,9 @@ def _forward(
 def _backward(
     loop: LayerScan, layers: range, kept: Any, cotangents: tuple[Any, GradAcc]
 ) -> tuple[Any, GradAcc, None, None]:
-    (saved, ahead, weights, shared), (d_carry, grad_acc), kinds = kept, cotangents, loop.kinds(layers)
+    saved, prefetched, weights, shared = kept
+    d_carry, grad_acc = cotangents
+    kinds = loop.kinds(layers)
 
     def pull(kind: Kind, d_carry: Any, gathered: Weights, layer: Array, saved: Any) -> tuple[Any, Weights]:
         pullback, activations = saved
@@ -245,14 +249,14 @@ def _backward(
 
     @_fenced
     def one_layer(these: tuple[Any, ...], state: tuple[Any, ...], layer: Array, saved: Any, own: Weights) -> Any:
-        (below, kind, above), (d_carry, grad_acc, ahead, unscattered) = these, state
+        (below, kind, above), (d_carry, grad_acc, prefetched, unscattered) = these, state
         if not loop.is_pipelined:
             return *body(kind, (d_carry, grad_acc), layer, saved, own)[0], None, None
-        d_carry, gradient = pull(kind, d_carry, ahead, layer, saved)
+        d_carry, gradient = pull(kind, d_carry, prefetched, layer, saved)
         grad_acc = add(above, grad_acc, unscattered, layer + 1) if above else grad_acc
         return d_carry, grad_acc, below and fetch(loop, weights, below, layer - 1, own), gradient
 
-    state: Any = (d_carry, grad_acc, ahead, None)
+    state: Any = (d_carry, grad_acc, prefetched, None)
     for layer, *these in reversed([*zip(layers, [None, *kinds[:-1]], kinds, [*kinds[1:], None], strict=True)]):
         own = unstacked_weights(loop, weights, layer - 1 if loop.is_pipelined else layer)
         state = one_layer(tuple(these), state, np.int32(layer), saved[layer], own)

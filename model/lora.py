@@ -16,7 +16,7 @@ TABLES = ("embedding", "head")
 SMALL_LINEARS = ("embedding_projection", "shared_weighting", "score")
 
 
-def first_factor(architecture: Architecture, projection: str) -> str:
+def lora_a_name(architecture: Architecture, projection: str) -> str:
     """The name of its adapter's A. PEFT sees one tensor, and so has one A, where projections are published fused."""
     return f"{architecture.published_with(projection)[0]}_lora_a"
 
@@ -48,7 +48,7 @@ class Adapter:
                 a = WeightSpec((0, experts * self.rank, inputs), base[name].axes, "low_rank", experts=experts)
                 b = b._replace(experts=experts)
             if layers := [layer for layer in base[name].layers if not self.layers or layer in self.layers]:
-                trained[first_factor(architecture, name)] = a.of_layers(layers)
+                trained[lora_a_name(architecture, name)] = a.of_layers(layers)
                 trained[f"{name}_lora_b"] = b.of_layers(layers)
         for name in filter(base.__contains__, TABLES):
             if name in self.also_train:

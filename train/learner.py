@@ -66,7 +66,7 @@ def starting_masters(step: Step, read: Reader | None) -> dict[str, ParamState]:
             read, step.workload.specs, dict.fromkeys(names, jnp.float32), step.mesh, step.workload.seed
         )
         places = {name: shardings(step.masters[name]) for name in names}
-        on_chips = jax.tree.map(lambda place: place.with_memory_kind(step.rate.sharding.memory_kind), places)
+        on_chips = jax.tree.map(lambda place: place.with_memory_kind(step.float_scalar.sharding.memory_kind), places)
         states = jax.jit(step.initial_states, out_shardings={name: on_chips[name].state for name in names})(weights)
         placed = jax.device_put({name: ParamState(weights[name], states[name]) for name in names}, places)
         masters |= jax.block_until_ready(placed)
@@ -184,7 +184,7 @@ class Learner(Evaluator):
         self._token_losses: list[Array] = []  # of the last batch's micro-batches
 
     def _replicated(self, value: np.number) -> Array:
-        return jax.make_array_from_callback((), self.step.rate.sharding, lambda _: value)
+        return jax.make_array_from_callback((), self.step.float_scalar.sharding, lambda _: value)
 
     def _switch_to(self, programs: LossPrograms) -> None:
         """Switch to another loss, which adds to the same gradients but has totals of its own."""
@@ -231,7 +231,7 @@ class Learner(Evaluator):
             self.masters |= masters
             self.grad_acc |= sums
         jax.block_until_ready(self.grad_acc)
-        results = added(jax.device_get(totals | {"grad_norm": stats.norm, "good": stats.is_usable}), on_host)
+        results = added(jax.device_get(totals | {"grad_norm": stats.norm, "is_usable": stats.is_usable}), on_host)
         return {name: value if np.ndim(value) else np.asarray(value).item() for name, value in results.items()}
 
     def update(self, batch: Batch, rate: np.float32) -> dict[str, Any]:

@@ -130,7 +130,9 @@ class Loop:
             )
             owes_evaluation = is_last or measure
             if owes_evaluation and not signalled:  # after a signal, time is short
-                signalled = owes_evaluation = not self._on_all_hosts(self._evaluate, owes_evaluation=True)
+                has_evaluated = self._on_all_hosts(self._evaluate, owes_evaluation=True)
+                signalled = not has_evaluated  # only a signal cuts an evaluation short
+                owes_evaluation = not has_evaluated
                 evaluating.restart()
                 has_waited = trainer.progress.best.has_waited(self.run.config.eval.patience)
                 (is_last,) = cluster.any(is_last or self._callback_stopped or has_waited)

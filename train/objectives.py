@@ -2,7 +2,9 @@
 
 An objective turns the target tokens' log-probabilities into sums. It returns `loss` and `count`, and the update divides
 one by the other once. Any further sum is divided by the count too, and logged under its name.
-A classifier's objective gets its logits instead, with a last axis of labels. Shapes: B rows, L length.
+A classifier's objective gets its logits instead, with a last axis of labels.
+
+Shapes: B rows, L length, Q the sequences of a row, padded to L, P the pairs of a row.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +19,9 @@ from model.vocabulary import FromLogits
 from train.errors import ConfigError
 
 Objective = Callable[[Array, Batch], dict[str, Array]]
+# What an update itself adds to the sums or to its line of metrics.
+TAKEN_NAMES = {"step", "tokens", "target_tokens", "grad_norm", "learning_rate", "seconds", "peak_memory_gib"}
+TAKEN_NAMES |= {"skipped", "dropped", "is_usable", "expert_load", "idle_experts"}
 
 
 def next_token_loss(log_probs_BL: Array, batch: Batch) -> dict[str, Array]:
@@ -25,7 +30,7 @@ def next_token_loss(log_probs_BL: Array, batch: Batch) -> dict[str, Array]:
     return {"loss": losses_BL.sum(), "count": batch.weights.sum()}
 
 
-def next_token_losses(log_probs_BL: Array, batch: Batch) -> Array:
+def per_token_nll(log_probs_BL: Array, batch: Batch) -> Array:
     return -log_probs_BL
 
 
@@ -41,15 +46,23 @@ def sums_on_tokens(values_BL: Array, segments_BL: Array) -> Array:
 
 def sequence_weights(batch: Batch) -> Array:
     """Each sequence's weight, placed as by `sequence_sums`: the mean over its target tokens, or 0 without any."""
-    weights_BL, counts_BL = (
-        sequence_sums(x.astype(jnp.float32), batch.segments) for x in (batch.weights, batch.targets)
-    )
-    return weights_BL / counts_BL.clip(1)
+    weights_BQ = sequence_sums(batch.weights.astype(jnp.float32), batch.segments)
+    counts_BQ = sequence_sums(batch.targets.astype(jnp.float32), batch.segments)
+    return weights_BQ / counts_BQ.clip(1)
+
+
+def of_chosen(values_BQ: Array) -> Array:
+    """The values of each pair's chosen side, which comes before the rejected one in its row."""
+    return values_BQ[:, :-1:2]
+
+
+def of_rejected(values_BQ: Array) -> Array:
+    return values_BQ[:, 1::2]
 
 
 def over_pairs(batch: Batch, **values_BP: Array) -> dict[str, Array]:
-    """The weighted sums of values that each pair of a row has, with their count. P is the most pairs in a row."""
-    weights_BP = sequence_weights(batch)[:, :-1:2]
+    """The weighted sums of values that each pair of a row has, with their count."""
+    weights_BP = of_chosen(sequence_weights(batch))
     sums = {name: (weights_BP * each).sum(where=weights_BP > 0) for name, each in values_BP.items()}
     return sums | {"count": weights_BP.sum()}
 
@@ -95,9 +108,9 @@ class Loss(NamedTuple):
 
 def balance_loss(balance_BL: Array, batch: Batch, loss: Loss) -> Array:
     """A mixture's balancing loss: each example's own, as often as the objective counts that example."""
-    lengths_BL = sequence_sums((batch.segments > 0).astype(jnp.float32), batch.segments)
-    counts_BL = sequence_sums(loss.token_weights(batch).astype(jnp.float32), batch.segments)
-    return (sequence_sums(balance_BL, batch.segments) / lengths_BL.clip(1) * counts_BL).sum()
+    lengths_BQ = sequence_sums((batch.segments > 0).astype(jnp.float32), batch.segments)
+    counts_BQ = sequence_sums(loss.token_weights(batch).astype(jnp.float32), batch.segments)
+    return (sequence_sums(balance_BL, batch.segments) / lengths_BQ.clip(1) * counts_BQ).sum()
 
 
 def check_applies_weights(columns: Sequence[str]) -> None:
@@ -147,4 +160,6 @@ def columns_read(objective: Objective, length: int, labels: int = 0) -> tuple[st
             columns[wanted.args[0]] = numbers
     if not (isinstance(sums, dict) and {"loss", "count"} <= sums.keys() and all(x.shape == () for x in sums.values())):
         raise ConfigError("An objective must return a dict of single numbers, with `loss` and `count` among them.")
+    if taken := sorted(TAKEN_NAMES & sums.keys()):
+        raise ConfigError(f"The objective returns `{taken[0]}`, which names another metric. Give it another name.")
     return tuple(sorted(columns))

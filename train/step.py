@@ -122,14 +122,14 @@ class Step:
         self.token_losses = column if workload.loss.token_losses else None
         values = TargetValues(self.values, self.batch.targets, dict.fromkeys(workload.logit_columns, column))
         one_total = jax.eval_shape(self._totals, values, self.batch)
-        self.scores = {name: self._array((), total.dtype) for name, total in one_total.items()}
-        self.scores |= dict.fromkeys(ACCURACY_COUNTS, self._array((), jnp.int32))
+        self.eval_totals = {name: self._array((), total.dtype) for name, total in one_total.items()}
+        self.eval_totals |= dict.fromkeys(ACCURACY_COUNTS, self._array((), jnp.int32))
         if mixture := workload.architecture.mixture:
             load = self._array((workload.architecture.layers, mixture.experts), jnp.float32)
             one_total |= {"balance_loss": self._array((), jnp.float32), "expert_load": load}
         self.totals = {name: self._array((shards, *x.shape), x.dtype, RULES["rows"]) for name, x in one_total.items()}
-        self.count, self.rate = self._array((), jnp.int32), self._array((), jnp.float32)
-        self.stats = GradientStats(self.rate, self.rate, self._array((), jnp.bool_), self.count)
+        self.int_scalar, self.float_scalar = self._array((), jnp.int32), self._array((), jnp.float32)
+        self.stats = GradientStats(self.float_scalar, self.float_scalar, self._array((), jnp.bool_), self.int_scalar)
         # The weights of each `apply` program. With an offloaded optimizer each has its own, so a chip holds only one.
         trained = list(workload.trained)
         self.apply_groups = {f"apply_{name}": [name] for name in trained} if self.offloaded else {"apply": trained}
@@ -355,7 +355,7 @@ class Step:
         masters, grad_acc, weights = (
             {name: tree[name] for name in names} for tree in (self.masters, self.grad_acc, self.weights)
         )
-        arguments = (masters, grad_acc, self.stats, self.rate)
+        arguments = (masters, grad_acc, self.stats, self.float_scalar)
         if not self.offloaded:
             return Program(
                 jax.jit(self._apply, out_shardings=shardings((masters, grad_acc)), donate_argnums=(0, 1)), arguments
@@ -375,19 +375,19 @@ class Step:
         whole = {name: self._array(total.shape[1:], total.dtype) for name, total in self.totals.items()}
         programs = {}
         if self.grad_acc:
-            reduced = (*running, whole, self.stats, self.count)
+            reduced = (*running, whole, self.stats, self.int_scalar)
             programs["accumulate"] = self._program(
                 self._accumulate, (self.weights, self.batch, *running), (*running, self.token_losses), (2, 3)
             )
             programs["reduce"] = self._program(
-                self._reduce, (*running, self.count, self.rate), reduced, (0, 1), checked=True
+                self._reduce, (*running, self.int_scalar, self.float_scalar), reduced, (0, 1), checked=True
             )
             programs |= {program: self._apply_program(names) for program, names in self.apply_groups.items()}
         if self.workload.evaluates:
             whole_rows = self._array(self.batch.tokens.shape, jnp.float32)
             by_sequence = None if self.workload.architecture.labels else whole_rows
             results = Evaluation(
-                self.scores, by_sequence, self.values, None if self.token_losses is None else whole_rows
+                self.eval_totals, by_sequence, self.values, None if self.token_losses is None else whole_rows
             )
             programs["evaluate"] = self._program(self._evaluate, (self.weights, self.batch), results)
         for number, classifier in enumerate(self.classifiers.values()):

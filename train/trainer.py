@@ -83,7 +83,8 @@ class Trainer(ShardedModel):
     ) -> None:
         """Adds the gradient of the records' summed loss to those of the calls since the last `optim_step`.
 
-        Each new pair of functions is compiled, so define them outside the loop. `extra_count` joins the objective's.
+        Each new pair of functions is compiled, so define them outside the loop.
+        `extra_count` is added to the count by which the summed loss is divided.
         """
         if not all(each is None or callable(each) for each in (objective, from_logits)):
             raise ConfigError("objective and from_logits are functions. Leave both out for the next token's loss.")
@@ -168,9 +169,10 @@ class Trainer(ShardedModel):
 
     def _line(self, rate: float, metrics: Mapping[str, Any]) -> dict[str, Any]:
         step, count = self.step + 1, len(self._optimizer_steps)
-        has_failed = any(each["count"] and not each["good"] for each in self._optimizer_steps)
+        has_failed = any(each["count"] and not each["is_usable"] for each in self._optimizer_steps)
         totals = dict(functools.reduce(added, self._optimizer_steps))
-        was_applied, grad_norm = totals.pop("good") and not has_failed, totals.pop("grad_norm") / count
+        applied_steps = totals.pop("is_usable")
+        grad_norm = totals.pop("grad_norm") / count
         expert_load = totals.pop("expert_load", None)
         line = {"step": step, **means(totals), "grad_norm": grad_norm, "learning_rate": rate}
         line |= {name: totals[name] for name in COUNTS}
@@ -178,9 +180,10 @@ class Trainer(ShardedModel):
         if self._dropped:
             line["dropped"] = self._dropped
         line |= metrics
-        if not (was_applied or "skipped" in line):
+        if (has_failed or not applied_steps) and "skipped" not in line:
             line["skipped"] = "non-finite" if totals["count"] else "no targets"
-            log.warning("Update %d is skipped (%s); the weights are unchanged.", step, line["skipped"])
+            outcome = "its other steps were taken" if applied_steps else "the weights are unchanged"
+            log.warning("Update %d is skipped (%s); %s.", step, line["skipped"], outcome)
         if self._expert_load and totals["tokens"]:
             line |= self._expert_load.note(step, expert_load)
         return line

@@ -12,7 +12,7 @@ from model.formats.expert_tensors import spans_by_part
 from model.formats.fingerprint import fingerprint
 from model.formats.settings import Settings
 from model.formats.stored import Index, StoredModel, Weights, export_dtypes
-from model.lora import TABLES, Adapter, first_factor
+from model.lora import TABLES, Adapter, lora_a_name
 from model.ops.quantize import round_trip
 
 
@@ -91,7 +91,7 @@ class MergedModel(orbax.OrbaxModel):
                 b_OR = self._trained.read(f"{name}_lora_b", (place, outputs))[0] * np.float32(self.adapter.scale)
                 for expert, _, own in spans_by_part(outputs, spec.shape[1] // (spec.experts or 1)):
                     ranks = slice(expert * self.adapter.rank, (expert + 1) * self.adapter.rank)
-                    a_RI = self._trained.read(first_factor(self.architecture, name), (place, ranks, inputs))[0]
+                    a_RI = self._trained.read(lora_a_name(self.architecture, name), (place, ranks, inputs))[0]
                     merged_OI[own] += b_OR[own] @ a_RI
         return merged
 

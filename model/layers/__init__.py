@@ -11,7 +11,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from model.layers.attention import Attention
-from model.layers.basics import Context, Linear, Parts, through
+from model.layers.basics import Context, Linear, Parts, maybe_norm
 from model.layers.delta_net import DeltaNet
 from model.layers.experts import MixtureOfExperts
 from model.layers.mlp import GatedMLP, gated
@@ -20,7 +20,7 @@ from model.sharding import RULES, gather, own_part
 LAYER_INPUTS = "layer_inputs"  # each layer's part of the second embedding travels beside its weights, under this name
 
 
-class LayerInput(nnx.Module):
+class PerLayerEmbedding(nnx.Module):
     """Lets the layer's own embedding of each token in, through a gate."""
 
     def __init__(self, parts: Parts) -> None:
@@ -30,7 +30,7 @@ class LayerInput(nnx.Module):
     def __call__(self, x_BSD: Array, context: Context) -> Array:
         x_BLD, own = (gather(x, RULES["length"], axis=1) for x in (x_BSD, context.arrays[LAYER_INPUTS]))
         let_in = gated(self.activation, self.gate(x_BLD, context), own_part(own, RULES["mlp"], axis=2))
-        return through(self.norm, self.output(let_in, context))
+        return maybe_norm(self.norm, self.output(let_in, context))
 
 
 class Layer(nnx.Module):
@@ -49,7 +49,7 @@ class Layer(nnx.Module):
         self.mlp = GatedMLP(parts) if "gate" in architecture.weights else None
         self.mixture = MixtureOfExperts(parts, architecture.mixture) if architecture.mixture else None
         self.wide_mlp = GatedMLP(parts, "wide_") if "wide_gate" in architecture.weights else None
-        self.layer_input = LayerInput(parts) if architecture.layer_embedding_size else None
+        self.layer_input = PerLayerEmbedding(parts) if architecture.layer_embedding_size else None
         self.multiplier = parts.variables.get("layers_multiplier")
 
     def _added(self, x: Array, branch: Array) -> Array:
@@ -59,19 +59,20 @@ class Layer(nnx.Module):
     def __call__(self, x_BSD: Array, cache: Any, context: Context) -> tuple[Array, Any]:
         architecture, kind = self.architecture, context.kind
         mixer: Any = {"global": self.global_attention, "delta": self.delta_net}.get(kind.mixer) or self.attention
-        mixed_BSD, cache = mixer(through(self.attention_norm, x_BSD), cache, context)
-        after_BSD = self._added(x_BSD, through(self.attention_post_norm, mixed_BSD))
+        mixed_BSD, cache = mixer(maybe_norm(self.attention_norm, x_BSD), cache, context)
+        after_BSD = self._added(x_BSD, maybe_norm(self.attention_post_norm, mixed_BSD))
         if self.attention_post_norm is None:  # the backward pass then needs only the sum, which is saved instead
             after_BSD = checkpoint_name(after_BSD, "output")
 
         mlp: Any = self.wide_mlp if self.wide_mlp and kind.borrows_kv else self.mlp
         mlp_norm = self.attention_norm if architecture.shared_norm else self.mlp_norm
         read_BSD = x_BSD if architecture.parallel_residual else after_BSD
+        normed_BSD = maybe_norm(mlp_norm, read_BSD)
         if self.mixture and kind.has_experts:
-            fed_BSD, cache = self.mixture(read_BSD, through(mlp_norm, read_BSD), cache, context)
+            fed_BSD, cache = self.mixture(read_BSD, normed_BSD, cache, context)
         else:
-            fed_BSD = mlp(through(mlp_norm, read_BSD), context)
-        x_BSD = self._added(after_BSD, through(self.mlp_post_norm, fed_BSD))
+            fed_BSD = mlp(normed_BSD, context)
+        x_BSD = self._added(after_BSD, maybe_norm(self.mlp_post_norm, fed_BSD))
         if self.layer_input:
             x_BSD += self.layer_input(x_BSD, context)
         return x_BSD if self.multiplier is None else (x_BSD * self.multiplier[...]).astype(x_BSD.dtype), cache

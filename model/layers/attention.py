@@ -13,7 +13,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from model.config import QUERY_KEY_VALUE
-from model.layers.basics import Context, Linear, Parts, RMSNorm, normalised, project_each, through
+from model.layers.basics import Context, Linear, Parts, RMSNorm, maybe_norm, normalised, project_each
 from model.ops.rope import rotate
 from model.sharding import RULES, gather
 from model.variables import value_of
@@ -31,7 +31,7 @@ class Attention(nnx.Module):
     def _prepared(self, x_BLHE: Array, norm: RMSNorm | None, context: Context, scale: Any = None) -> Array:
         """Queries or keys: normalised, scaled and rotated."""
         shape, dtype = x_BLHE.shape, x_BLHE.dtype
-        x_BLHE = through(norm, x_BLHE.reshape(*shape[:2], -1) if self.architecture.qk_norm_spans_heads else x_BLHE)
+        x_BLHE = maybe_norm(norm, x_BLHE.reshape(*shape[:2], -1) if self.architecture.qk_norm_spans_heads else x_BLHE)
         x_BLHE = x_BLHE.reshape(shape) if scale is None else x_BLHE.reshape(shape).astype(jnp.float32) * scale
         if context.cos_sin is None:
             return x_BLHE.astype(dtype)
@@ -52,7 +52,12 @@ class Attention(nnx.Module):
     def __call__(self, x_BSD: Array, cache: Any, context: Context) -> tuple[Array, Any]:
         architecture, x_BLD = self.architecture, gather(x_BSD, RULES["length"], axis=1)
         (rows, length, _), (kv_heads, head_dim) = x_BLD.shape, architecture.kv_shape(context.kind.mixer)
-        count = 1 if context.kind.borrows_kv else 2 if self.prefix and architecture.global_keys_are_values else 3
+        if context.kind.borrows_kv:
+            count = 1  # only the queries are projected
+        elif self.prefix and architecture.global_keys_are_values:
+            count = 2  # the keys are also the values
+        else:
+            count = 3
         linears = dict(
             zip(
                 [self.prefix + name for name in QUERY_KEY_VALUE[:count]],
@@ -60,7 +65,7 @@ class Attention(nnx.Module):
                 strict=False,
             )
         )
-        query_size = head_dim * (1 + architecture.attention_gate)
+        query_size = 2 * head_dim if architecture.attention_gate else head_dim
         widths = [architecture.heads * query_size, kv_heads * head_dim, kv_heads * head_dim]
         queries, *others = project_each(linears, widths[:count], x_BLD, context)
 
@@ -74,7 +79,7 @@ class Attention(nnx.Module):
         if others and not (architecture.qk_norm or architecture.value_norm or architecture.attention_gate):
             # The backward pass needs nothing of how these were made, so they are saved in the projections' place.
             q_BLHE, k_BLKE, v_BLKE = map(checkpoint_name, (q_BLHE, k_BLKE, v_BLKE), QUERY_KEY_VALUE)
-        attended, cache = context.memory.attend(context, q_BLHE, k_BLKE, v_BLKE, value_of(self.sinks), cache)
+        attended, cache = context.backend.attend(context, q_BLHE, k_BLKE, v_BLKE, value_of(self.sinks), cache)
         if architecture.attention_gate:
             attended = (attended * jax.nn.sigmoid(gate_BLHE.astype(jnp.float32))).astype(attended.dtype)
         return self.output(attended.reshape(rows, length, -1), context), cache

@@ -18,7 +18,7 @@ from model import platforms
 from model.architecture import Architecture
 from model.config import LayerKind
 from model.execution import Execution
-from model.lora import Adapter, first_factor
+from model.lora import Adapter, lora_a_name
 from model.ops.dropout import kept
 from model.ops.eight_bit import EightBit, project_in_eight_bits
 from model.ops.matmul import project, project_several
@@ -63,7 +63,7 @@ class Context(NamedTuple):
     execution: Execution
     positions_BL: Array  # negative on padding that a mixture must not route
     cos_sin: tuple[Array, Array] | None
-    memory: AttentionBackend
+    backend: AttentionBackend
     dropout: Dropout | None
     arrays: Weights  # all of this layer's, among them matrices that stand for several projections, such as `gate+up`
 
@@ -95,7 +95,7 @@ class RMSNorm(nnx.Module):
         return (normalised(x, self.eps, self.mesh_axes) * scale).astype(x.dtype)
 
 
-def through(norm: RMSNorm | None, x: Array) -> Array:
+def maybe_norm(norm: RMSNorm | None, x: Array) -> Array:
     return x if norm is None else norm(x)
 
 
@@ -107,7 +107,7 @@ class Linear(nnx.Module):
 
     def __init__(self, name: str, parts: Parts, row_parallel: bool = False) -> None:
         architecture, variables, adapter = parts
-        self.name, self.row_parallel, self.first_factor = name, row_parallel, first_factor(architecture, name)
+        self.name, self.row_parallel, self.lora_a_name = name, row_parallel, lora_a_name(architecture, name)
         self.weight, self.bias = variables.get(name), variables.get(f"{name}_bias")
         self.codes, self.scales = variables.get(f"{name}_codes"), variables.get(f"{name}_scales")
         self.lora_a, self.lora_b = variables.get(f"{name}_lora_a"), variables.get(f"{name}_lora_b")
@@ -131,7 +131,7 @@ class Linear(nnx.Module):
         dropout = context.dropout
         assert dropout
         axes, kept_share = RULES["heads"] if self.row_parallel else (), 1 - self.lora_dropout
-        owner, width = self.first_factor.removesuffix("_lora_a"), x_BLI.shape[2] * lax.axis_size(axes)
+        owner, width = self.lora_a_name.removesuffix("_lora_a"), x_BLI.shape[2] * lax.axis_size(axes)
         tokens_L, features_I = dropout.start + jnp.arange(x_BLI.shape[1]), own_part(jnp.arange(width), axes)
 
         def mask(key: Array) -> Array:
@@ -161,7 +161,7 @@ class Linear(nnx.Module):
         y_NO = self._base_product(x_NI, context)
         if self.is_adapted:
             dropped_NI = self._dropped(x_BLI, context).reshape(x_NI.shape) if self.drops(context) else x_NI
-            y_NO += self.from_low_rank(project(dropped_NI, context.arrays[self.first_factor]))
+            y_NO += self.from_low_rank(project(dropped_NI, context.arrays[self.lora_a_name]))
         return y_NO.reshape(*x_BLI.shape[:-1], -1)
 
     def completed(self, product_BLO: Array) -> Array:
@@ -172,17 +172,17 @@ class Linear(nnx.Module):
         return self.completed(self.product(x_BLI, context))
 
 
-def _with_one_first_factor(linears: list[Linear], x_NI: Array, context: Context) -> list[Array]:
+def _with_one_lora_a(linears: list[Linear], x_NI: Array, context: Context) -> list[Array]:
     """Apply several projections in one matmul.
 
     With their adapters' A's one above the other, x is read once for all, and its gradient written once.
     """
-    firsts = list(dict.fromkeys(linear.first_factor for linear in linears if linear.is_adapted))
+    firsts = list(dict.fromkeys(linear.lora_a_name for linear in linears if linear.is_adapted))
     a_RI = jnp.concatenate([context.arrays[name] for name in firsts])
     low_NR, *bases = project_several(x_NI, (a_RI, *(linear.matrix(x_NI.dtype) for linear in linears)))
     lows = dict(zip(firsts, jnp.split(low_NR, len(firsts), axis=1), strict=True))
     each = zip(linears, bases, strict=True)
-    return [y + linear.from_low_rank(lows[linear.first_factor]) if linear.is_adapted else y for linear, y in each]
+    return [y + linear.from_low_rank(lows[linear.lora_a_name]) if linear.is_adapted else y for linear, y in each]
 
 
 def _with_joined_factors(linears: list[Linear], a_RI: Array, b_OR: Array, x_NI: Array) -> list[Array]:
@@ -197,7 +197,7 @@ def _project_adapted(linears: Mapping[str, Linear], x_BLI: Array, context: Conte
     members, x_NI = list(linears.values()), x_BLI.reshape(-1, x_BLI.shape[-1])
     a_RI, b_OR = (context.arrays.get(f"{'+'.join(linears)}_lora_{factor}") for factor in "ab")
     if a_RI is None or b_OR is None:
-        products = _with_one_first_factor(members, x_NI, context)
+        products = _with_one_lora_a(members, x_NI, context)
     else:
         products = _with_joined_factors(members, a_RI, b_OR, x_NI)
     return [linear.completed(y.reshape(*x_BLI.shape[:2], -1)) for linear, y in zip(members, products, strict=True)]

@@ -15,7 +15,7 @@ from jax import Array, lax
 from model.config import DELTA_QUERY_KEY_VALUE, DeltaNetSizes
 from model.delta_rule import Inputs, chained_delta_rule, convolve, delta_rule
 from model.delta_rule.states import Arithmetic
-from model.layers.basics import Context, Linear, Parts, project_each, through
+from model.layers.basics import Context, Linear, Parts, maybe_norm, project_each
 from model.sharding import RULES, gather, own_part
 
 UNIT_LENGTH_EPS = 1e-6
@@ -59,8 +59,8 @@ class DeltaNet(nnx.Module):
 
         A row that `follows` goes on from the row before it, and not from its own `state`.
         """
-        (*projected, strength_BLH, step_BLH), sizes = inputs, self.sizes
-        (rows, length, heads), dtype = step_BLH.shape, step_BLH.dtype
+        (*projected, beta_BLH, dt_BLH), sizes = inputs, self.sizes
+        (rows, length, heads), dtype = dt_BLH.shape, dt_BLH.dtype
         state = state or empty_state(sizes, rows, dtype, lax.axis_size(RULES["heads"] + split))
         weights = (self.query_conv, self.key_conv, self.value_conv, self.log_rate, self.step_offset)
         *convolutions, log_rate_H, step_offset_H = (own_part(weight[...], split) for weight in weights)
@@ -85,8 +85,8 @@ class DeltaNet(nnx.Module):
             unit_heads(queries) * sizes.key_dim**-0.5,
             unit_heads(keys),
             values.reshape(rows, length, heads, -1),
-            -jnp.exp(log_rate_H) * jax.nn.softplus(step_BLH + step_offset_H),
-            jax.nn.sigmoid(strength_BLH.astype(jnp.float32)),
+            -jnp.exp(log_rate_H) * jax.nn.softplus(dt_BLH + step_offset_H),
+            jax.nn.sigmoid(beta_BLH.astype(jnp.float32)),
             positions_BL <= 0,
         )
         how = Arithmetic(kernel, is_exact=dtype == jnp.float32)
@@ -102,9 +102,9 @@ class DeltaNet(nnx.Module):
         keys, values = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
         projected = project_each(linears, [keys, keys, values], x_BLD, context)
         inputs = (*projected, self.strength(x_BLD, context), self.step(x_BLD, context))
-        step = functools.partial(self._recur, context.execution.kernels.delta_rule)
-        out_BLHF, cache = context.memory.recur(context, step, inputs, cache)
+        recurrence = functools.partial(self._recur, context.execution.kernels.delta_rule)
+        out_BLHF, cache = context.backend.recur(context, recurrence, inputs, cache)
         gate = jax.nn.silu(self.gate(x_BLD, context).astype(jnp.float32))
         return self.output(
-            (through(self.norm, out_BLHF).reshape(gate.shape) * gate).astype(x_BLD.dtype), context
+            (maybe_norm(self.norm, out_BLHF).reshape(gate.shape) * gate).astype(x_BLD.dtype), context
         ), cache

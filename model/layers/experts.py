@@ -17,7 +17,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from model.config import MoEConfig
 from model.grouped import Grouping, grouped_project, grouping
-from model.layers.basics import Context, Linear, Parts, normalised, through
+from model.layers.basics import Context, Linear, Parts, maybe_norm, normalised
 from model.layers.mlp import ACTIVATIONS, GatedMLP
 from model.ops.matmul import matmul, project
 from model.sharding import RULES, gather, own_part, scatter
@@ -61,21 +61,21 @@ class Sorting(NamedTuple):
 
 
 @jax.custom_vjp
-def _spread(x_GD: Array, sorting: Sorting) -> Array:
+def _dispatch(x_GD: Array, sorting: Sorting) -> Array:
     """Copy each token to its rows of the buffer.
 
-    This and `_collect` are each other's gradient. Derived ones would scatter, and add in no fixed order.
+    This and `_combine` are each other's gradient. Derived ones would scatter, and add in no fixed order.
     """
     return x_GD[sorting.token_M]
 
 
 @jax.custom_vjp
-def _collect(x_MD: Array, sorting: Sorting) -> Array:
+def _combine(x_MD: Array, sorting: Sorting) -> Array:
     return sum(x_MD[row_G].astype(jnp.float32) for row_G in sorting.row_GK.T).astype(x_MD.dtype)  # type: ignore[union-attr]
 
 
-_spread.defvjp(lambda x, sorting: (_spread(x, sorting), sorting), lambda sorting, d: (_collect(d, sorting), None))
-_collect.defvjp(lambda x, sorting: (_collect(x, sorting), sorting), lambda sorting, d: (_spread(d, sorting), None))
+_dispatch.defvjp(lambda x, sorting: (_dispatch(x, sorting), sorting), lambda sorting, d: (_combine(d, sorting), None))
+_combine.defvjp(lambda x, sorting: (_combine(x, sorting), sorting), lambda sorting, d: (_dispatch(d, sorting), None))
 
 
 class ExpertLinear(Linear):
@@ -120,17 +120,19 @@ class Experts(nnx.Module):
             jnp.pad(local_GK.ravel(), (0, spare), constant_values=own), jnp.arange(local_GK.size + spare)
         )
         choice_M, row_M = (checkpoint_name(x, "routing") for x in (choice_M, jnp.argsort(choice_M)))
-        choice_M, row_GK = jnp.minimum(choice_M, local_GK.size - 1), row_M[: local_GK.size].reshape(local_GK.shape)
-        sorting, is_local_GKE = Sorting(choice_M // self.mixture.active, row_GK), local_GK[..., None] == jnp.arange(own)
+        choice_M = jnp.minimum(choice_M, local_GK.size - 1)
+        row_GK = row_M[: local_GK.size].reshape(local_GK.shape)
+        sorting = Sorting(choice_M // self.mixture.active, row_GK)
+        is_local_GKE = local_GK[..., None] == jnp.arange(own)
         sizes_E = is_local_GKE.sum((0, 1))
 
-        y_MO = self.gate_up.of_groups(how, _spread(x_GD, sorting), sizes_E)
+        y_MO = self.gate_up.of_groups(how, _dispatch(x_GD, sorting), sizes_E)
         if (bias_EO := value_of(self.gate_up.bias)) is not None:
             y_MO += project(jax.nn.one_hot(expert_M, own, dtype=y_MO.dtype), bias_EO.T)
         # Weighting before the last projection spares the backward pass that projection's output.
-        weights_M1 = _spread(weights_GK.reshape(-1, 1), Sorting(choice_M, row_GK.reshape(-1, 1)))
+        weights_M1 = _dispatch(weights_GK.reshape(-1, 1), Sorting(choice_M, row_GK.reshape(-1, 1)))
         hidden_MI = (self._activated(checkpoint_name(y_MO, "up")) * weights_M1).astype(x_GD.dtype)
-        out_GD = _collect(self.down.of_groups(how, hidden_MI, sizes_E), sorting)
+        out_GD = _combine(self.down.of_groups(how, hidden_MI, sizes_E), sorting)
         if (bias_ED := value_of(self.down.bias)) is not None:
             out_GD += project((is_local_GKE * weights_GK[..., None]).sum(1).astype(x_GD.dtype), bias_ED.T)
         return checkpoint_name(scatter(out_GD, RULES["experts"]), "down")
@@ -166,9 +168,9 @@ class MixtureOfExperts(nnx.Module):
         choices_NK, weights_NK, shares_NE = self.router(read_ND)
         is_token_N1 = own_part(context.positions_BL, RULES["length"], axis=1).reshape(-1, 1) >= 0
         choices_NK = jnp.where(is_token_N1, choices_NK, -1)
-        cache = context.memory.routed(context, choices_NK, shares_NE, cache)
-        y_ND = self.experts(through(self.expert_norm, read_ND), choices_NK, weights_NK, context)
-        y_BSD = through(self.expert_post_norm, y_ND).reshape(x_BSD.shape)
+        cache = context.backend.routed(context, choices_NK, shares_NE, cache)
+        y_ND = self.experts(maybe_norm(self.expert_norm, read_ND), choices_NK, weights_NK, context)
+        y_BSD = maybe_norm(self.expert_post_norm, y_ND).reshape(x_BSD.shape)
         if self.shared_mlp:
-            y_BSD += through(self.shared_post_norm, self.shared_mlp(x_BSD, context))
+            y_BSD += maybe_norm(self.shared_post_norm, self.shared_mlp(x_BSD, context))
         return y_BSD, cache

@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 from model.config import GATE_UP, QUERY_KEY_VALUE
 from model.decoder import Decoder, Tokens
 from model.layer_scan import Kind, fetch, unstacked_weights
-from model.lora import first_factor
+from model.lora import lora_a_name
 from model.sampling.cache import Cache, CachedAttention, keeper_of
 from model.sharding import RULES, weight_partition
 from model.specs import PREFIXES
@@ -102,14 +102,14 @@ class Preparation:
         architecture, joined = self._model.architecture, dict[str, Array]()
         own = {name: x[held.index(layer)] for name, x in stacks.items() if layer in (held := self._specs[name].layers)}
         for names in _adapted_groups(self._model, layer):
-            firsts = list(dict.fromkeys(first_factor(architecture, name) for name in names if f"{name}_lora_b" in own))
+            firsts = list(dict.fromkeys(lora_a_name(architecture, name) for name in names if f"{name}_lora_b" in own))
             a_RI = jnp.concatenate([own[name] for name in firsts])
             rank, rows = len(a_RI) // len(firsts), []
             for name in names:
                 outputs = architecture.weights[name].shape[1] // lax.axis_size(RULES["heads"])
                 b_OR = jnp.zeros((outputs, len(a_RI)), a_RI.dtype)
                 if f"{name}_lora_b" in own:
-                    start = rank * firsts.index(first_factor(architecture, name))
+                    start = rank * firsts.index(lora_a_name(architecture, name))
                     b_OR = b_OR.at[:, start : start + rank].set(own[f"{name}_lora_b"])
                 rows.append(b_OR)
             joined |= {f"{'+'.join(names)}_lora_a": a_RI, f"{'+'.join(names)}_lora_b": jnp.concatenate(rows)}

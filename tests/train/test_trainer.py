@@ -264,6 +264,7 @@ def test_samples_are_those_of_generate_and_a_loop_over_them_compiles_and_writes_
         ([{"input_ids": [5, 6, 7], "weights": [0, 0, 1]}], [], "name it loss_mask"),
         (RECORDS, [None, z_terms], "from_logits needs an objective"),
         (RECORDS, [lambda log_probs, batch: log_probs.mean()], "must return a dict of single numbers"),
+        (RECORDS, [lambda x, batch: weighted(x, batch) | {"step": x.sum()}], "`step`, which names another metric"),
         (RECORDS, [weighted_with_z, lambda logits, labels: {"z": logits}], "one number for each row"),
     ],
 )

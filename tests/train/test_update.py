@@ -145,7 +145,7 @@ def test_an_update_that_has_no_targets_or_is_not_finite_changes_nothing():
     empty = learner.update(grouped(step, ROWS._replace(targets=np.zeros_like(ROWS.targets))), RATE)
     learner.grad_acc["down"] += np.inf
     broken = learner.update(grouped(step, ROWS), RATE)
-    assert (empty["good"], empty["count"], broken["good"]) == (False, 0, False)
+    assert (empty["is_usable"], empty["count"], broken["is_usable"]) == (False, 0, False)
     assert distance(trained_arrays(learner), ARRAYS) == 0
     for _ in range(3):
         learner.update(grouped(step, ROWS), RATE)

@@ -84,7 +84,7 @@ class Traits:
         return self.rewards is not None
 
 
-# It has no section. docs/improving.md has the evidence for these values.
+# It has no section. docs/performance.md has the evidence for these values.
 SFT = Traits(
     2e-5,
     4e-4,

@@ -13,7 +13,7 @@ from train.inputs.prepare import Inputs
 from train.methods.base import Method, Update
 from train.methods.on_policy import OnPolicy, answer_metrics
 from train.methods.sft import StoredRows
-from train.objectives import Loss, next_token_loss, next_token_losses
+from train.objectives import Loss, next_token_loss, per_token_nll
 from train.sharded_model import ShardedModel
 from train.trainer import Trainer
 
@@ -23,7 +23,7 @@ def loss(config: Config) -> Loss:
 
     Under a teacher, the head gives minus the divergence in place of a log-probability. See `model.divergence`.
     """
-    return Loss(next_token_loss, token_losses=None if config.method.samples else next_token_losses)
+    return Loss(next_token_loss, token_losses=None if config.method.samples else per_token_nll)
 
 
 class OwnAnswers(OnPolicy):
@@ -42,7 +42,8 @@ class OwnAnswers(OnPolicy):
         yield model.pack([rollout.example for rollout in self.sample(model, self._held_out_prompts, step=0)])
 
     def held_out_results(self, model: ShardedModel, answers: epath.Path) -> dict[str, Any]:
-        return super().held_out_results(model, answers) | {"eval_examples": len(self._held_out_prompts)}
+        results = super().held_out_results(model, answers)
+        return results | {"eval_examples": len(self._held_out_prompts)} if results else {}
 
 
 def method(config: Config, inputs: Inputs) -> Method:

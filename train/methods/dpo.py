@@ -28,40 +28,42 @@ from train.loading import starting_model
 from train.methods.base import Measurement, Method
 from train.methods.reference_scores import References, read_references, score_together, write_references
 from train.methods.sft import StoredRows
-from train.objectives import Loss, halves_of_pairs, on_pairs, over_pairs, sequence_sums
+from train.objectives import Loss, halves_of_pairs, of_chosen, of_rejected, on_pairs, over_pairs, sequence_sums
 from train.plan.runtime import Runtime
 from train.run.setup import Setup
 from train.sharded_model import ShardedModel
 
+FIRST_RULE_WITH_FRESH_REFERENCE = 3  # a run that began under an earlier rule gave its reference no fresh tokens
+
 
 def _losses_and_margins(settings: DpoConfig, log_probs_BL: Array, batch: Batch) -> tuple[Array, Array]:
-    sums_BL, beta = sequence_sums(log_probs_BL, batch.segments), settings.resolved_beta
-    lengths_BL = sequence_sums(batch.targets.astype(jnp.float32), batch.segments).clip(1)
-    means_BL = sums_BL / lengths_BL
+    sums_BQ, beta = sequence_sums(log_probs_BL, batch.segments), settings.resolved_beta
+    lengths_BQ = sequence_sums(batch.targets.astype(jnp.float32), batch.segments).clip(1)
+    means_BQ = sums_BQ / lengths_BQ
 
-    def differences(x_BL: Array) -> Array:
-        return x_BL[:, :-1:2] - x_BL[:, 1::2]
+    def differences(x_BQ: Array) -> Array:
+        return of_chosen(x_BQ) - of_rejected(x_BQ)
 
     if settings.traits.scores_reference:
         # Every token of a sequence carries its reference score, so the first alone is read.
-        references_BL = sequence_sums(jnp.where(batch.positions == 0, batch.columns["reference"], 0), batch.segments)
-        log_ratios_BL = sums_BL - references_BL
+        references_BQ = sequence_sums(jnp.where(batch.positions == 0, batch.columns["reference"], 0), batch.segments)
+        log_ratios_BQ = sums_BQ - references_BQ
     else:
-        log_ratios_BL = means_BL
-    margins_BP = differences(beta * log_ratios_BL)
+        log_ratios_BQ = means_BQ
+    margins_BP = differences(beta * log_ratios_BQ)
     sft_weight = settings.sft_weight
     if settings.loss == "ipo":
-        losses_BP = (differences(log_ratios_BL / lengths_BL) - 1 / (2 * beta)) ** 2
+        losses_BP = (differences(log_ratios_BQ / lengths_BQ) - 1 / (2 * beta)) ** 2
     elif settings.loss == "orpo":
-        log_odds_BL = means_BL - jnp.log(-jnp.expm1(jnp.minimum(means_BL, -1e-7)))
-        losses_BP = -beta * jax.nn.log_sigmoid(differences(log_odds_BL))
+        log_odds_BQ = means_BQ - jnp.log(-jnp.expm1(jnp.minimum(means_BQ, -1e-7)))
+        losses_BP = -beta * jax.nn.log_sigmoid(differences(log_odds_BQ))
         sft_weight += 1
     elif settings.loss == "simpo":
         losses_BP = -jax.nn.log_sigmoid(margins_BP - settings.gamma)
     else:
         losses_BP = -jax.nn.log_sigmoid(margins_BP)
     if sft_weight:
-        losses_BP -= sft_weight * means_BL[:, :-1:2]
+        losses_BP -= sft_weight * of_chosen(means_BQ)
     return losses_BP, margins_BP
 
 
@@ -110,7 +112,7 @@ class ScoredPairs(StoredRows):
     def _named(self, config: Config, reference: StoredModel, runtime: Runtime, rows: int, token_rule: int) -> Evaluator:
         """`dpo.reference`. It is quantised as the trained model is, so it fits where that does, and can equal it."""
         adapter = dataclasses.replace(NOTHING_TRAINED, quantize=config.lora.quantize if config.lora else None)
-        rule = token_rule if token_rule >= 3 else None  # under the earlier rules, a reference got no fresh tokens
+        rule = token_rule if token_rule >= FIRST_RULE_WITH_FRESH_REFERENCE else None
         return frozen_model(config, self.inputs, reference, runtime, loss(config), rows, adapter, None, rule)[0]
 
     def before_measuring(self, measurement: Measurement) -> None:

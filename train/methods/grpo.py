@@ -34,9 +34,9 @@ log = logging.getLogger(__name__)
 
 USUAL_RATIO_LIMITS = (0.8, 1.2)
 RATIO_LIMITS = {"cispo": (0, 5.0), "gspo": (1 - 3e-4, 1 + 4e-4)}  # from their papers
-SPREAD_FLOOR = 1e-4  # as in TRL
+STD_EPS = 1e-4  # as in TRL
 SAVED_MOMENTS = 12  # in a run, at which a group's best and worst answer are kept for the report
-JUDGED_UPDATES, MOST = 5, 0.5  # a problem is warned of when it affects most answers of so many updates
+JUDGED_UPDATES, WARNING_SHARE = 5, 0.5  # a problem is warned of when it affects most answers of so many updates
 
 
 def _token_weights(batch: Batch) -> Array:
@@ -64,7 +64,7 @@ def policy_loss(settings: GrpoConfig, log_probs_BL: Array, batch: Batch) -> dict
         gaps_BL = batch.columns["reference"] - log_probs_BL
         terms["kl"] = jnp.exp(log_ratios_BL) * (jnp.expm1(gaps_BL) - gaps_BL)
         terms["loss"] += settings.beta * terms["kl"]
-    # The update brings the whole count, since that includes the answers which are left out of its rows.
+    # The count is 0 here. `Update.extra_count` gives it, since it includes answers that were left out of the batch.
     return {name: (weights_BL * each_BL).sum() for name, each_BL in terms.items()} | {"count": jnp.float32(0)}
 
 
@@ -78,8 +78,8 @@ def advantages(rewards_PG: np.ndarray, are_scaled: bool) -> tuple[np.ndarray, np
     # Equal rewards must give exactly 0, which their rounded mean need not.
     is_flat_P1 = (known_PG.max(1, keepdims=True) == known_PG.min(1, keepdims=True)).filled(True)
     centred_PG = np.where(is_flat_P1, 0, (known_PG - known_PG.mean(1, keepdims=True)).filled(0))
-    spreads_P = np.sqrt((centred_PG**2).sum(1) / (known_PG.count(1) - 1).clip(1))
-    return centred_PG / (spreads_P[:, None] + SPREAD_FLOOR) if are_scaled else centred_PG, spreads_P
+    stds_P = np.sqrt((centred_PG**2).sum(1) / (known_PG.count(1) - 1).clip(1))
+    return centred_PG / (stds_P[:, None] + STD_EPS) if are_scaled else centred_PG, stds_P
 
 
 def _mean_by_group(values: Any, group: int) -> float | None:
@@ -104,12 +104,12 @@ class RewardedAnswers(OnPolicy):
             values = rewards.values(rollouts, cluster, (trainer.step, steps))
             totals_N = rewards.total(values)
             rewards_PG = with_groups_lowest(totals_N.reshape(-1, settings.group))
-            advantages_PG, spreads_P = advantages(rewards_PG, settings.scale_rewards)
+            advantages_PG, stds_P = advantages(rewards_PG, settings.scale_rewards)
 
             metrics: dict[str, Any] = {"reward": _mean_by_group(totals_N, settings.group)}
             metrics |= {f"reward_{name}": _mean_by_group(each, settings.group) for name, each in values.items()}
             metrics |= {"reward_failures": float((totals_N == UNSCORED).mean())}
-            metrics |= {"reward_std": float(spreads_P.mean()), "flat_groups": float((spreads_P == 0).mean())}
+            metrics |= {"reward_std": float(stds_P.mean()), "flat_groups": float((stds_P == 0).mean())}
             metrics |= answer_metrics(rollouts)
             if run.custom.environments:
                 metrics["environment_failures"] = statistics.fmean(bool(each.failure) for each in rollouts)
@@ -167,7 +167,8 @@ class RewardHealth:
 
     def _is_new_problem(self, name: str) -> bool:
         is_common = (
-            len(self._recent) == self._recent.maxlen and statistics.fmean(x.get(name, 0) for x in self._recent) > MOST
+            len(self._recent) == self._recent.maxlen
+            and statistics.fmean(x.get(name, 0) for x in self._recent) > WARNING_SHARE
         )
         if is_new := is_common and name in self._unsaid:
             self._unsaid.remove(name)
@@ -202,7 +203,7 @@ class RewardHealth:
             )
 
     def _cause(self, metrics: Mapping[str, Any]) -> str:
-        if metrics["reward_failures"] > MOST:
+        if metrics["reward_failures"] > WARNING_SHARE:
             return "Most answers cannot be scored. Give those a low reward of their own, in place of failing."
         if self._low >= self._high:
             return (

@@ -21,15 +21,15 @@ from train.answers.classes import with_interval
 from train.config.schema import Config
 from train.inputs.prepare import Inputs
 from train.methods.sft import StoredRows
-from train.objectives import Loss, halves_of_pairs, on_pairs, over_pairs, sequence_sums
+from train.objectives import Loss, halves_of_pairs, of_chosen, of_rejected, on_pairs, over_pairs, sequence_sums
 from train.run.state import Run
 from train.sharded_model import ShardedModel
 
 
 def _losses_and_margins(center: float, logits_BL1: Array, batch: Batch) -> tuple[Array, Array]:
-    scores_BL = sequence_sums(logits_BL1[..., 0], batch.segments)
-    chosen_BP, rejected_BP = scores_BL[:, :-1:2], scores_BL[:, 1::2]
-    wanted_BP = sequence_sums(batch.targets * batch.columns["margin"], batch.segments)[:, :-1:2]
+    scores_BQ = sequence_sums(logits_BL1[..., 0], batch.segments)
+    chosen_BP, rejected_BP = of_chosen(scores_BQ), of_rejected(scores_BQ)
+    wanted_BP = of_chosen(sequence_sums(batch.targets * batch.columns["margin"], batch.segments))
     margins_BP = chosen_BP - rejected_BP
     losses_BP = -jax.nn.log_sigmoid(margins_BP - wanted_BP) + center * (chosen_BP + rejected_BP) ** 2
     return losses_BP, margins_BP

@@ -20,7 +20,7 @@ from train.config.schema import Config
 from train.errors import ConfigError
 from train.inputs.prepare import Inputs
 from train.methods.base import Method, Update
-from train.objectives import Loss, check_applies_weights, next_token_loss, next_token_losses
+from train.objectives import Loss, check_applies_weights, next_token_loss, per_token_nll
 from train.run.example_losses import HeldOutFiles, LossRecorder, visits_in
 from train.run.state import Run
 from train.sharded_model import ShardedModel
@@ -28,7 +28,7 @@ from train.trainer import Trainer
 
 
 def loss(config: Config) -> Loss:
-    return Loss(next_token_loss, token_losses=next_token_losses)
+    return Loss(next_token_loss, token_losses=per_token_nll)
 
 
 class StoredRows(Method):
