@@ -109,7 +109,7 @@ def soak(kills: int, seed: int, folder: Path, stores: dict[str, str], methods: l
     for method in dict.fromkeys(["full", *methods]):
         attempt(settings[method], epath.Path(folder / method), log)
         expected[method] = outcome(epath.Path(folder / method))
-        assert len(expected[method]["metrics"]) > 30 and "hf/model.safetensors" in expected[method]
+        assert len(expected[method]["metrics"]) > 30 and any(name.startswith("hf/") for name in expected[method])
     pairs = list(itertools.product(stores, methods))
     for number, (store, method) in enumerate(itertools.cycle(pairs)):
         if counts.total() >= kills:

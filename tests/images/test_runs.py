@@ -206,7 +206,7 @@ def test_a_classifier_of_images_with_qlora_resumes_in_a_bucket(bucket, settings,
     for name in ("loss", "eval_loss", "eval_accuracy"):
         assert column(found, name) == column(expected, name) != []
     here, there = (
-        json.loads(command("generate", f"{folder}/run", "--json", "--dtype=float32", "--image", image).out)
-        for folder, image in ((tmp_path, tmp_path / "0.png"), (bucket, f"{bucket}/data/0.png"))
+        command("generate", f"{folder}/run", "--json", "--dtype=float32", "--input", table).out
+        for folder, table in ((tmp_path, data["train"]), (bucket, in_the_bucket["data.train"]))
     )
-    assert there == here
+    assert there == here and len(here.splitlines()) == 5
