@@ -20,7 +20,8 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
-from signal import SIGINT, SIGKILL, SIGTERM, Signals
+from signal import SIGINT, SIGKILL, SIGTERM, Signals, default_int_handler
+from signal import signal as set_handler
 
 from etils import epath
 
@@ -89,7 +90,7 @@ def attempt(
     # For its first moments, Python ends at a signal as any program does.
     is_before_main = sight == "launch" and not said_by_then and "in main" not in said and status in (-signal, 1)
     allowed = {-SIGKILL if signal == SIGKILL else 75} if sight else set()
-    allowed |= {0} if not sight or "finished" in said.lower() else set()
+    allowed |= {0} if not sight or "finished" in said_by_then.lower() else set()
     if not is_before_main and (status not in allowed or "Traceback" in said):
         raise SystemExit(f"In {output}, {signal.name} {delay:.2f} s after the {sight} gave status {status}:\n{said}")
     return status != 0
@@ -137,6 +138,8 @@ def main() -> None:
     parser.add_argument("--stores", nargs="+", choices=["disk", "gs", "s3"], default=["disk", "gs", "s3"])
     parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
     args = parser.parse_args()
+    # A shell has a background job ignore SIGINT, and the runs would inherit that until they set their own handler.
+    set_handler(SIGINT, default_int_handler)
     point_at_emulators()
     configure_buckets()
     with contextlib.ExitStack() as opened:

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import traceback
+from types import FrameType
 from typing import Any
 
 from train.errors import Interrupted
@@ -13,6 +14,11 @@ ENDING = (signal.SIGTERM, signal.SIGINT)
 REPEAT_SECONDS = 0.2
 MESSAGE = "Interrupted. Run the same command again."
 received = False
+
+
+def _is_loading_code(frame: FrameType) -> bool:
+    """Whether this is an import, or JAX loading a plugin. Either would print an exception, or make another of it."""
+    return "importlib._bootstrap" in frame.f_code.co_filename or frame.f_code.co_name == "discover_pjrt_plugins"
 
 
 def _interrupt(number: int, frame: Any) -> None:
@@ -26,9 +32,8 @@ def _interrupt(number: int, frame: Any) -> None:
     handled = sys.exception()
     while handled and not isinstance(handled, Interrupted):
         handled = handled.__context__
-    # An import is let end, since a compiled module would print the exception or make another of it.
-    is_importing = any("importlib._bootstrap" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
-    if not is_importing and (not handled or number == signal.SIGINT):  # only Ctrl-C cuts the cleaning up short
+    is_loading = any(_is_loading_code(each) for each, _ in traceback.walk_stack(frame))
+    if not is_loading and (not handled or number == signal.SIGINT):  # only Ctrl-C cuts the cleaning up short
         raise Interrupted(MESSAGE)
 
 
