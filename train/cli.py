@@ -1,5 +1,7 @@
 """The entry point: it runs a command, and turns its outcome into a message and an exit status."""
 
+import atexit
+import os
 import sys
 import traceback
 from typing import NoReturn
@@ -19,6 +21,8 @@ from train.errors import (
 )
 from train.hosts import signals
 from train.hosts.machine import collect_garbage_seldom, restart_with_huge_pages
+
+_status: int | None = None  # of the command, once it has ended
 
 
 def _has_peers() -> bool:
@@ -73,13 +77,25 @@ def run_command(arguments: list[str]) -> int:
     return status
 
 
+def _exit_before_teardown() -> None:
+    """After a signal, exit without tearing the libraries down.
+
+    JAX gives up waiting for a compilation, whose thread goes on. It would crash once XLA's globals were destroyed.
+    """
+    if signals.received and _status is not None:
+        sys.stdout.flush()
+        os._exit(_status)
+
+
 def main() -> NoReturn:
+    global _status
+    atexit.register(_exit_before_teardown)  # first, so that it runs after the libraries' own handlers
     signals.hold()
     if _spelled_out(sys.argv[1:])[0] in ("train", "sweep", "check", "generate"):
         restart_with_huge_pages()
     collect_garbage_seldom()
     signals.listen()
-    status = run_command(sys.argv[1:])
+    status = _status = run_command(sys.argv[1:])
     if status and _has_peers():
         from train.hosts.cluster import part
 

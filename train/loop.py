@@ -167,8 +167,10 @@ class Loop:
         shown += [
             f"{name.removeprefix('eval_')} {x:.4g}"
             for name, x in (others | scores_in(scores)).items()
-            if x is not None and (x or name != "eval_truncated")
+            if x is not None and name != "eval_truncated"
         ]
+        if truncated := scores.get("eval_truncated"):
+            shown.append(f"{truncated:.0%} of the answers cut short")
         say(f"Held-out {'loss' if results else 'scores'} {moment}: {', '.join(shown)}")
         line = {"step": step, **results, **scores}
         self.folder.log(line)

@@ -75,9 +75,11 @@ def _say_samples(tokenizer: Tokenizer, samples: list[dict[str, str]]) -> None:
     for number, sample in enumerate(samples, 1):
         say(f"Sample {number}:")
         for name in filter(sample.__contains__, PARTS):
-            text = " ".join(without_markup(tokenizer, sample[name]).split())
-            if len(text) > SHOWN_CHARACTERS:  # a prompt's question is at its end
-                text = f"…{text[-SHOWN_CHARACTERS:]}" if name == "prompt" else f"{text[:SHOWN_CHARACTERS]}…"
+            text = " ⏎ ".join(filter(None, without_markup(tokenizer, sample[name]).splitlines()))
+            if len(text) > SHOWN_CHARACTERS and name == "prompt":  # its question is at its end
+                text = f"… {text[-SHOWN_CHARACTERS:].split(' ', 1)[-1]}"
+            elif len(text) > SHOWN_CHARACTERS:
+                text = f"{text[:SHOWN_CHARACTERS].rsplit(' ', 1)[0]} …"
             say(f"  {name + ':':<10}{text}")
 
 

@@ -86,7 +86,7 @@ def _notes(forecasts: list[Forecast]) -> list[str]:
     unpriced = [each.plan.hardware for each in forecasts if each.price is None]
     if len(unpriced) == len(forecasts):
         notes.append(
-            "They are ranked by chip-hours, which favours the strongest chip. To rank them by cost, add a price for "
+            "They are ranked by chip-hours, which ignores what a chip costs. To rank them by cost, add a price for "
             f"each, such as --price {unpriced[0].chip.name}=2.50 for a chip-hour."
         )
     elif unpriced:
