@@ -90,8 +90,8 @@ class ShardedCorpus:
             )
         raise DataError(
             f"{self._root.location} has no shards of {source.path} for this tokenizer, this data.eval "
-            "and these data and "
-            "batch settings. Run `podtune prepare` with this configuration."
+            "and these data and batch settings. Run `podtune prepare` with this configuration. "
+            "To train from the files themselves, move that folder away."
         )
 
     def _shares(self) -> list[float] | None:

@@ -219,15 +219,14 @@ class Preparation:
             _ShardWriter(folder, unit.name + kind, self._packing, list(self._tokenizer.added)) for kind in ("", ".eval")
         )
         encoder = Encoder(self._settings, listing.source, self._tokenizer)
+        without_shards = f"Move {self._root.location} away and train from the files themselves"
         for _, sequences, weights in encoder.encode(unit.files):
             if encoder.tally.with_images:
-                raise DataError(
-                    f"{listing.source.path} has images, which shards cannot hold. Train from the files themselves."
-                )
+                raise DataError(f"{listing.source.path} has images, which shards cannot hold. {without_shards}.")
             if weights:
                 raise DataError(
                     f"{listing.source.path} has weights other than 1, which shards cannot hold. "
-                    "Train from the files themselves, or set data.ignore: [weight] if that is a column."
+                    f"{without_shards}, or set data.ignore: [weight] if that is a column."
                 )
             # A record is held out by its content, so all copies of it are on one side.
             digest = record_digest(sequences) if share or wanted else 0

@@ -100,7 +100,8 @@ def test_preview_shows_each_image_and_shards_refuse_them(run, tmp_path, command)
     assert f"Image {tmp_path / '1.png'}: 29 x 35, 20 tokens from token" in shown and "<image>" in shown
     example = json.loads(command("preview", "--config", file, "--json").out.splitlines()[2])
     assert len(example["images"]) == 2 and max(example["ids"]) < 288
-    assert "which shards cannot hold" in command("prepare", "--config", file, status=2).err
+    said = command("prepare", "--config", file, status=2).err
+    assert "which shards cannot hold" in said and f"Move {tmp_path / 'run/shards'} away" in said
 
 
 @pytest.mark.ci
