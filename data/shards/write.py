@@ -157,7 +157,7 @@ class Preparation:
     def __init__(
         self, root: Folder, settings: DataSettings, tokenizer: Tokenizer, packing: Packing, evaluation: Examples | None
     ) -> None:
-        self._settings, self._tokenizer, self._packing = settings, tokenizer, packing
+        self._root, self._settings, self._tokenizer, self._packing = root, settings, tokenizer, packing
         self._compared_with = evaluation.fingerprint if evaluation else None
         self._evaluation = [x for part in evaluation.parts for x in record_digests(part.entry)] if evaluation else []
         self._sources = []
