@@ -18,6 +18,7 @@ from model.attention.sinks import with_sinks
 from model.decoding import dense, looped, mosaic, triton
 from model.decoding.softmax import Reading, positions_in_ring
 from model.kernel_checks import disagreement
+from model.ops.bits import as_bits, from_bits
 
 KERNELS = {"looped": looped.attend, "dense": dense.attend, "triton": triton.attend, "mosaic": mosaic.attend}
 CHECKED_LENGTH, CHECKED_WINDOW = 1100, 300  # they cross every kernel's blocks, and go round the ring
@@ -26,7 +27,7 @@ CHECKED_LENGTH, CHECKED_WINDOW = 1100, 300  # they cross every kernel's blocks, 
 class KeysAndValues(NamedTuple):
     """One layer's cache."""
 
-    keys: Array  # as the values, but `looped` has an order of its own
+    keys: Array  # as the values, but `looped` has an order of its own, and holds both `as_bits`
     values_BKCE: Array
 
 
@@ -34,8 +35,10 @@ def empty(kernel: str, slots: int, kv_heads: int, positions: int, head_dim: int,
     """An empty cache with room for at least `positions`, and padded as the kernel reads it."""
     block, lanes = (mosaic.LARGEST_BLOCK, mosaic.LANES) if kernel == "mosaic" else (looped.BLOCK, 1)
     shape = (slots, kv_heads, positions + -positions % block, head_dim + -head_dim % lanes)
-    of_keys = (slots, kv_heads, shape[2] // block, head_dim, block) if kernel == "looped" else shape
-    return KeysAndValues(jnp.zeros(of_keys, dtype), jnp.zeros(shape, dtype))
+    if kernel == "looped":
+        of_keys = (slots, kv_heads, shape[2] // block, head_dim, block)
+        return KeysAndValues(as_bits(jnp.zeros(of_keys, dtype)), as_bits(jnp.zeros(shape, dtype)))
+    return KeysAndValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
 
 def write(
@@ -46,6 +49,8 @@ def write(
     slots_R11 = (jnp.arange(len(positions_RT)) if slots_R is None else slots_R)[:, None, None]
     places_RT1 = jnp.where(positions_RT < 0, ring, positions_RT % ring)[..., None]
     k_RTKE, v_RTKE = (jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, width - x.shape[3]))) for x in (k_RTKE, v_RTKE))
+    if kernel == "looped":
+        k_RTKE, v_RTKE = as_bits(k_RTKE), as_bits(v_RTKE)
     # With an index for every axis but the last, XLA need not transpose the cache to scatter into it.
     index: tuple[Array, ...] = (slots_R11, jnp.arange(heads), places_RT1)
     values = cache.values_BKCE.at[index].set(v_RTKE, mode="drop")
@@ -100,7 +105,7 @@ def attend_ahead(
 
     def one_run(given: tuple[Array, ...]) -> Array:
         q_THE, slot, positions_T, ahead_T = given
-        k, v_KCE = (x[slot] for x in cache)
+        k, v_KCE = (from_bits(x[slot], q_THE.dtype) for x in cache)
         k_KCE = k.mT.reshape(v_KCE.shape) if kernel == "looped" else k
         last_T1 = (positions_T + ahead_T)[:, None]
         keys_C = positions_in_ring(last_T1.max(), jnp.arange(ring), ring)

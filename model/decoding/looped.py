@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from model.decoding.softmax import Reading, Softmax, positions_in_ring
+from model.ops.bits import from_bits
 from model.ops.matmul import matmul
 
 BLOCK, LARGEST_TEAM = 64, 8
@@ -18,7 +19,7 @@ BLOCK, LARGEST_TEAM = 64, 8
 def attend(
     how: Reading, q_RKME: Array, k_BKNES: Array, v_BKCE: Array, slots_R: Array | None, last_R: Array
 ) -> tuple[Array, Array]:
-    (runs, heads, count, head_dim), ring = q_RKME.shape, v_BKCE.shape[2]
+    (runs, heads, count, head_dim), ring, dtype = q_RKME.shape, v_BKCE.shape[2], q_RKME.dtype
     team = max(size for size in range(1, LARGEST_TEAM + 1) if runs % size == 0)
     v_BKNSE, own_slots_R = v_BKCE.reshape(len(v_BKCE), heads, -1, BLOCK, head_dim), jnp.arange(runs)
 
@@ -30,13 +31,14 @@ def attend(
                 start, sizes = (first, 0, index, 0, 0), (number, heads, 1, *cache.shape[3:])
                 return lax.dynamic_slice(cache, start, sizes, allow_negative_indices=False)[:, :, 0]
 
-            return of_slots(slots[0], team) if slots_R is None else jax.vmap(lambda slot: of_slots(slot, 1)[0])(slots)
+            bits = of_slots(slots[0], team) if slots_R is None else jax.vmap(lambda slot: of_slots(slot, 1)[0])(slots)
+            return from_bits(bits, dtype)
 
         def one_block(index: Array, softmax: Softmax) -> Softmax:
             k_RKES, v_RKSE = block_of(k_BKNES, index), block_of(v_BKNSE, index)
             keys = positions_in_ring(last, index * BLOCK + jnp.arange(BLOCK), ring)
             scores = how.scores(matmul("rkme,rkes->rkms", q_RKME, k_RKES), last, jnp.arange(count)[:, None], keys)
-            return softmax.with_block(scores, lambda odds: matmul("rkms,rkse->rkme", odds.astype(v_RKSE.dtype), v_RKSE))
+            return softmax.with_block(scores, lambda odds: matmul("rkms,rkse->rkme", odds.astype(dtype), v_RKSE))
 
         blocks = jnp.minimum(last.max(), ring - 1) // BLOCK + 1
         return lax.fori_loop(0, blocks, one_block, Softmax.empty(q_RKME.shape)).result()

@@ -33,6 +33,8 @@ def _on_a_cpu(subscripts: str, a: Array, b: Array) -> Array:
     axes, rest = subscripts.split(",")
     if axes[-1] in rest.partition("->")[2]:
         axes, a = axes[:-2] + axes[-1] + axes[-2], as_laid_out(a.mT)
+    if a.shape[:-1] == (1,):  # XLA multiplies a single row without that kernel, and takes ten times as long as for two
+        return _on_a_cpu(f"{axes},{rest}", as_laid_out(jnp.pad(a, ((0, 1), (0, 0)))), b)[:1]
     return jnp.einsum(f"{axes},{rest}", a, b, preferred_element_type=jnp.float32)
 
 

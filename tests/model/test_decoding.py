@@ -13,6 +13,7 @@ from model.execution import Execution
 from model.formats.source import open_model
 from model.kernels import Kernels, kernels_beside
 from model.lora import Adapter, weight_specs
+from model.ops.matmul import matmul
 from model.pretrained import load_decoder
 from model.sampling.choice import Sampling
 from model.variables import Unstacked, flatten
@@ -44,6 +45,25 @@ def test_the_start_up_check_finds_a_kernel_that_misses_the_last_token(monkeypatc
 
     monkeypatch.setitem(decoding.KERNELS, "dense", short)
     assert "differs from the reference" in decoding_problem("dense", 4, 2, 16, False, "bfloat16")
+
+
+def test_a_cpu_never_converts_a_whole_bfloat16_cache():
+    cache, token = decoding.empty("looped", 16, 2, 1024, 64, "bfloat16"), np.ones((16, 1, 2, 64), "bfloat16")
+
+    def step(cache, token, last):
+        cache = decoding.write("looped", cache, token, token, None, last[:, None])
+        return cache, decoding.attend("looped", None, None, token, cache, None, last)
+
+    compiled = jax.jit(step, donate_argnums=0).lower(cache, token, np.arange(16)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < cache.keys.nbytes / 4
+
+
+def test_a_cpu_multiplies_a_single_bfloat16_row_as_it_does_two():
+    random = np.random.default_rng(0)
+    x, weight = (random.standard_normal(shape, "f").astype("bfloat16") for shape in [(2, 512), (256, 512)])
+    product = jax.jit(lambda x, weight: matmul("ni,oi->no", x, weight))
+    np.testing.assert_array_equal(product(x[:1], weight), product(x, weight)[:1])
+    assert "f32[2,256]" in product.lower(x[:1], weight).compile().as_text()
 
 
 @pytest.mark.parametrize("seed", [0, *in_ci(1, 2, 3)])
