@@ -89,7 +89,8 @@ def test_an_installed_copy_works_beside_the_users_own_modules(kind, tmp_path):
 
     for steps in (2, 4):
         run("podtune", "--config", "tiny.yaml", f"run.steps={steps}")
-    assert sorted(os.listdir(tmp_path / "work/runs/tiny/checkpoints")) == ["2", "4"]
+    # Each run's last update is saved, and update 3 for having had the best held-out loss so far.
+    assert sorted(os.listdir(tmp_path / "work/runs/tiny/checkpoints")) == ["2", "3", "4"]
     run("podtune", "convert", "runs/tiny", "converted", "--to", "orbax")
     answer = run("podtune", "generate", "converted", "--prompt", "Hi", "--max-new-tokens", "3", "--json")
     assert len(json.loads(answer)["ids"]) == 3
