@@ -21,7 +21,7 @@ from train.console import working
 from train.errors import ConfigError
 from train.inputs.records import Records
 from train.inputs.settings import data_settings
-from train.objectives import Loss, Objective, check_applies_weights, columns_read
+from train.objectives import TAKEN_NAMES, Loss, Objective, check_applies_weights, columns_read
 from train.plan.sampling import Demand
 from train.run.state import Run
 from train.sharded_model import ShardedModel
@@ -31,8 +31,10 @@ log = logging.getLogger(__name__)
 
 def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """The metrics in JSON's types. A line that could not be written would block every later checkpoint's save."""
-    if "step" in metrics:
-        raise ConfigError("metrics cannot set step. Give that one another name.")
+    # A caller that leaves an update out may say why as `skipped`, and what to log as its loss.
+    own = {"skipped", "loss"} if "skipped" in metrics else set()
+    if taken := sorted(({"loss"} | TAKEN_NAMES) & metrics.keys() - own):
+        raise ConfigError(f"metrics cannot set {taken[0]}, which names another metric. Give it another name.")
     return json.loads(json_lines([dict(metrics)]))
 
 

@@ -129,6 +129,27 @@ def test_a_resume_may_read_records_otherwise_and_a_rollback_holds(config, tmp_pa
     assert take(trainer, [[RECORDS[0], {"prompt": "a" * 99, "response": "b"}]])[0]["dropped"] == 1
 
 
+def test_a_loops_metrics_cannot_replace_the_updates_own(frozen):
+    for name in ("step", "loss", "grad_norm", "balance_loss"):
+        with pytest.raises(podtune.ConfigError, match=f"cannot set {name}"):
+            frozen.optim_step(metrics={name: 0})
+
+
+def test_an_update_with_one_step_that_is_not_finite_says_that_the_others_were_taken(config, capsys):
+    def broken(log_probs, batch):
+        return {"loss": log_probs.sum() * jnp.nan, "count": batch.weights.sum()}
+
+    trainer = podtune.Trainer(config, {"optimizer.schedule": "constant"})
+    before = trainer.log_probs(RECORDS[:1])[0]
+    trainer.forward_backward(UPDATES[0])
+    trainer.optim_step(ends_update=False)
+    trainer.forward_backward(UPDATES[1], broken)
+    assert trainer.optim_step()["skipped"] == "non-finite"
+    assert "its other steps were taken" in capsys.readouterr().err
+    after = trainer.log_probs(RECORDS[:1])[0]
+    assert np.isfinite(after).all() and after.sum() > before.sum()
+
+
 @hypothesis_settings(max_examples=12, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=6, max_size=6))
 def test_no_split_among_calls_and_objectives_changes_an_update(frozen, places):
