@@ -18,7 +18,7 @@ from model.attention.sinks import with_sinks
 from model.decoding import dense, looped, mosaic, triton
 from model.decoding.softmax import Reading, positions_in_ring
 from model.kernel_checks import disagreement
-from model.ops.bits import as_bits, from_bits
+from model.ops.bits import as_bits, as_float32
 
 KERNELS = {"looped": looped.attend, "dense": dense.attend, "triton": triton.attend, "mosaic": mosaic.attend}
 CHECKED_LENGTH, CHECKED_WINDOW = 1100, 300  # they cross every kernel's blocks, and go round the ring
@@ -105,8 +105,9 @@ def attend_ahead(
 
     def one_run(given: tuple[Array, ...]) -> Array:
         q_THE, slot, positions_T, ahead_T = given
-        k, v_KCE = (from_bits(x[slot], q_THE.dtype) for x in cache)
-        k_KCE = k.mT.reshape(v_KCE.shape) if kernel == "looped" else k
+        k_KCE, v_KCE = (x[slot] for x in cache)
+        if kernel == "looped":
+            k_KCE, v_KCE = (as_float32(x).astype(q_THE.dtype) for x in (k_KCE.mT.reshape(v_KCE.shape), v_KCE))
         last_T1 = (positions_T + ahead_T)[:, None]
         keys_C = positions_in_ring(last_T1.max(), jnp.arange(ring), ring)
         is_visible_TC = (keys_C >= 0) & (keys_C <= last_T1) & (keys_C > positions_T[:, None] - (window or ring))

@@ -45,6 +45,6 @@ def inspect_run(name: str, as_json: bool) -> None:
     for each in suspects[:SHOWN]:
         print(f"{each['suspicion']:9.1f}  {each['loss']:9.4f}  {inert(losses.files[each['file']])}:{each['line']}")
     say(
-        f"These are the most suspect of {len(suspects):,} examples, and --json lists all. Suspicion is in standard "
-        "deviations above the usual loss. A finished run's report.html shows their text."
+        f"These are the most suspect of the {len(suspects):,} examples that were trained on, and --json lists all. "
+        "Suspicion is in standard deviations above the usual loss. A finished run's report.html shows their text."
     )
