@@ -32,6 +32,9 @@ RENAMED = {
     "model.language_model.": "model.",
     "model.text_model.": "model.",
     "language_model.model.": "model.",
+    # PEFT shortens a long list of targets to endings that tell them from a tower's modules.
+    "language_model.": "model.",
+    "text_model.": "model.",
     "input_linear": "gate_up_proj",
     "output_linear": "down_proj",
     "shared_mlp.": "mlp.",

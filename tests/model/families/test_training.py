@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from model.formats.peft import plain_module
 from model.formats.source import open_model
 from tests.model.families.support import IDS, in_ci, in_transformers, save, slow
 from tests.model.formats.support import assert_identical, edit_tensors, logits, read_all, stored_tensors
@@ -89,13 +90,19 @@ def test_peft_gives_our_loss_from_the_adapter_and_we_continue_its_copy(family, l
     assert run({"lora.init": str(tmp_path / "theirs")}, "more")[0]["eval_loss"] == pytest.approx(after, abs=1e-5)
 
 
+@pytest.mark.parametrize("decoder", ["model.language_model", "model.text_model", "language_model.model", "model"])
+def test_every_ending_to_which_peft_may_shorten_a_target_still_names_it(decoder):
+    parts = f"{decoder}.layers.0.mlp.up_proj".split(".")
+    for start in range(len(parts)):
+        assert ".model.layers.0.mlp.up_proj".endswith("." + plain_module(".".join(parts[start:])))
+
+
 @pytest.mark.slow
 def test_qlora_and_dpo_on_a_delta_net(run, tmp_path):
     save("qwen3.5", tmp_path / "base")
     after = run({"lora": {"rank": 2, "quantize": "nf4"}})[-1]["eval_loss"]
     assert after == pytest.approx(loss_of(in_transformers(tmp_path / "run/hf"), tmp_path / "run/hf"), abs=1e-5)
-    preferences = list(pairs(8))
-    lines = run({"objective": "dpo", "batch.length": 192}, "dpo", data=preferences, eval_data=preferences)
+    lines = run({"objective": "dpo", "batch.length": 192}, "dpo", data=list(pairs(8)), eval_data=list(pairs(8, seed=1)))
     assert column(lines, "eval_loss")[0] == pytest.approx(np.log(2), abs=1e-5) and lines[-1]["eval_loss"] < 0.6
 
 
