@@ -73,7 +73,7 @@ def test_a_full_fine_tune(family, run, tmp_path):
         ("granite4", {"targets": ["input_linear"], "layers": "1"}),
         ("gpt-oss", {}),
         ("qwen3 moe", {"layers": "1-2"}),
-        ("qwen3.5 moe with vision", {"targets": ["expert_down", "up"]}),
+        ("qwen3.5 moe with vision", {"targets": ["expert_down", "up"], "alpha": 4}),  # at 32, this rate overshoots
         ("gemma4 moe", {"targets": ["experts", "down"]}),
         ("glm4 moe", {}),
     ),
