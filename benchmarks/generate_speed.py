@@ -17,10 +17,10 @@ from pathlib import Path
 from benchmarks.workloads import SMOL
 from data.prompts import Prompt
 from data.sources.asking import prompt_ids
-from train.commands.generator import TextGenerator
 from train.hosts import machine, process
 from train.plan.chips import cpu_dtype
-from train.run.served import ServedModel
+from train.serving.generator import TextGenerator
+from train.serving.model import ServedModel
 
 NEW_TOKENS = 128
 CASES = {"64x1": (64, 1), "8x8": (8, 8), "1x1": (1, 1)}  # prompts, and samples of each. One sample is greedy.

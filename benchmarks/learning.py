@@ -16,9 +16,9 @@ from data.prompt_files import read_prompts
 from data.text.tokenizer import load_tokenizer
 from tests.train.support import column, podtune, write_config, write_lines
 from train import api
-from train.commands.generator import TextGenerator
 from train.hosts import machine
-from train.run.served import ServedModel
+from train.serving.generator import TextGenerator
+from train.serving.model import ServedModel
 
 HELD_OUT_PROBLEMS, HELD_OUT_CALLS, HELD_OUT_ANSWERS = 16, 32, 32
 SHORT_CHARACTERS = 300

@@ -22,8 +22,6 @@ from train.errors import (
 from train.hosts import signals
 from train.hosts.machine import collect_garbage_seldom, restart_with_huge_pages
 
-_status: int | None = None  # of the command, once it has ended
-
 
 def _has_peers() -> bool:
     return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
@@ -77,27 +75,28 @@ def run_command(arguments: list[str]) -> int:
     return status
 
 
-def _exit_before_teardown() -> None:
+def _exit_before_teardown(statuses: list[int]) -> None:
     """After a signal, exit without tearing the libraries down.
 
     JAX gives up waiting for a compilation, whose thread goes on. It would crash once XLA's globals were destroyed.
     """
-    if signals.received and _status is not None:
+    if signals.received and statuses:
         sys.stdout.flush()
-        os._exit(_status)
+        os._exit(statuses[0])
 
 
 def main() -> NoReturn:
-    global _status
-    atexit.register(_exit_before_teardown)  # first, so that it runs after the libraries' own handlers
+    statuses: list[int] = []  # it gets the command's, once that has ended
+    atexit.register(_exit_before_teardown, statuses)  # first, so that it runs after the libraries' own handlers
     signals.hold()
     if _spelled_out(sys.argv[1:])[0] in ("train", "sweep", "check", "generate"):
         restart_with_huge_pages()
     collect_garbage_seldom()
     signals.listen()
-    status = _status = run_command(sys.argv[1:])
+    status = run_command(sys.argv[1:])
+    statuses.append(status)
     if status and _has_peers():
-        from train.hosts.cluster import part
+        from train.hosts.cluster import shutdown
 
-        part(status)
+        shutdown(status)
     sys.exit(status)

@@ -1,7 +1,7 @@
 """A model that is loaded only to be measured."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from model.formats.stored import StoredModel
@@ -9,10 +9,11 @@ from model.fresh_tokens import FreshTokens
 from model.lora import NOTHING_TRAINED, Adapter
 from model.weights import Adapted, Reader, with_score
 from train.answers.rollout_worker import RolloutWorker
-from train.answers.samplers import Samplers
+from train.answers.run_sampler import RunSampler
 from train.answers.scoring import Scoring
-from train.config.schema import Config
+from train.config.schema import Config, ParallelConfig
 from train.errors import ConfigError
+from train.image_encoder import ImageEncoder
 from train.inputs.images import sight_of
 from train.inputs.prepare import Inputs
 from train.inputs.starting_model import TOKEN_RULE, stored_dtype, with_fresh_tokens
@@ -22,6 +23,23 @@ from train.objectives import Loss
 from train.plan.planner import Plan
 from train.plan.runtime import Runtime
 from train.sharded_model import ShardedModel
+from train.workload import Workload
+
+
+def load_frozen(
+    runtime: Runtime,
+    workload: Workload,
+    parallel: ParallelConfig,
+    rows: int,
+    read: Reader | None,
+    dither_seeds: Mapping[str, int],
+    images: ImageEncoder | None,
+) -> tuple[Evaluator, Plan]:
+    """Plans, compiles and loads a model that has no backward pass, and so nothing to compute again or to offload."""
+    plan = runtime.plan(workload, parallel.model_copy(update={"remat": "none", "offload": "none"}), rows)
+    assert plan.step
+    weights = frozen_weights(plan.step, read, workload.specs, dither_seeds)
+    return Evaluator(plan.step, plan.compiled, weights, images), plan
 
 
 def frozen_model(
@@ -71,9 +89,7 @@ def frozen_model(
         if theirs.tower != workload.tower:
             raise ConfigError(f"{config.method.other_model_key} reads images in another way than model.source does.")
         images = theirs.encoder(inputs.tokenizer.images, workload.dtype)
-    plan = runtime.plan(workload, config.parallel.model_copy(update={"remat": "none", "offload": "none"}), rows)
-    assert plan.step
-    return Evaluator(plan.step, plan.compiled, frozen_weights(plan.step, read, workload.specs, seeds), images), plan
+    return load_frozen(runtime, workload, config.parallel, rows, read, seeds, images)
 
 
 def measuring_model(
@@ -84,10 +100,10 @@ def measuring_model(
     scoring: Scoring | None,
     worker: RolloutWorker,
 ) -> ShardedModel:
-    """A `frozen_model` with the teacher and the samplers that its method's evaluation needs."""
-    config, samplers = inputs.config, Samplers(plan, inputs, prompts_grow=bool(worker.environments))
+    """A `frozen_model` with the teacher and the sampling that its method's evaluation needs."""
+    config, sampler = inputs.config, RunSampler(plan, inputs, prompts_grow=bool(worker.environments))
     evaluator.weights |= teacher_weights(evaluator.step, teacher)
-    samplers.plan_held_out(scoring, [])
+    sampler.plan_held_out(scoring, [])
     if config.method.samples and not config.method.is_rewarded:
-        samplers.plan_training(config.method, min(config.held_out_prompts, len(inputs.corpus.eval or ())))
-    return ShardedModel(evaluator, samplers, worker)
+        sampler.plan_training(config.method, min(config.held_out_prompts, len(inputs.corpus.eval or ())))
+    return ShardedModel(evaluator, sampler, worker)

@@ -91,7 +91,9 @@ class Loop:
     def _take_update(self, update: Update) -> dict[str, Any]:
         for steps_left in reversed(range(self.run.config.method.iterations)):
             self.trainer.forward_backward(update.batch, extra_count=update.extra_count)
-            line = self.trainer.optim_step(metrics=update.metrics, ends_update=not steps_left)
+            line = self.trainer.optim_step(
+                metrics=update.metrics, skip_reason=update.skip_reason, ends_update=not steps_left
+            )
         if self._recorder:
             step, learner = self.trainer.step, self.trainer.learner
             rows = MicroBatches(self.run.updates.ends[step - 1 : step + 1], learner.step, of_all_hosts=True)[0]
@@ -121,7 +123,8 @@ class Loop:
             if step == done + 1 + PROFILED_UPDATES:
                 profiling.close()
 
-            non_finite = non_finite + 1 if line.get("skipped") == "non-finite" else 0
+            has_failed = line.get("skipped") == "non-finite" or "skipped_steps" in line
+            non_finite = non_finite + 1 if has_failed else 0
             if non_finite:
                 self._stop_if_hopeless(non_finite)
             self.folder.raise_if_save_failed()

@@ -21,7 +21,8 @@ from train.errors import ConfigError
 Objective = Callable[[Array, Batch], dict[str, Array]]
 # What an update itself adds to the sums or to its line of metrics.
 TAKEN_NAMES = {"step", "tokens", "target_tokens", "grad_norm", "learning_rate", "seconds", "peak_memory_gib"}
-TAKEN_NAMES |= {"skipped", "dropped", "is_usable", "balance_loss", "expert_load", "expert_load_max", "idle_experts"}
+TAKEN_NAMES |= {"skipped", "skipped_steps", "dropped", "is_usable"}
+TAKEN_NAMES |= {"balance_loss", "expert_load", "expert_load_max", "idle_experts"}
 
 
 def next_token_loss(log_probs_BL: Array, batch: Batch) -> dict[str, Array]:

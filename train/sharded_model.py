@@ -13,7 +13,7 @@ from model.sampling.completions import Completion
 from train.answers.functions import Score
 from train.answers.rollout import Rollout
 from train.answers.rollout_worker import RolloutWorker
-from train.answers.samplers import Samplers
+from train.answers.run_sampler import RunSampler
 from train.answers.scoring import Scoring
 from train.batches import PackedExamples
 from train.console import working
@@ -26,8 +26,9 @@ class ShardedModel:
     Every host makes the same calls with the same arguments, and gets the same results.
     """
 
-    def __init__(self, evaluator: Evaluator, samplers: Samplers, worker: RolloutWorker) -> None:
-        self.evaluator, self.samplers, self._worker = evaluator, samplers, worker
+    def __init__(self, evaluator: Evaluator, sampler: RunSampler, worker: RolloutWorker) -> None:
+        self.evaluator, self.sampler, self._worker = evaluator, sampler, worker
+        sampler.weights.arrays = evaluator.weights  # the same dict, which each update changes in place
         self.is_main = worker.cluster.is_main
         self._classifiers = load_classifiers(evaluator.step, evaluator.compiled)
         self.on_progress: Callable[[], None] = lambda: None  # called between the parts of long work, which it may stop
@@ -47,12 +48,11 @@ class ShardedModel:
 
     def extend(self, answers: Sequence[Completion], sampling: Sampling) -> None:
         """Samples until each answer is done."""
-        self.samplers[sampling].extend(self.evaluator.weights, answers, self.on_progress)
+        self.sampler.extend(sampling, answers, self.on_progress)
 
     def roll_out(self, prompts: Sequence[Prompt], sampling: Sampling, limit: int, seed: int = 0) -> list[Rollout]:
         """An answer to each of the data's prompts, over several turns where it calls tools."""
-        weights = self.evaluator.weights
-        return self._worker.roll_out(self.samplers[sampling], weights, prompts, limit, self.on_progress, seed)
+        return self._worker.roll_out(self.sampler, sampling, prompts, limit, self.on_progress, seed)
 
     def classify(self, rollouts: Sequence[Rollout], scores: Sequence[Score]) -> None:
         """Has the classifiers among `scores` give the answers their values."""
@@ -63,6 +63,6 @@ class ShardedModel:
 
     def score(self, scoring: Scoring, file: epath.Path, position: tuple[int, int] = (0, 0)) -> dict[str, Any]:
         """The mean scores of greedy answers to the held-out prompts. The answers are written to `file`."""
-        rollouts = self.roll_out(scoring.prompts, self.samplers.greedy, scoring.limit)
+        rollouts = self.roll_out(scoring.prompts, self.sampler.greedy, scoring.limit)
         self.classify(rollouts, scoring.scores)
         return scoring.judge(rollouts, self._worker.cluster, file, position)

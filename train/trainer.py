@@ -53,7 +53,7 @@ class Trainer(ShardedModel):
         self.learner: Learner = load_learner(setup, self.folder)
         self.reference = load_reference(setup, self.learner) if self.run.config.method.holds_reference else None
         self.progress = self.folder.saved
-        super().__init__(self.learner, setup.samplers, setup.worker)
+        super().__init__(self.learner, setup.sampler, setup.worker)
 
         mixture = self.run.inputs.architecture.mixture
         self._expert_load = ExpertLoad(mixture) if mixture else None
@@ -114,9 +114,9 @@ class Trainer(ShardedModel):
         with working("compiling for images"):
             self._plan = with_tower(self._plan, inputs.sight.tower)
         assert self._plan.step
-        self.run, self.samplers = (
+        self.run, self.sampler = (
             dataclasses.replace(self.run, inputs=inputs),
-            self.samplers.for_plan(self._plan, inputs),
+            self.sampler.for_plan(self._plan, inputs),
         )
         self.learner.step, self.learner.compiled = self._plan.step, self._plan.compiled
         self.learner.images = inputs.image_encoder(self._plan.step.workload.dtype)
@@ -137,17 +137,23 @@ class Trainer(ShardedModel):
 
     @api_call
     def optim_step(
-        self, learning_rate: float | None = None, *, metrics: Mapping[str, Any] | None = None, ends_update: bool = True
+        self,
+        learning_rate: float | None = None,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        ends_update: bool = True,
+        skip_reason: str | None = None,
     ) -> dict[str, Any]:
         """Divides the gradients by their count, clips them and steps the optimizer. Returns the line of metrics.
 
         `metrics` are added to that line. An update may take several steps; all but its last return no line.
+        `skip_reason` is logged, in place of a warning, if the update was given nothing to train on.
         """
         rate, metrics = self._rate(learning_rate), plain_metrics(metrics or {})
         self._optimizer_steps.append(self.learner.apply(np.float32(rate)))
         if not ends_update:
             return {}
-        line = self._line(rate, metrics)
+        line = self._line(rate, metrics, skip_reason)
         rows = int(self.run.updates.ends[line["step"]]) if self.run.reads_data else self._rows
         self.progress = self.progress.model_copy(update={"step": line["step"], "rows": rows})
         self.folder.log(line)
@@ -167,9 +173,9 @@ class Trainer(ShardedModel):
             raise ConfigError(f"The schedule has ended after {self.step} updates. Raise run.steps, or give a rate.")
         return float(self._rates[min(self.step, len(self._rates) - 1)])
 
-    def _line(self, rate: float, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    def _line(self, rate: float, metrics: Mapping[str, Any], skip_reason: str | None) -> dict[str, Any]:
         step, count = self.step + 1, len(self._optimizer_steps)
-        has_failed = any(each["count"] and not each["is_usable"] for each in self._optimizer_steps)
+        failed_steps = sum(1 for each in self._optimizer_steps if each["count"] and not each["is_usable"])
         totals = dict(functools.reduce(added, self._optimizer_steps))
         applied_steps = totals.pop("is_usable")
         grad_norm = totals.pop("grad_norm") / count
@@ -180,10 +186,14 @@ class Trainer(ShardedModel):
         if self._dropped:
             line["dropped"] = self._dropped
         line |= metrics
-        if (has_failed or not applied_steps) and "skipped" not in line:
-            line["skipped"] = "non-finite" if totals["count"] else "no targets"
-            outcome = "its other steps were taken" if applied_steps else "the weights are unchanged"
-            log.warning("Update %d is skipped (%s); %s.", step, line["skipped"], outcome)
+        if not applied_steps and not failed_steps and skip_reason:
+            line |= {"loss": 0.0, "skipped": str(skip_reason)}
+        elif not applied_steps:
+            line["skipped"] = "non-finite" if failed_steps else "no targets"
+            log.warning("Update %d is skipped (%s); the weights are unchanged.", step, line["skipped"])
+        elif failed_steps:
+            line["skipped_steps"] = failed_steps
+            log.warning("Update %d left out %d of its %d steps, which were not finite.", step, failed_steps, count)
         if self._expert_load and totals["tokens"]:
             line |= self._expert_load.note(step, expert_load)
         return line

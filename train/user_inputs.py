@@ -31,9 +31,7 @@ log = logging.getLogger(__name__)
 
 def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """The metrics in JSON's types. A line that could not be written would block every later checkpoint's save."""
-    # A caller that leaves an update out may say why as `skipped`, and what to log as its loss.
-    own = {"skipped", "loss"} if "skipped" in metrics else set()
-    if taken := sorted(({"loss"} | TAKEN_NAMES) & metrics.keys() - own):
+    if taken := sorted(({"loss"} | TAKEN_NAMES) & metrics.keys()):
         raise ConfigError(f"metrics cannot set {taken[0]}, which names another metric. Give it another name.")
     return json.loads(json_lines([dict(metrics)]))
 
@@ -102,7 +100,7 @@ class UserInputs:
         self._require_same("prompts", repr([sampling, seed, limits, [each.ids for each in asked]]).encode())
         if answers:
             with working("answering"):
-                model.samplers.plan(sampling, self._demand(answers)).programs.compile()
+                model.sampler.plan_at_least(sampling, self._demand(answers)).programs.compile()
                 model.extend(answers, sampling)
         return [
             result_of(answer, prompt, inputs.tokenizer, inputs.generation["eos_token_id"], log_probs)

@@ -18,7 +18,6 @@ from model.attention.sinks import with_sinks
 from model.decoding import dense, looped, mosaic, triton
 from model.decoding.softmax import Reading, positions_in_ring
 from model.kernel_checks import disagreement
-from model.ops.bits import as_bits, as_float32
 
 KERNELS = {"looped": looped.attend, "dense": dense.attend, "triton": triton.attend, "mosaic": mosaic.attend}
 CHECKED_LENGTH, CHECKED_WINDOW = 1100, 300  # they cross every kernel's blocks, and go round the ring
@@ -27,37 +26,54 @@ CHECKED_LENGTH, CHECKED_WINDOW = 1100, 300  # they cross every kernel's blocks, 
 class KeysAndValues(NamedTuple):
     """One layer's cache."""
 
-    keys: Array  # as the values, but `looped` has an order of its own, and holds both `as_bits`
+    keys: Array  # in the order of the kernel's entry in `CACHES`
     values_BKCE: Array
 
 
+class PlainCache(NamedTuple):
+    """Keys and values that are both held as (B, K, C, E), padded to a kernel's tiles."""
+
+    block: int = looped.BLOCK  # C is a multiple of this
+    lanes: int = 1  # and E of this
+
+    def empty(self, slots: int, kv_heads: int, positions: int, head_dim: int, dtype: Any) -> tuple[Array, Array]:
+        shape = (slots, kv_heads, positions + -positions % self.block, head_dim + -head_dim % self.lanes)
+        return jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
+
+    def write(
+        self, k_BKCE: Array, v_BKCE: Array, index: tuple[Array, ...], k_RTKE: Array, v_RTKE: Array
+    ) -> tuple[Array, Array]:
+        padding = ((0, 0), (0, 0), (0, 0), (0, v_BKCE.shape[3] - v_RTKE.shape[3]))
+        k_RTKE, v_RTKE = jnp.pad(k_RTKE, padding), jnp.pad(v_RTKE, padding)
+        return k_BKCE.at[index].set(k_RTKE, mode="drop"), v_BKCE.at[index].set(v_RTKE, mode="drop")
+
+    def read(self, k_KCE: Array, v_KCE: Array, dtype: Any) -> tuple[Array, Array]:
+        return k_KCE, v_KCE
+
+
+CACHES: dict[str, PlainCache | looped.BlockedCache] = {
+    "looped": looped.BlockedCache(),
+    "dense": PlainCache(),
+    "triton": PlainCache(),
+    "mosaic": PlainCache(mosaic.LARGEST_BLOCK, mosaic.LANES),
+}
+
+
 def empty(kernel: str, slots: int, kv_heads: int, positions: int, head_dim: int, dtype: Any) -> KeysAndValues:
-    """An empty cache with room for at least `positions`, and padded as the kernel reads it."""
-    block, lanes = (mosaic.LARGEST_BLOCK, mosaic.LANES) if kernel == "mosaic" else (looped.BLOCK, 1)
-    shape = (slots, kv_heads, positions + -positions % block, head_dim + -head_dim % lanes)
-    if kernel == "looped":
-        of_keys = (slots, kv_heads, shape[2] // block, head_dim, block)
-        return KeysAndValues(as_bits(jnp.zeros(of_keys, dtype)), as_bits(jnp.zeros(shape, dtype)))
-    return KeysAndValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+    """An empty cache with room for at least `positions`, held as the kernel reads it."""
+    return KeysAndValues(*CACHES[kernel].empty(slots, kv_heads, positions, head_dim, dtype))
 
 
 def write(
     kernel: str, cache: KeysAndValues, k_RTKE: Array, v_RTKE: Array, slots_R: Array | None, positions_RT: Array
 ) -> KeysAndValues:
     """Write to the cache. Tokens at negative positions are left out. Without `slots`, run r has slot r."""
-    _, heads, ring, width = cache.values_BKCE.shape
+    _, heads, ring, _ = cache.values_BKCE.shape
     slots_R11 = (jnp.arange(len(positions_RT)) if slots_R is None else slots_R)[:, None, None]
     places_RT1 = jnp.where(positions_RT < 0, ring, positions_RT % ring)[..., None]
-    k_RTKE, v_RTKE = (jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, width - x.shape[3]))) for x in (k_RTKE, v_RTKE))
-    if kernel == "looped":
-        k_RTKE, v_RTKE = as_bits(k_RTKE), as_bits(v_RTKE)
     # With an index for every axis but the last, XLA need not transpose the cache to scatter into it.
-    index: tuple[Array, ...] = (slots_R11, jnp.arange(heads), places_RT1)
-    values = cache.values_BKCE.at[index].set(v_RTKE, mode="drop")
-    if kernel == "looped":
-        slots, kv_heads, places = (x[..., None] for x in index)
-        index = (slots, kv_heads, places // looped.BLOCK, jnp.arange(width), places % looped.BLOCK)
-    return KeysAndValues(cache.keys.at[index].set(k_RTKE, mode="drop"), values)
+    index = (slots_R11, jnp.arange(heads), places_RT1)
+    return KeysAndValues(*CACHES[kernel].write(cache.keys, cache.values_BKCE, index, k_RTKE, v_RTKE))
 
 
 @jax.named_scope("attention")
@@ -105,9 +121,7 @@ def attend_ahead(
 
     def one_run(given: tuple[Array, ...]) -> Array:
         q_THE, slot, positions_T, ahead_T = given
-        k_KCE, v_KCE = (x[slot] for x in cache)
-        if kernel == "looped":
-            k_KCE, v_KCE = (as_float32(x).astype(q_THE.dtype) for x in (k_KCE.mT.reshape(v_KCE.shape), v_KCE))
+        k_KCE, v_KCE = CACHES[kernel].read(cache.keys[slot], cache.values_BKCE[slot], q_THE.dtype)
         last_T1 = (positions_T + ahead_T)[:, None]
         keys_C = positions_in_ring(last_T1.max(), jnp.arange(ring), ring)
         is_visible_TC = (keys_C >= 0) & (keys_C <= last_T1) & (keys_C > positions_T[:, None] - (window or ring))

@@ -19,7 +19,7 @@ from train.answers.requests import rendered
 from train.config.schema import ParallelConfig
 from train.hosts.machine import installed_cuda_extra
 from train.plan.planner import make_plan
-from train.run.served import ServedModel
+from train.serving.model import ServedModel
 from train.step import Step
 
 pytestmark = pytest.mark.ci

@@ -11,7 +11,7 @@ from tests.images.support import FAMILIES, chat, picture, processor_of, their_in
 from tests.model.families.support import in_ci, in_transformers
 from train.answers.requests import rendered
 from train.inputs.images import sight_of
-from train.run.served import ServedModel
+from train.serving.model import ServedModel
 
 EVERY_FAMILY = [
     "idefics3",

@@ -23,7 +23,7 @@ from tests.model.formats.support import (
 )
 from tests.train.support import ROOT, chats, column, metrics, write_lines
 from train import api
-from train.commands.generator import TextGenerator
+from train.serving.generator import TextGenerator
 
 HUB_CACHE = "hub/models--acme--Tiny-Base/snapshots/0a1b"
 

@@ -13,6 +13,7 @@ from data.prompts import Prompt
 from data.sources.asking import prompt_ids
 from data.text.messages import Message
 from data.text.tokenizer import Tokenizer
+from model.sampling.choice import Sampling
 from model.sampling.completions import empty_completions
 from train import console
 from train.answers.environments import Environments, Outcome, OwnThread, concurrently, methods_of
@@ -24,7 +25,6 @@ from train.answers.user_code import awaited, printing_to_stderr
 from train.errors import TrainingError
 from train.hosts.cluster import Cluster
 from train.hosts.watchdog import waived
-from train.step import Arrays
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class RolloutWorker:
     def roll_out(
         self,
         sampler: Sampler,
-        weights: Arrays,
+        sampling: Sampling,
         prompts: Sequence[Prompt],
         limit: int,
         tick: Callable[[], None],
@@ -60,7 +60,7 @@ class RolloutWorker:
         threads = [OwnThread() for _ in prompts] if self.environments and self.cluster.is_main else []
         rollouts = self._begin(prompts, limit, seed, threads)
         thread_of = dict(zip(map(id, rollouts), threads, strict=False))
-        stop_ids, left = self.tokenizer.added.keys() & sampler.programs.stop_ids, rollouts
+        stop_ids, left = self.tokenizer.added.keys() & sampler.stop_ids, rollouts
         with console.working("answering") as status:
 
             def show() -> None:
@@ -68,7 +68,7 @@ class RolloutWorker:
                 tick()
 
             while left:
-                sampler.extend(weights, [rollout.completion for rollout in left], show)
+                sampler.extend(sampling, [rollout.completion for rollout in left], show)
                 left = self._after_tools(left, stop_ids, thread_of) if self.tools or self.environments else []
         if self.environments:
             self._end(rollouts, thread_of)

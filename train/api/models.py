@@ -14,14 +14,14 @@ from model.kernels import Kernels
 from model.pretrained import LiveModel, load_decoder, mesh_for
 from train import convert as convert_command
 from train.answers.requests import Prompts, rendered, whole_examples
-from train.commands.generator import TextGenerator
 from train.commands.init import starter_config
-from train.commands.served_classifier import ServedClassifier
 from train.hosts.cluster import exchange
 from train.hosts.process import api_call
 from train.plan.hardware import present_hardware
 from train.plan.kernels import PLAIN_ATTENTION, Trials, best_kernels, with_fallback
-from train.run.served import ServedModel
+from train.serving.classifier import ServedClassifier
+from train.serving.generator import TextGenerator
+from train.serving.model import ServedModel
 
 convert = api_call(convert_command.convert)
 init = api_call(starter_config)

@@ -15,12 +15,12 @@ from data.rows.batch import Example
 from data.sources.asking import prompt_ids
 from data.sources.images import chat_of, marked
 from train import console
-from train.commands.generator import TextGenerator
-from train.commands.served_classifier import ServedClassifier
 from train.config.load import sample_path
 from train.config.schema import Config
 from train.errors import ConfigError
-from train.run.served import ServedModel
+from train.serving.classifier import ServedClassifier
+from train.serving.generator import TextGenerator
+from train.serving.model import ServedModel
 
 log = logging.getLogger(__name__)
 

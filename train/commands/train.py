@@ -74,8 +74,8 @@ def _has_nothing_to_do(run: Run) -> bool:
 
 
 def _answer_samples(trainer: Trainer, moment: str) -> None:
-    run, greedy = trainer.run, trainer.samplers.greedy
-    if greedy in trainer.samplers and (answers := sample_answers(run)):
+    run, greedy = trainer.run, trainer.sampler.greedy
+    if greedy in trainer.sampler.planned and (answers := sample_answers(run)):
         with run.runtime.stage("answering the sample prompts") as watchdog:
             trainer.on_progress = watchdog.progress
             trainer.extend(answers, greedy)

@@ -95,7 +95,7 @@ def is_lost_host(error: BaseException) -> bool:
     return re.search(signs, str(error), re.IGNORECASE) is not None
 
 
-def part(status: int) -> NoReturn:
+def shutdown(status: int) -> NoReturn:
     """Exit after a failure. Hosts that fail together leave in order, or JAX would abort the later ones."""
     threading.Timer(PARTING_SECONDS, os._exit, [status]).start()
     with contextlib.suppress(RuntimeError):

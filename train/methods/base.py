@@ -25,7 +25,8 @@ class Update(NamedTuple):
 
     batch: Batch
     metrics: Mapping[str, Any] = MappingProxyType({})  # that join the update's line
-    extra_count: float = 0  # that joins the objective's count
+    extra_count: float = 0  # added to the loss's divisor, for examples that count but were left out of the batch
+    skip_reason: str | None = None  # why the batch is empty, if the method left it so on purpose
 
 
 class Measurement(NamedTuple):

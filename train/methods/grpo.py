@@ -124,7 +124,7 @@ class RewardedAnswers(OnPolicy):
                 yield self._update(trainer, rollouts, advantages_PG.ravel(), metrics)
             else:
                 reason = "no rewards" if metrics["reward"] is None else "equal rewards"
-                yield Update(self.pack(trainer, []), metrics | {"loss": 0.0, "skipped": reason})
+                yield Update(self.pack(trainer, []), metrics, skip_reason=reason)
 
     def _update(self, trainer: Trainer, rollouts: list[Rollout], advantages_N: np.ndarray, metrics: Any) -> Update:
         settings = self.config.grpo

@@ -71,6 +71,10 @@ class SamplingPlan(NamedTuple):
     memory: dict[str, float]  # bytes on a chip, by use
     is_compiled: bool = False  # whether the working space is the compiler's figure
 
+    def has_shapes_of(self, other: "SamplingPlan") -> bool:
+        """Whether the two plans have the same programs."""
+        return (self.mesh, self.size, self.dtypes) == (other.mesh, other.size, other.dtypes)
+
     def facts(self) -> dict[str, Any]:
         return {
             "mesh": self.mesh.settings,

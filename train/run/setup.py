@@ -9,7 +9,7 @@ from etils import epath
 from data.storage.files import copy_missing
 from model.sampling.completions import Completion
 from train.answers.rollout_worker import RolloutWorker
-from train.answers.samplers import Samplers
+from train.answers.run_sampler import RunSampler
 from train.answers.samples import empty_samples
 from train.checkpoints.retention import keep_for
 from train.config.schema import ParallelConfig
@@ -37,7 +37,7 @@ class Setup:
     run: Run
     start: StartingModel
     plan: Plan
-    samplers: Samplers
+    sampler: RunSampler
     reuse: Reuse
 
     @property
@@ -62,10 +62,10 @@ def set_up(run: Run, reuse: Reuse | None = None) -> Setup:
     with runtime.stage("checking the kernels and compiling"):
         reuse.begin(run.config, run.usual_rows, run.record.weights)
         run, plan = _plan(run, workload, reuse)
-        samplers = Samplers(plan, run.inputs, prompts_grow=bool(run.custom.environments))
-        run = _plan_sampling(run, samplers)
+        sampler = RunSampler(plan, run.inputs, prompts_grow=bool(run.custom.environments))
+        run = _plan_sampling(run, sampler)
         runtime.cluster.stop_if_signalled()
-    return Setup(run, start, plan, samplers, reuse)
+    return Setup(run, start, plan, sampler, reuse)
 
 
 def sample_answers(run: Run) -> list[Completion]:
@@ -134,18 +134,18 @@ def _plan(run: Run, workload: Workload, reuse: Reuse) -> tuple[Run, Plan]:
     return dataclasses.replace(run, config=config), plan
 
 
-def _plan_sampling(run: Run, samplers: Samplers) -> Run:
-    """Plan the run's samplers.
+def _plan_sampling(run: Run, sampler: RunSampler) -> Run:
+    """Plan the run's sampler.
 
     Whatever the run depends on is compiled now, so that it cannot fail after hours of training.
     """
-    greedy = samplers.plan_held_out(run.scoring, sample_answers(run))
+    greedy = sampler.plan_held_out(run.scoring, sample_answers(run))
     needed = {}
     if run.config.method.samples:
-        needed["sampling"] = samplers.plan_training(run.config.method, run.updates.usual_rows)
+        needed["sampling"] = sampler.plan_training(run.config.method, run.updates.usual_rows)
     if run.scoring and greedy:
         needed["answering held-out prompts"] = greedy
-    for purpose, sampler in needed.items():
-        run = _with_line(run, f"Plan: {purpose}, {sampler.plan}")
-        sampler.programs.compile()
+    for purpose, planned in needed.items():
+        run = _with_line(run, f"Plan: {purpose}, {planned.plan}")
+        planned.programs.compile()
     return run

@@ -52,7 +52,7 @@ def script(monkeypatch):
     def script(turns):
         scripts, prompts = {}, []
 
-        def scripted(self, weights, answers, progress):
+        def scripted(self, sampling, answers, progress):
             for number, answer in enumerate(answers):
                 if not answer.ids:
                     scripts[id(answer)] = iter(turns(answer, number))

@@ -295,7 +295,7 @@ def test_tools_reply_over_several_turns_and_their_replies_are_not_trained(grpo, 
 
     scripts, turns = [[turn("add"), turn("print"), "3<|im_end|>"], ["4<|im_end|>"]], {}
 
-    def scripted(self, weights, answers, progress):
+    def scripted(self, sampling, answers, progress):
         for number, answer in enumerate(answers):
             answer.ids += tokenizer.encode(next(turns.setdefault(id(answer), iter(scripts[number]))))
             answer.stopped, answer.entropies = True, [1.0]

@@ -210,7 +210,7 @@ def test_a_reward_gets_what_trl_gives_it_and_the_advantages_are_equal(form, grpo
     def turns(count):
         return [LETTERS.encode(each) for each in (FIRST_TURNS * 2 if count == 8 else [LATER_TURN] * count)]
 
-    def scripted(self, weights, answers, progress):
+    def scripted(self, sampling, answers, progress):
         for answer, ids in zip(answers, turns(len(answers)), strict=True):
             answer.ids += ids
             answer.stopped, answer.entropies = ids[-1] == LETTERS.encode("<|im_end|>")[0], [1.0]
@@ -346,7 +346,7 @@ def test_a_tools_reply_stays_text_and_a_vast_one_is_an_error(caplog):
 
 
 def test_held_out_answers_get_room_for_the_expected_ones_and_cuts_are_counted(config, monkeypatch):
-    def endless(self, weights, answers, progress):
+    def endless(self, sampling, answers, progress):
         for answer in answers:
             answer.ids += [65] * answer.limit
 

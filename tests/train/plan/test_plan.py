@@ -17,6 +17,7 @@ from tests.model.families.support import in_ci, slow
 from tests.model.support import mesh_of
 from tests.train.support import environment
 from train import api
+from train.answers.live_weights import LiveWeights
 from train.answers.sampler import Sampler
 from train.config.load import SHIPPED, load_config
 from train.config.schema import ParallelConfig
@@ -27,7 +28,7 @@ from train.methods import loss_of
 from train.plan import flags, planner
 from train.plan.chips import CHIPS, GIB
 from train.plan.planner import make_plan, refusal
-from train.plan.sampling import Demand, held_by, plan_sampling
+from train.plan.sampling import Demand, plan_sampling
 from train.plan.sampling_time import Answers, sampling_seconds
 from train.plan.search import host_bytes_needed
 from train.plan.targets import named_hardware
@@ -267,10 +268,8 @@ def test_grpo_and_its_sampler_lower_for_a_tpu(name, monkeypatch):
     monkeypatch.setattr(Programs, "widest", lambda _: {})  # this mesh of CPUs cannot compile them
     settings = {"objective": "grpo", "grpo": {"beta": 0.1}, "lora.rank": 16, "parallel": {"mesh": {"fsdp": 8}}}
     workload, plan = estimated("v6e-8", name, **settings)
-    step = Step(workload, plan.chosen.layout, mesh_of(*plan.chosen.layout.mesh))
-    demand, held = Demand(64, 2048, 8192), held_by(workload, plan.chosen, "tpu")
-    sampling = plan_sampling(workload.architecture, workload.specs, workload.dtype, plan.hardware, demand, held)
-    programs = Sampler(step, sampling, CHIPS["v6e"], Sampling(1.0), [0], None).programs
+    step = plan.step = Step(workload, plan.chosen.layout, mesh_of(*plan.chosen.layout.mesh))
+    _, sampling, programs = Sampler(LiveWeights(workload, plan), [0]).plan(Sampling(1.0), Demand(64, 2048, 8192))
     traced = [program.jitted.trace(*program.arguments) for program in step.programs().values()]
     traced += [programs.traced("prefill", 8), programs.traced("decode", sampling.size.slots)]
     accumulate, *_, prefill, decode = [each.lower(lowering_platforms=("tpu",)).as_text() for each in traced]

@@ -115,7 +115,7 @@ def test_generate_answers_a_prompt_a_file_and_a_chat_as_transformers_does(run, c
     sampled = api.generate(run, ["fed"] * 4, max_new_tokens=9, temperature=2.0, seed=0, log_probs=True)
     assert all(len(answer["log_probs"]) == len(answer["ids"]) for answer in sampled)
     assert len({tuple(answer["ids"]) for answer in sampled}) == 4
-    monkeypatch.setattr("train.commands.generator.FIRST_ROOM", 0)  # so that the answers outgrow their first cache
+    monkeypatch.setattr("train.serving.generator.FIRST_ROOM", 0)  # so that the answers outgrow their first cache
     arguments = ("--prompt", "fed", "--samples", 4, "--seed", 0, "--temperature", 9, "--max-new-tokens", 70, "--json")
     longer = column(answers(*arguments), "ids")
     monkeypatch.undo()

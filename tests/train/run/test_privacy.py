@@ -14,7 +14,7 @@ from tests.buckets import on_stores
 from tests.train.methods.test_rewards import grpo  # noqa: F401
 from tests.train.support import chats, write_config, write_lines
 from train import api, cache
-from train.run.served import ServedModel
+from train.serving.model import ServedModel
 
 SECRET = "The staff code is ZEBRA."
 

@@ -40,7 +40,7 @@ def fail(*_):
     ids=["none stops", "one is long", "one stops", "long answers", "plain text"],
 )
 def test_answers_that_never_stop_are_warned_of(held_out, stopping, warns, config, monkeypatch, capsys):
-    def extend(self, weights, answers, progress):
+    def extend(self, sampling, answers, progress):
         for index, answer in enumerate(answers):
             answer.ids = [self.programs.stop_ids[0]] if index in stopping else [ord("A")] * answer.limit
 

@@ -6,12 +6,14 @@ from jax.experimental import multihost_utils
 
 from model.sampling.choice import Sampling
 from model.sampling.completions import empty_completions
+from train.answers.live_weights import LiveWeights
 from train.answers.sampler import Sampler
 from train.commands.check.kernels import Mismatch
 from train.learner import frozen_weights
 from train.plan.cost import estimate
 from train.plan.hardware import Hardware
-from train.plan.sampling import demand_of, held_by, plan_sampling
+from train.plan.planner import Plan
+from train.plan.sampling import demand_of
 from train.plan.search import Candidate
 from train.step import Step
 
@@ -26,13 +28,13 @@ def check_sampling(step: Step, hardware: Hardware) -> str:
     text = random.integers(workload.architecture.vocab_size, size=max(PROMPT_LENGTHS)).tolist()
     answers = empty_completions([text[-length:] for length in PROMPT_LENGTHS], [NEW_TOKENS] * len(PROMPT_LENGTHS))
     chosen = Candidate(step.layout, estimate(workload, step.layout, hardware, rows=1))
-    held, demand = held_by(workload, chosen, hardware.chip.platform), demand_of(answers)
-    plan = plan_sampling(workload.architecture, workload.specs, dtype, hardware, demand, held)
-    assert plan, "the model is tiny"
-    sampler = Sampler(step, plan, hardware.chip, Sampling(1.0), [], None)
-    if sampler.programs.kernels != step.layout.kernels:
+    live = LiveWeights(workload, Plan(hardware, chosen, chosen.estimate.memory_bytes, step))
+    live.arrays = weights
+    sampler, sampling = Sampler(live, stop_ids=[]), Sampling(1.0)
+    demand, plan, programs = sampler.plan(sampling, demand_of(answers))
+    if programs.kernels != step.layout.kernels:
         raise Mismatch("its programs could be compiled only with slower kernels, as the warning says")
-    sampler.extend(weights, answers, lambda: None)
+    sampler.extend(sampling, answers, lambda: None)
 
     ids_BL = np.array([np.pad(answer.known, (0, demand.length - answer.length)) for answer in answers])
     log_probs_BLV = multihost_utils.process_allgather(jax.nn.log_softmax(step.model(weights)(ids_BL)), tiled=True)

@@ -1,10 +1,12 @@
 """The sampling that a run would do, before its prompts are known."""
 
 from model.sampling.choice import Sampling
+from train.answers.live_weights import LiveWeights
 from train.answers.sampler import Sampler
 from train.config.schema import Config
+from train.errors import ConfigError
 from train.plan.planner import Plan
-from train.plan.sampling import NO_ROOM, Demand, SamplingPlan, held_by, plan_sampling
+from train.plan.sampling import NO_ROOM, Demand, SamplingPlan, held_by
 from train.plan.sampling_time import Answers
 from train.plan.search import usable_bytes
 from train.workload import Workload
@@ -35,17 +37,18 @@ def widest_sampling(config: Config, workload: Workload, plan: Plan, prompts: int
     else:
         count = _scored_prompts(config)
         demand = Demand(count, config.max_length + config.answer_limit(), count * config.max_length)
-    held, hardware = held_by(workload, plan.chosen, plan.hardware.chip.platform), plan.hardware
-    if not (layout := plan_sampling(workload.architecture, workload.specs, workload.dtype, hardware, demand, held)):
-        return NO_ROOM.format(demand.length)
+    weights = LiveWeights(workload, plan)
+    try:
+        estimated = weights.plan(demand)
+    except ConfigError as error:
+        return str(error)
     if not (plan.step and plan.fits):
-        return layout
+        return estimated
     sampling = Sampling(config.method.temperature if config.method.samples else 0)
-    sampler = Sampler(plan.step, layout, hardware.chip, sampling, [0], plan.trials)
-    plan.compiled |= sampler.programs.widest()
-    compiled = layout._replace(memory=layout.memory | {"working space": sampler.working_bytes()}, is_compiled=True)
-    return (
-        compiled
-        if held.bytes + sum(compiled.memory.values()) <= usable_bytes(hardware)
-        else NO_ROOM.format(demand.length)
-    )
+    programs = Sampler(weights, stop_ids=[0]).plan(sampling, demand).programs
+    plan.compiled |= programs.widest()
+    memory = estimated.memory | {"working space": weights.working_bytes(estimated, programs)}
+    held = held_by(workload, plan.chosen, plan.hardware.chip.platform)
+    if held.bytes + sum(memory.values()) > usable_bytes(plan.hardware):
+        return NO_ROOM.format(demand.length)
+    return estimated._replace(memory=memory, is_compiled=True)

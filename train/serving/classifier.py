@@ -15,12 +15,13 @@ from train.config.load import validated
 from train.config.schema import ParallelConfig
 from train.console import show_count, working
 from train.errors import ConfigError, TrainingError
+from train.frozen import load_frozen
 from train.hosts.process import cache_programs
 from train.inputs.classifier import Classifier, frozen_workload, probabilities
 from train.inputs.starting_model import stored_dtype
-from train.learner import Evaluator, frozen_weights
+from train.learner import Evaluator
 from train.plan.runtime import start_runtime
-from train.run.served import ServedModel
+from train.serving.model import ServedModel
 
 SHORTEST_ROW = 256  # in tokens. A row is this times a power of two, so that few lengths are ever compiled.
 EXAMPLES_AT_ONCE = 4096
@@ -42,9 +43,7 @@ class ServedClassifier:
             raise ConfigError(f"--dtype must be bfloat16 or float32, not {dtype}.")
         self._served, self._dtype, self._model = served, dtype, Classifier(served.stored, served.tokenizer)
         self.images = served.tokenizer.images
-        self._parallel = validated(
-            ParallelConfig, {"attention": attention, "remat": "none", "offload": "none"}, "generate"
-        )
+        self._parallel = validated(ParallelConfig, {"attention": attention}, "generate")
 
     def data_sources(self) -> tuple[Source, ...]:
         """The run's sources, which say which columns hold the text. A reward model's describe pairs, so are no use."""
@@ -66,11 +65,9 @@ class ServedClassifier:
         workload = dataclasses.replace(frozen_workload(stored, dtype, length), stored_dtype=stored_dtype(stored))
         if images := self._served.image_encoder(dtype):
             workload = dataclasses.replace(workload, tower=images.tower)
+        rows = math.ceil(sum(lengths[:EXAMPLES_AT_ONCE]) / length)
         with working("compiling and loading the model"):
-            plan = runtime.plan(workload, self._parallel, math.ceil(sum(lengths[:EXAMPLES_AT_ONCE]) / length))
-            assert plan.step
-            weights = frozen_weights(plan.step, stored.read, workload.specs, stored.dither_seeds)
-        return Evaluator(plan.step, plan.compiled, weights, images)
+            return load_frozen(runtime, workload, self._parallel, rows, stored.read, stored.dither_seeds, images)[0]
 
     def results(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         """For each example, its `label` and `probabilities`, or a reward model's `score`."""
