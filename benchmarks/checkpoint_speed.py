@@ -21,7 +21,7 @@ from model.weights import random_weight
 from train.checkpoints.checkpoint import Checkpoints, Progress
 from train.hosts import machine
 from train.hosts.cluster import Cluster
-from train.step import ParamState
+from train.shapes import ParamState
 
 SMOL = Architecture(30, 576, 9, 3, 1536, 49152, tied_head=True)
 

@@ -1,11 +1,11 @@
 """The model: embedding, stacked layers, final norm and head.
 
 `Decoder.__call__` gives logits from whole arrays. The other methods run inside `jax.shard_map`, on one device's part
-of each weight. Training calls `hidden_states` and then `target_values`, which never holds all the logits. Their
+of each weight. Training calls `run_layers` and then `run_head`, which never holds all the logits. Their
 `grad_acc` has the gradient accumulators of `model.gradient_sums`, and is empty where no gradient is wanted.
 
-Shapes: B rows, L length (within the layers, one context-parallel shard of it), S this device's part of that, N tokens,
-D hidden size, V vocabulary.
+Shapes: B rows, L a row's length, S this device's part of that, N tokens, D hidden size, V vocabulary. Under context
+parallelism, `Tokens` and the layers have one shard of each row, and L is then that shard's length.
 """
 
 import functools
@@ -25,18 +25,18 @@ from jax.typing import ArrayLike
 from model import platforms, vocabulary
 from model.architecture import Architecture
 from model.config import LayerKind
-from model.dithering import dithered, dithered_shard
+from model.dithering import dithered_shard
 from model.divergence import Divergence, TeacherOutputs
 from model.errors import ModelError
 from model.execution import Execution
 from model.gradient_sums import GradAcc, accumulate_into
 from model.layer_scan import LayerScan, scan_layers
-from model.layers import LAYER_INPUTS, Layer
 from model.layers.basics import AttentionBackend, Context, Dropout, Linear, Parts
-from model.lora import NOTHING_TRAINED, Adapter, weight_specs
+from model.layers.block import LAYER_INPUTS, Layer
+from model.layers.table import Table
+from model.lora import EMPTY_ADAPTER, Adapter, weight_specs
 from model.ops.matmul import project
 from model.ops.rope import rotation
-from model.ops.rounding import dither_key
 from model.packed_rows import BranchedRows, PackedRows, Routing, example_ends, starting_cache
 from model.sharding import (
     RULES,
@@ -50,7 +50,7 @@ from model.sharding import (
     weight_partition,
 )
 from model.specs import WeightSpec
-from model.variables import Frozen, Variables, Weights, flatten
+from model.variables import Frozen, Weights, flatten
 from model.vision.config import ImageTokens
 
 
@@ -61,6 +61,16 @@ class Tokens(NamedTuple):
     images: ImageTokens | None = None
 
 
+class SharedInputs(NamedTuple):
+    """What every layer reads, beside its own weights."""
+
+    positions_BL: Array
+    rotations: dict[Any, Any]  # RoPE's cosines and sines, for each kind of attention
+    backend_args: tuple[Any, ...]
+    dropout_keys_B: Array | None
+    deep_features_BSKD: Array | None
+
+
 class TargetValues(NamedTuple):
     """What the head finds for each target token. Other tokens get 0 or false."""
 
@@ -68,20 +78,6 @@ class TargetValues(NamedTuple):
     log_probs_BL: Array
     is_top_BL: Array  # whether it is the likeliest token; under a teacher, whether both rank the same one first
     from_logits: dict[str, Array]
-
-
-class Table(nnx.Module):
-    """The embedding or the head. Its rows are padded past the vocabulary, and an adapter may replace some of them."""
-
-    def __init__(self, name: str, variables: Variables, adapter: Adapter) -> None:
-        self.name, self.weight, self.rows = name, variables[name], variables.get(f"{name}_rows")
-        self.token_ids = () if self.rows is None else adapter.token_ids
-
-    def shard(self, dither_seed: int | None) -> vocabulary.TableShard:
-        key = None if dither_seed is None else dither_key(dither_seed, self.name)
-        rows_TD = jnp.zeros((0, self.weight.shape[1])) if self.rows is None else self.rows[...]
-        ids_T = jnp.array(self.token_ids, jnp.int32)
-        return vocabulary.TableShard(self.weight[...], ids_T, dithered(rows_TD, key, ids_T), key)
 
 
 class Decoder(nnx.Module):
@@ -101,13 +97,15 @@ class Decoder(nnx.Module):
         """
         self.architecture, self.mesh, self.execution = architecture, mesh, execution
         self.adapter, self.frozen_layers, self.source = adapter, frozen_layers, source
-        lora = adapter or NOTHING_TRAINED
-        kinds: dict[str, Any] = dict.fromkeys(lora.weights(architecture), nnx.LoRAParam)
-        kinds |= {name: Frozen for name, spec in architecture.weights.items() if spec.role == "constant"}
-        variables = {name: kinds.get(name, Frozen if adapter else nnx.Param)(x) for name, x in weights.items()}
+        lora = adapter or EMPTY_ADAPTER
+        variable_types: dict[str, Any] = dict.fromkeys(lora.weights(architecture), nnx.LoRAParam)
+        variable_types |= {name: Frozen for name, spec in architecture.weights.items() if spec.role == "constant"}
+        variables = {name: variable_types.get(name, Frozen if adapter else nnx.Param)(x) for name, x in weights.items()}
         parts = Parts(architecture, variables, lora)
         self.embedding = Table("embedding", variables, lora)
-        self.layers, self.final_norm = Layer(parts), parts.norm("final_norm")
+        # One module stands for all the layers. Each of its weights has a leading axis, which `scan_layers` slices.
+        self.layers = Layer(parts)
+        self.final_norm = parts.norm("final_norm")
         self.head = Table("head", variables, lora) if "head" in architecture.weights else None
         if architecture.labels:
             self.score = Linear("score", parts)
@@ -115,6 +113,79 @@ class Decoder(nnx.Module):
             self.layer_embedding = Table("layer_embedding", variables, lora)
             self.embedding_projection = Linear("embedding_projection", parts)
             self.embedding_projection_norm = parts.norm("embedding_projection_norm")
+
+    # What training calls, on each device.
+
+    def run_layers(
+        self,
+        tokens_BL: Array,
+        positions_BL: Array,
+        segments_BL: Array,
+        grad_acc: GradAcc,
+        dropout_keys_B: Array | None = None,
+        images: ImageTokens | None = None,
+    ) -> tuple[Array, Routing | None, GradAcc]:
+        """The last layer's output for packed rows."""
+        architecture, length = self.architecture, tokens_BL.shape[1]
+        lengths_BL = example_ends(segments_BL) - jnp.arange(length) + positions_BL
+        positions_BL = jnp.where(segments_BL > 0, positions_BL, -1) if architecture.mixture else positions_BL
+        whole = Tokens(tokens_BL, positions_BL, lengths_BL, images)
+        tokens = jax.tree.map(lambda x: own_part(x, RULES["context_parallel"], axis=1), whole)
+        make_backend = functools.partial(BranchedRows if self.execution.branches else PackedRows, architecture)
+        rows, own_length = tokens.ids_BL.shape
+        cache = starting_cache(architecture, rows, own_length, self.execution.dtype)
+        x_BSD, weights, rotations, grad_acc = self.before_layers(tokens, grad_acc)
+        backend_args = (segments_BL, positions_BL, images.ahead if images else None)
+        deep_BSKD = self.deep_features(tokens.images)
+        shared = SharedInputs(tokens.positions_BL, rotations, backend_args, dropout_keys_B, deep_BSKD)
+        (x_BSD, cache), grad_acc = scan_layers(
+            self.layer_scan(make_backend, weights, grad_acc), (x_BSD, cache), shared, weights, grad_acc
+        )
+        return x_BSD, cache.get("routing"), {name: each for name, each in grad_acc.items() if name != LAYER_INPUTS}
+
+    def run_head(
+        self,
+        x_BSD: Array,
+        tokens_BL: Array,
+        targets_BL: Array,
+        grad_acc: GradAcc,
+        has_uniform_gradient: bool = False,
+        teacher: TeacherOutputs | None = None,
+        from_logits: vocabulary.FromLogits | None = None,
+    ) -> tuple[TargetValues, GradAcc]:
+        """The head's results for the output of `run_layers`.
+
+        `has_uniform_gradient` says that the loss is a fixed multiple of their sum, so the head can skip a matmul.
+        """
+        if self.architecture.labels:
+            logits_BSC, grad_acc = self.label_logits(x_BSD, grad_acc)
+            logits_BLC = jnp.where(targets_BL[..., None], gather(logits_BSC, TOKEN_AXES, axis=1), 0)
+            return TargetValues(logits_BLC, jnp.zeros_like(targets_BL), {}), grad_acc
+        hidden_ND, head, grad_acc = self.to_head(x_BSD.reshape(-1, x_BSD.shape[-1]), grad_acc)
+        # A row's first token is never a target, so rolling it to the end is harmless.
+        labels_N, wanted_N = (
+            own_part(jnp.roll(x, -1, axis=1), TOKEN_AXES, axis=1).reshape(-1) for x in (tokens_BL, targets_BL)
+        )
+        loss_fn: Any = vocabulary.label_log_probs
+        names: tuple[str, ...] = ()
+        teacher_head_VD = None
+        if teacher:  # its hidden state stands in for each token's label, and its head makes a distribution of that
+            loss_fn, labels_N, teacher_head_VD = teacher.loss_fn, teacher.hidden_ND, teacher.head_VD
+        elif from_logits:
+            loss_fn = vocabulary.WithFromLogits(from_logits, self.architecture.vocab_size)
+            names = vocabulary.names_from_logits(from_logits, self.architecture.vocab_size)
+        loss = vocabulary.ChunkedLoss(self.architecture, loss_fn, 1 + len(names), has_uniform_gradient)
+        values, is_top_N = vocabulary.token_values(
+            loss, hidden_ND, head, labels_N, teacher_head_VD, wanted_N, self.execution.head_chunk
+        )
+
+        def in_rows(x_N: Array) -> Array:
+            return jnp.roll(gather(x_N.reshape(len(tokens_BL), -1), TOKEN_AXES, axis=1), 1, axis=1)
+
+        log_probs_BL, *further = map(in_rows, values)
+        return TargetValues(log_probs_BL, in_rows(is_top_N), dict(zip(names, further, strict=True))), grad_acc
+
+    # What a user calls, with whole arrays.
 
     def __call__(self, ids: ArrayLike, segments: ArrayLike | None = None) -> Array:
         """Float32 logits, as (rows, length, vocabulary). A classifier's are of its labels.
@@ -141,6 +212,8 @@ class Decoder(nnx.Module):
             raise ModelError(f"segments is {segments_BL.shape}, but ids is {ids_BL.shape}.")
         return ids_BL.astype(jnp.int32), segments_BL
 
+    # The parts of both, which sampling uses too.
+
     @property
     def specs(self) -> Mapping[str, WeightSpec]:
         return weight_specs(self.architecture, self.adapter)
@@ -165,7 +238,7 @@ class Decoder(nnx.Module):
         return skeleton.fill(weights)[child], grad_acc
 
     def _look_up(self, name: str, ids_BL: Array, grad_acc: GradAcc) -> tuple[Array, GradAcc]:
-        ids_BS = own_part(ids_BL, RULES["length"], axis=1)
+        ids_BS = own_part(ids_BL, RULES["sequence_parallel"], axis=1)
         table, grad_acc = self._accumulating(name, grad_acc)
         x_ND = vocabulary.embed(table.shard(self.execution.dither_seed), ids_BS.reshape(-1), self.execution.dtype)
         return x_ND.reshape(*ids_BS.shape, -1), grad_acc
@@ -176,7 +249,7 @@ class Decoder(nnx.Module):
         size = architecture.layer_embedding_size
         own, grad_acc = self._look_up("layer_embedding", tokens.ids_BL, grad_acc)
         if tokens.images and tokens.images.is_image is not None:  # those have the pad token's row, which is not trained
-            is_image_BS1 = own_part(tokens.images.is_image, RULES["length"], axis=1)[..., None]
+            is_image_BS1 = own_part(tokens.images.is_image, RULES["sequence_parallel"], axis=1)[..., None]
             own = jnp.where(is_image_BS1, lax.stop_gradient(own), own)
         projection, grad_acc = self._accumulating(name, grad_acc)
         norm, grad_acc = self._accumulating(f"{name}_norm", grad_acc)
@@ -192,10 +265,12 @@ class Decoder(nnx.Module):
         """How this model's layers are run. A cache passes from layer to layer through `make_backend(*backend_args)`."""
         skeleton, specs, execution = flatten({"layers": self.layers})[0], self.specs, self.execution
 
-        def run_layer(kind: LayerKind, carry: Any, gathered: Weights, layer: Array, shared: Any) -> tuple[Array, Any]:
+        def run_layer(
+            kind: LayerKind, carry: Any, gathered: Weights, layer: Array, shared: SharedInputs
+        ) -> tuple[Array, Any]:
             x_BSD, cache = carry
             positions_BL, rotations, backend_args, dropout_keys_B, deep_BSKD = shared
-            start = jax.lax.axis_index(RULES["stretch"]) * positions_BL.shape[1]
+            start = jax.lax.axis_index(RULES["context_parallel"]) * positions_BL.shape[1]
             dropout = None if dropout_keys_B is None else Dropout(dropout_keys_B, start)
             cos_sin = rotations.get(kind.mixer) if kind.rotates else None
             context = Context(
@@ -220,17 +295,19 @@ class Decoder(nnx.Module):
 
         held = {name: specs[name].layers if name in specs else range(self.architecture.layers) for name in weights}
         frozen = {name: self.frozen_layers if name in specs else () for name in held}
+        trained = {name: [n for n in held[name] if n not in frozen[name]] for name in held if name in grad_acc}
+        untrained = [name for name in weights if name in specs and name not in grad_acc]
         return LayerScan(
-            run_layer,
-            dither,
-            functools.partial(gather_layer, specs, execution.fused_groups()),
-            execution.dtype,
-            execution.remat_policy(),
-            platforms.choices().unrolled_layers,
-            self.architecture.kinds,
-            held,
-            {name: [layer for layer in held[name] if layer not in frozen[name]] for name in held if name in grad_acc},
-            {name for name in weights if name in specs and name not in grad_acc and is_read_in_place(name)},
+            layer=run_layer,
+            dither=dither,
+            gather=functools.partial(gather_layer, specs, execution.fused_groups()),
+            dtype=execution.dtype,
+            remat_policy=execution.remat_policy(),
+            unrolled=platforms.choices().unrolled_layers,
+            kinds=self.architecture.kinds,
+            held=held,
+            trained=trained,
+            left_in_stacks={name for name in untrained if is_read_in_place(name)},
         )
 
     def before_layers(self, tokens: Tokens, grad_acc: GradAcc) -> tuple[Array, Weights, dict[Any, Any], GradAcc]:
@@ -241,7 +318,7 @@ class Decoder(nnx.Module):
             x_BSD *= architecture.hidden_size**0.5 if scale == "sqrt" else scale
         if (images := tokens.images) and images.features is not None:
             features_BSD, is_image_BS = (
-                own_part(x, RULES["length"], axis=1) for x in (images.features, images.is_image)
+                own_part(x, RULES["sequence_parallel"], axis=1) for x in (images.features, images.is_image)
             )
             x_BSD = jnp.where(is_image_BS[..., None], features_BSD[..., : architecture.hidden_size], x_BSD)
         if architecture.layer_embedding_size:
@@ -259,7 +336,7 @@ class Decoder(nnx.Module):
         size = self.architecture.hidden_size
         if not images or images.features is None or images.features.shape[-1] == size:
             return None
-        deep = own_part(images.features[..., size:], RULES["length"], axis=1)
+        deep = own_part(images.features[..., size:], RULES["sequence_parallel"], axis=1)
         return deep.reshape(*deep.shape[:2], -1, size)
 
     def to_head(self, x: Array, grad_acc: GradAcc) -> tuple[Array, vocabulary.TableShard, GradAcc]:
@@ -270,83 +347,15 @@ class Decoder(nnx.Module):
         hidden = final_norm(x) if divisor == 1 else (final_norm(x.astype(jnp.float32)) / divisor).astype(x.dtype)
         return hidden, head.shard(self.execution.dither_seed), grad_acc
 
-    def hidden_states(
-        self,
-        tokens_BL: Array,
-        positions_BL: Array,
-        segments_BL: Array,
-        grad_acc: GradAcc,
-        dropout_keys_B: Array | None = None,
-        images: ImageTokens | None = None,
-    ) -> tuple[Array, Routing | None, GradAcc]:
-        """The last layer's output for packed rows."""
-        architecture, length = self.architecture, tokens_BL.shape[1]
-        lengths_BL = example_ends(segments_BL) - jnp.arange(length) + positions_BL
-        positions_BL = jnp.where(segments_BL > 0, positions_BL, -1) if architecture.mixture else positions_BL
-        whole = Tokens(tokens_BL, positions_BL, lengths_BL, images)
-        tokens = jax.tree.map(lambda x: own_part(x, RULES["stretch"], axis=1), whole)
-        make_backend = functools.partial(BranchedRows if self.execution.branches else PackedRows, architecture)
-        rows, own_length = tokens.ids_BL.shape
-        cache = starting_cache(architecture, rows, own_length, self.execution.dtype)
-        x_BSD, weights, rotations, grad_acc = self.before_layers(tokens, grad_acc)
-        backend_args = (segments_BL, positions_BL, images.ahead if images else None)
-        shared = (tokens.positions_BL, rotations, backend_args, dropout_keys_B, self.deep_features(tokens.images))
-        (x_BSD, cache), grad_acc = scan_layers(
-            self.layer_scan(make_backend, weights, grad_acc), (x_BSD, cache), shared, weights, grad_acc
-        )
-        return x_BSD, cache.get("routing"), {name: total for name, total in grad_acc.items() if name != LAYER_INPUTS}
-
-    def target_values(
-        self,
-        x_BSD: Array,
-        tokens_BL: Array,
-        targets_BL: Array,
-        grad_acc: GradAcc,
-        is_summed: bool = False,
-        teacher: TeacherOutputs | None = None,
-        from_logits: vocabulary.FromLogits | None = None,
-    ) -> tuple[TargetValues, GradAcc]:
-        """The head's results for the output of `hidden_states`.
-
-        `is_summed` says that the loss is a fixed multiple of their sum, which spares the head a matmul.
-        """
-        if self.architecture.labels:
-            logits_BSC, grad_acc = self.label_logits(x_BSD, grad_acc)
-            logits_BLC = jnp.where(targets_BL[..., None], gather(logits_BSC, TOKEN_AXES, axis=1), 0)
-            return TargetValues(logits_BLC, jnp.zeros_like(targets_BL), {}), grad_acc
-        hidden_ND, head, grad_acc = self.to_head(x_BSD.reshape(-1, x_BSD.shape[-1]), grad_acc)
-        # A row's first token is never a target, so rolling it to the end is harmless.
-        labels_N, wanted_N = (
-            own_part(jnp.roll(x, -1, axis=1), TOKEN_AXES, axis=1).reshape(-1) for x in (tokens_BL, targets_BL)
-        )
-        loss_fn: Any = vocabulary.label_log_probs
-        names: tuple[str, ...] = ()
-        shared = None
-        if teacher:
-            loss_fn, labels_N, shared = teacher
-        elif from_logits:
-            loss_fn = vocabulary.WithFromLogits(from_logits, self.architecture.vocab_size)
-            names = vocabulary.names_from_logits(from_logits, self.architecture.vocab_size)
-        loss = vocabulary.ChunkedLoss(self.architecture, loss_fn, 1 + len(names), is_summed)
-        values, is_top_N = vocabulary.token_values(
-            loss, hidden_ND, head, labels_N, shared, wanted_N, self.execution.head_chunk
-        )
-
-        def in_rows(x_N: Array) -> Array:
-            return jnp.roll(gather(x_N.reshape(len(tokens_BL), -1), TOKEN_AXES, axis=1), 1, axis=1)
-
-        log_probs_BL, *further = map(in_rows, values)
-        return TargetValues(log_probs_BL, in_rows(is_top_N), dict(zip(names, further, strict=True))), grad_acc
-
     def label_logits(self, x_BSD: Array, grad_acc: GradAcc) -> tuple[Array, GradAcc]:
-        """A classifier's float32 logits for the output of `hidden_states`, as (B, S, labels)."""
+        """A classifier's float32 logits for the output of `run_layers`, as (B, S, labels)."""
         final_norm, grad_acc = self._accumulating("final_norm", grad_acc)
         score, grad_acc = self._accumulating("score", grad_acc)
         hidden_BSD, score_CD = final_norm(x_BSD).astype(jnp.float32), score.weight[...].astype(jnp.float32)
         return jnp.einsum("bsd,cd->bsc", hidden_BSD, score_CD, precision="highest"), grad_acc
 
     def teacher_outputs(self, tokens_BL: Array, positions_BL: Array, segments_BL: Array, beta: float) -> TeacherOutputs:
-        x_BSD, *_ = self.hidden_states(tokens_BL, positions_BL, segments_BL, {})
+        x_BSD, *_ = self.run_layers(tokens_BL, positions_BL, segments_BL, {})
         hidden_ND, head, _ = self.to_head(x_BSD.reshape(-1, x_BSD.shape[-1]), {})
         return TeacherOutputs(Divergence(self.architecture, beta), hidden_ND, head.merged(hidden_ND.dtype))
 
@@ -358,7 +367,7 @@ def _last_layer_output(model: Decoder, ids_BL: Array, segments_BL: Array) -> tup
     grad_acc = {
         name: weight.astype(jnp.float32)[None] for name, weight in flatten(nnx.state(model, nnx.Param))[1].items()
     }
-    x_BSD, _, grad_acc = model.hidden_states(ids_BL, index - starts_BL, segments_BL, grad_acc)
+    x_BSD, _, grad_acc = model.run_layers(ids_BL, index - starts_BL, segments_BL, grad_acc)
     return x_BSD, grad_acc
 
 

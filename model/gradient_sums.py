@@ -2,9 +2,14 @@
 
 `sum + jax.grad(...)` over scanned layers would hold a second whole gradient. Instead the sums pass through
 the forward pass unchanged, and the backward pass is started with the running sums as their cotangent. Each
-`accumulate_into`, and each iteration of `model.layer_scan`, adds a gradient to them. So
+`accumulate_into`, and each iteration of `model.layer_scan`, adds a gradient to them, as PyTorch does to `param.grad`:
 
-    _, pull = jax.vjp(lambda sums: (loss, sums_out), sums);  (new_sums,) = pull((1.0, sums))
+    def forward(grad_acc):
+        used, grad_acc = accumulate_into(weights, grad_acc)
+        return loss(used), grad_acc
+
+    _, backward = jax.vjp(forward, grad_acc)
+    (grad_acc,) = backward((1.0, grad_acc))
 
 A weight that has no sum is frozen: no gradient is computed for it.
 """
@@ -27,13 +32,22 @@ def accumulate_into(weights: Mapping[str, Array], grad_acc: GradAcc) -> tuple[di
 
 
 @jax.custom_vjp
-def _accumulating(weight: Array, total: Array) -> tuple[Array, Array]:
-    return weight, total
+def _accumulating(weight: Array, grad_sum: Array) -> tuple[Array, Array]:
+    return weight, grad_sum
 
 
-_accumulating.defvjp(lambda weight, total: ((weight, total), None), lambda _, d: (None, d[1] + d[0]))
+def _forward(weight: Array, grad_sum: Array) -> tuple[tuple[Array, Array], None]:
+    return (weight, grad_sum), None
 
 
-def add_to_layer(layer: Array | int, total: Array, gradient: Array) -> Array:
-    added = lax.dynamic_index_in_dim(total, layer, axis=1) + gradient
-    return lax.dynamic_update_index_in_dim(total, added, layer, axis=1)
+def _backward(_: None, cotangents: tuple[Array, Array]) -> tuple[None, Array]:
+    d_weight, grad_sum = cotangents
+    return None, grad_sum + d_weight
+
+
+_accumulating.defvjp(_forward, _backward)
+
+
+def add_to_layer(layer: Array | int, grad_sum: Array, gradient: Array) -> Array:
+    added = lax.dynamic_index_in_dim(grad_sum, layer, axis=1) + gradient
+    return lax.dynamic_update_index_in_dim(grad_sum, added, layer, axis=1)

@@ -6,6 +6,7 @@ its own, and scatters the gradient that the one before it left. Those transfers 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,10 +22,10 @@ from model.variables import InStack, Unstacked, Weights
 LayerNumbers = Mapping[str, Sequence[int]]  # for each stacked array, the layers that it holds
 
 
-class Kind(NamedTuple):
-    """A kind of layer. Layers of one kind run the same program."""
+class Signature(NamedTuple):
+    """A layer's kind, with the arrays that it reads and trains. Layers of one signature run the same program."""
 
-    traits: Any
+    kind: Any
     weights: tuple[str, ...]
     grad_acc: tuple[str, ...]
 
@@ -32,13 +33,13 @@ class Kind(NamedTuple):
 class LayerScan(NamedTuple):
     """How layers are run."""
 
-    layer: Callable[..., Any]  # (traits, carry, gathered weights, layer number, shared inputs) -> carry
+    layer: Callable[..., Any]  # (kind, carry, gathered weights, layer number, shared inputs) -> carry
     dither: Callable[[str, Array, Any], Array]  # (name, one layer's shard, its place in the stack) -> it, dithered
     gather: Callable[[Weights, Any], Weights]  # (one layer's shards, its matrices' dtype) -> its all-gathered weights
     dtype: Any
     remat_policy: Callable[..., Any]
     unrolled: bool
-    traits: Sequence[Hashable]  # of each layer
+    kinds: Sequence[Hashable]  # of each layer
     held: LayerNumbers  # the layers in each weight's stack
     trained: LayerNumbers  # the layers in each gradient accumulator's stack
     left_in_stacks: Container[str]  # the weights that a layer is given as `InStack`
@@ -47,11 +48,11 @@ class LayerScan(NamedTuple):
     def is_pipelined(self) -> bool:
         return self.unrolled and lax.axis_size(RULES["fsdp"]) > 1
 
-    def kinds(self, layers: range) -> list[Kind]:
+    def signatures(self, layers: range) -> list[Signature]:
         def names(stacks: LayerNumbers, layer: int) -> tuple[str, ...]:
             return tuple(name for name in stacks if layer in stacks[name])
 
-        return [Kind(self.traits[layer], names(self.held, layer), names(self.trained, layer)) for layer in layers]
+        return [Signature(self.kinds[layer], names(self.held, layer), names(self.trained, layer)) for layer in layers]
 
 
 def place_in(stack: Sequence[int], layer: Array) -> Array:
@@ -61,41 +62,43 @@ def place_in(stack: Sequence[int], layer: Array) -> Array:
 
 def scan_layers(loop: LayerScan, carry: Any, shared: Any, weights: Weights, grad_acc: GradAcc) -> tuple[Any, GradAcc]:
     """Run `carry` through every layer. The backward pass adds to `grad_acc`, as `model.gradient_sums` explains."""
-    own_sums, depth = {name: grad_acc[name] for name in loop.trained}, len(loop.traits)
+    layers_acc, depth = {name: grad_acc[name] for name in loop.trained}, len(loop.kinds)
     # The layers below the first trained one are kept apart, since the backward pass may have no need of them.
     first = min((stack[0] for stack in loop.trained.values()), default=depth)
     if first > 0:
         carry, _ = _run(loop, range(first), carry, {}, weights, shared)
     if first < depth:
-        carry, own_sums = _run(loop, range(first, depth), carry, own_sums, weights, shared)
-    return carry, grad_acc | own_sums
+        carry, layers_acc = _run(loop, range(first, depth), carry, layers_acc, weights, shared)
+    return carry, grad_acc | layers_acc
 
 
-def _periods(kinds: Sequence[Kind]) -> Iterator[range]:
+def _periods(signatures: Sequence[Signature]) -> Iterator[range]:
     """The layers, cut into spans that each repeat one pattern. A range's step is the length of its pattern."""
 
     def repeated(start: int, period: int) -> range:
         end = start + period
-        while kinds[end : end + period] == kinds[start : start + period]:
+        while signatures[end : end + period] == signatures[start : start + period]:
             end += period
         return range(start, end, period)
 
     start = 0
-    while start < len(kinds):
-        spans = (repeated(start, period) for period in range(1, len(kinds) - start + 1))
+    while start < len(signatures):
+        spans = (repeated(start, period) for period in range(1, len(signatures) - start + 1))
         best = max((each for each in spans if len(each) > 1 or each.step == 1), key=lambda each: each.stop)
         yield best
         start = best.stop
 
 
-def _looped(body: Callable[..., Any], kinds: Sequence[Kind], reverse: bool, state: Any, inputs: Any) -> tuple[Any, Any]:
-    """Like `lax.scan` of `body(kind, state, layer, saved)`. `inputs` are the first layer and what a pass saved."""
+def _looped(
+    body: Callable[..., Any], signatures: Sequence[Signature], reverse: bool, state: Any, inputs: Any
+) -> tuple[Any, Any]:
+    """Like `lax.scan` of `body(signature, state, layer, saved)`. `inputs` are the first layer and what a pass saved."""
     first, saved = inputs
-    if len(kinds) == 1:
-        return body(kinds[0], state, first, saved)
+    if len(signatures) == 1:
+        return body(signatures[0], state, first, saved)
     outputs = {}
-    for span in sorted(_periods(kinds), key=lambda each: each.start, reverse=reverse):
-        one_period = functools.partial(_looped, body, kinds[span.start :][: span.step], reverse)
+    for span in sorted(_periods(signatures), key=lambda each: each.start, reverse=reverse):
+        one_period = functools.partial(_looped, body, signatures[span.start :][: span.step], reverse)
         of_each = (first + jnp.array(span), saved and saved[span.start])
         state, outputs[span.start] = lax.scan(one_period, state, of_each, reverse=reverse)
     return state, outputs
@@ -109,8 +112,8 @@ def _fenced(body: Callable[..., Any]) -> Callable[..., Any]:
     It is traced once for each value of its first argument.
     """
 
-    def fenced(kinds: Any, *given: Any) -> Any:
-        return lax.optimization_barrier(body(kinds, *lax.optimization_barrier(given)))
+    def fenced(signatures: Any, *given: Any) -> Any:
+        return lax.optimization_barrier(body(signatures, *lax.optimization_barrier(given)))
 
     return jax.jit(fenced, static_argnums=0, inline=True)
 
@@ -121,10 +124,10 @@ def unstacked_weights(loop: LayerScan, weights: Weights, layer: int) -> Weights:
     return {name: weights[name].layers[loop.held[name].index(layer)] for name in names}
 
 
-def fetch(loop: LayerScan, weights: Weights, kind: Kind, layer: Array, unstacked: Weights) -> Weights:
+def fetch(loop: LayerScan, weights: Weights, signature: Signature, layer: Array, unstacked: Weights) -> Weights:
     """A layer's weights, ready to compute with."""
     shards, in_stacks = {}, {}
-    for name in kind.weights:
+    for name in signature.weights:
         place = place_in(loop.held[name], layer)
         if name in unstacked:
             shards[name] = loop.dither(name, unstacked[name][0], place)
@@ -138,28 +141,31 @@ def fetch(loop: LayerScan, weights: Weights, kind: Kind, layer: Array, unstacked
 def _forward_pass(
     loop: LayerScan, layers: range, carry: Any, weights: Weights, run: Callable[..., Any]
 ) -> tuple[Any, Any, Any]:
-    """The carry, what `run(kind, carry, gathered, layer)` saved, and the last layer's weights if prefetched."""
-    kinds = loop.kinds(layers)
+    """The carry, what `run(signature, carry, gathered, layer)` saved, and the last layer's weights if prefetched."""
+    signatures = loop.signatures(layers)
     if not loop.unrolled:
 
-        def body(kind: Kind, carry: Any, layer: Array, _: None) -> tuple[Any, Any]:
-            return run(kind, carry, fetch(loop, weights, kind, layer, {}), layer)
+        def body(signature: Signature, carry: Any, layer: Array, _: None) -> tuple[Any, Any]:
+            return run(signature, carry, fetch(loop, weights, signature, layer, {}), layer)
 
-        return *_looped(body, kinds, False, carry, (jnp.int32(layers[0]), None)), None
+        return *_looped(body, signatures, False, carry, (jnp.int32(layers[0]), None)), None
 
     @_fenced
-    def one_layer(these: tuple[Kind, Kind | None], carry: Any, prefetched: Any, layer: Array, own: Weights) -> Any:
-        kind, following = these
-        carry, saved = run(kind, carry, prefetched or fetch(loop, weights, kind, layer, own), layer)
-        return carry, fetch(loop, weights, following, layer + 1, own) if prefetched and following else prefetched, saved
+    def one_layer(pair: tuple[Signature, Any], carry: Any, prefetched: Any, layer: Array, unstacked: Weights) -> Any:
+        signature, following = pair
+        gathered = prefetched or fetch(loop, weights, signature, layer, unstacked)
+        carry, saved = run(signature, carry, gathered, layer)
+        if prefetched and following:
+            prefetched = fetch(loop, weights, following, layer + 1, unstacked)
+        return carry, prefetched, saved
 
-    own_of = functools.partial(unstacked_weights, loop, weights)
+    unstacked_of = functools.partial(unstacked_weights, loop, weights)
     prefetched, saved = None, {}
     if loop.is_pipelined:
-        prefetched = fetch(loop, weights, kinds[0], jnp.int32(layers[0]), own_of(layers[0]))
-    for layer, *these in zip(layers, kinds, [*kinds[1:], None], strict=True):
+        prefetched = fetch(loop, weights, signatures[0], jnp.int32(layers[0]), unstacked_of(layers[0]))
+    for layer, pair in zip(layers, itertools.pairwise([*signatures, None]), strict=True):
         fetched = layer + 1 if loop.is_pipelined else layer
-        carry, prefetched, saved[layer] = one_layer(tuple(these), carry, prefetched, np.int32(layer), own_of(fetched))
+        carry, prefetched, saved[layer] = one_layer(pair, carry, prefetched, np.int32(layer), unstacked_of(fetched))
     return carry, saved, prefetched
 
 
@@ -167,20 +173,24 @@ def _forward_pass(
 def _run(
     loop: LayerScan, layers: range, carry: Any, grad_acc: GradAcc, weights: Weights, shared: Any
 ) -> tuple[Any, GradAcc]:
-    def run(kind: Kind, carry: Any, gathered: Weights, layer: Array) -> tuple[Any, None]:
-        return loop.layer(kind.traits, carry, gathered, layer, shared), None
+    def run(signature: Signature, carry: Any, gathered: Weights, layer: Array) -> tuple[Any, None]:
+        return loop.layer(signature.kind, carry, gathered, layer, shared), None
 
     return _forward_pass(loop, layers, carry, weights, run)[0], grad_acc
 
 
 @jax.tree_util.register_static
-class _Pullback:
-    """One layer's backward pass without its arrays. Only activations are saved: the rest is given to it again."""
+class _SavedVjp:
+    """One layer's backward pass without its arrays, so that its gathered weights are freed after the forward pass.
+
+    `jax.vjp`'s function holds both the activations and those weights. `split` keeps only the activations, and `join`
+    puts weights back that were gathered again, as FSDP does when it reshards after the forward pass.
+    """
 
     _tree: Any
 
-    def split(self, pull: Any, given: Any) -> list[Array]:
-        arrays, self._tree = jax.tree.flatten(pull)
+    def split(self, vjp: Any, given: Any) -> list[Array]:
+        arrays, self._tree = jax.tree.flatten(vjp)
         places = {id(array): place for place, array in enumerate(jax.tree.leaves(given))}
         self._places = [places.get(id(array)) for array in arrays]
         return [array for array, place in zip(arrays, self._places, strict=True) if place is None]
@@ -190,32 +200,32 @@ class _Pullback:
         return self._tree.unflatten([next(rest) if place is None else known[place] for place in self._places])
 
 
-def _scattering(loop: LayerScan, weights: Weights, kind: Kind) -> tuple[Weights, Callable[..., Any]]:
+def _scattering(loop: LayerScan, weights: Weights, signature: Signature) -> tuple[Weights, Callable[..., Any]]:
     """Arrays like a layer's whole gradient, and the transpose of `gather`, which scatters such a gradient."""
-    shards = {name: jnp.zeros(weights[name].shape[1:]) for name in kind.grad_acc}
+    shards = {name: jnp.zeros(weights[name].shape[1:]) for name in signature.grad_acc}
     return jax.vjp(lambda shards: loop.gather(shards, jnp.float32), shards)
 
 
-def _partition(loop: LayerScan, weights: Weights, kind: Kind, gathered: Weights) -> tuple[Weights, Weights]:
+def _partition(loop: LayerScan, weights: Weights, signature: Signature, gathered: Weights) -> tuple[Weights, Weights]:
     """Split a layer's weights into trained and frozen.
 
     The first are widened only so that their gradients are float32; XLA drops the casts.
     """
-    trained = {name: gathered[name].astype(jnp.float32) for name in _scattering(loop, weights, kind)[0]}
+    trained = {name: gathered[name].astype(jnp.float32) for name in _scattering(loop, weights, signature)[0]}
     return trained, {name: weight for name, weight in gathered.items() if name not in trained}
 
 
 def _forward(
     loop: LayerScan, layers: range, carry: Any, grad_acc: GradAcc, weights: Weights, shared: Any
 ) -> tuple[Any, Any]:
-    def run(kind: Kind, carry: Any, gathered: Weights, layer: Array) -> tuple[Any, tuple[_Pullback, list[Array]]]:
-        (trained, frozen), pullback = _partition(loop, weights, kind, gathered), _Pullback()
-        of_kind = functools.partial(loop.layer, kind.traits)
+    def run(
+        signature: Signature, carry: Any, gathered: Weights, layer: Array
+    ) -> tuple[Any, tuple[_SavedVjp, list[Array]]]:
+        (trained, frozen), saved_vjp = _partition(loop, weights, signature, gathered), _SavedVjp()
+        of_kind = functools.partial(loop.layer, signature.kind)
         rematerialised = jax.checkpoint(of_kind, policy=loop.remat_policy, prevent_cse=False)
-        carry, pull = jax.vjp(
-            lambda x, trained: rematerialised(x, {**trained, **frozen}, layer, shared), carry, trained
-        )
-        return carry, (pullback, pullback.split(pull, (trained, frozen, layer, shared)))
+        carry, vjp = jax.vjp(lambda x, trained: rematerialised(x, {**trained, **frozen}, layer, shared), carry, trained)
+        return carry, (saved_vjp, saved_vjp.split(vjp, (trained, frozen, layer, shared)))
 
     carry, saved, last = _forward_pass(loop, layers, carry, weights, run)
     return (carry, grad_acc), (saved, last, weights, shared)
@@ -226,47 +236,59 @@ def _backward(
 ) -> tuple[Any, GradAcc, None, None]:
     saved, prefetched, weights, shared = kept
     d_carry, grad_acc = cotangents
-    kinds = loop.kinds(layers)
+    signatures = loop.signatures(layers)
 
-    def pull(kind: Kind, d_carry: Any, gathered: Weights, layer: Array, saved: Any) -> tuple[Any, Weights]:
-        pullback, activations = saved
-        return pullback.join(activations, (*_partition(loop, weights, kind, gathered), layer, shared))(d_carry)
+    def layer_backward(
+        signature: Signature, d_carry: Any, gathered: Weights, layer: Array, saved: Any
+    ) -> tuple[Any, Weights]:
+        saved_vjp, activations = saved
+        return saved_vjp.join(activations, (*_partition(loop, weights, signature, gathered), layer, shared))(d_carry)
 
-    def add(kind: Kind, grad_acc: GradAcc, gradient: Weights, layer: Array) -> GradAcc:
-        (shards,) = _scattering(loop, weights, kind)[1](gradient)
+    def add(signature: Signature, grad_acc: GradAcc, gradient: Weights, layer: Array) -> GradAcc:
+        (shards,) = _scattering(loop, weights, signature)[1](gradient)
         return grad_acc | {
             name: add_to_layer(place_in(loop.trained[name], layer), grad_acc[name], shards[name]) for name in shards
         }
 
-    def body(kind: Kind, state: tuple[Any, GradAcc], layer: Array, saved: Any, own: Weights) -> tuple[Any, None]:
-        d_carry, gradient = pull(kind, state[0], fetch(loop, weights, kind, layer, own), layer, saved)
-        return (d_carry, add(kind, state[1], gradient, layer)), None
+    def body(
+        signature: Signature, state: tuple[Any, GradAcc], layer: Array, saved: Any, unstacked: Weights
+    ) -> tuple[Any, None]:
+        d_carry, gradient = layer_backward(
+            signature, state[0], fetch(loop, weights, signature, layer, unstacked), layer, saved
+        )
+        return (d_carry, add(signature, state[1], gradient, layer)), None
 
     if not loop.unrolled:
-        in_stacks = functools.partial(body, own={})
-        (d_carry, grad_acc), _ = _looped(in_stacks, kinds, True, (d_carry, grad_acc), (jnp.int32(layers[0]), saved))
+        in_stacks = functools.partial(body, unstacked={})
+        (d_carry, grad_acc), _ = _looped(
+            in_stacks, signatures, True, (d_carry, grad_acc), (jnp.int32(layers[0]), saved)
+        )
         return d_carry, grad_acc, None, None
 
     @_fenced
-    def one_layer(these: tuple[Any, ...], state: tuple[Any, ...], layer: Array, saved: Any, own: Weights) -> Any:
-        (below, kind, above), (d_carry, grad_acc, prefetched, unscattered) = these, state
+    def one_layer(
+        neighbours: tuple[Any, ...], state: tuple[Any, ...], layer: Array, saved: Any, unstacked: Weights
+    ) -> tuple[Any, ...]:
+        below, signature, above = neighbours
+        d_carry, grad_acc, prefetched, unscattered = state
         if not loop.is_pipelined:
-            return *body(kind, (d_carry, grad_acc), layer, saved, own)[0], None, None
-        d_carry, gradient = pull(kind, d_carry, prefetched, layer, saved)
-        grad_acc = add(above, grad_acc, unscattered, layer + 1) if above else grad_acc
-        return d_carry, grad_acc, below and fetch(loop, weights, below, layer - 1, own), gradient
+            (d_carry, grad_acc), _ = body(signature, (d_carry, grad_acc), layer, saved, unstacked)
+            return d_carry, grad_acc, None, None
+        d_carry, gradient = layer_backward(signature, d_carry, prefetched, layer, saved)
+        if above:
+            grad_acc = add(above, grad_acc, unscattered, layer + 1)
+        prefetched = fetch(loop, weights, below, layer - 1, unstacked) if below else None
+        return d_carry, grad_acc, prefetched, gradient
 
     state: Any = (d_carry, grad_acc, prefetched, None)
-    for layer, *these in reversed([*zip(layers, [None, *kinds[:-1]], kinds, [*kinds[1:], None], strict=True)]):
-        own = unstacked_weights(loop, weights, layer - 1 if loop.is_pipelined else layer)
-        state = one_layer(tuple(these), state, np.int32(layer), saved[layer], own)
+    padded = (None, *signatures, None)
+    for place, layer in reversed(list(enumerate(layers))):
+        unstacked = unstacked_weights(loop, weights, layer - 1 if loop.is_pipelined else layer)
+        state = one_layer(padded[place : place + 3], state, np.int32(layer), saved[layer], unstacked)
     d_carry, grad_acc, _, unscattered = state
-    return (
-        d_carry,
-        add(kinds[0], grad_acc, unscattered, jnp.int32(layers[0])) if loop.is_pipelined else grad_acc,
-        None,
-        None,
-    )
+    if loop.is_pipelined:  # no layer is left to scatter the first one's gradient
+        grad_acc = add(signatures[0], grad_acc, unscattered, jnp.int32(layers[0]))
+    return d_carry, grad_acc, None, None
 
 
 _run.defvjp(_forward, _backward)

@@ -69,7 +69,7 @@ class Adapter:
         return frozen
 
 
-NOTHING_TRAINED = Adapter(rank=1, alpha=1, targets=())
+EMPTY_ADAPTER = Adapter(rank=1, alpha=1, targets=())
 
 
 def dither_seeds(architecture: Architecture, adapter: Adapter | None, seed: int | None) -> dict[str, int]:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from model.architecture import Architecture
 from model.attention import attend, blockwise
 from model.attention.visibility import first_keys
-from model.context_parallel import split_heads, to_heads, to_stretch
+from model.context_parallel import split_heads, to_heads, to_sequence_shard
 from model.layers.basics import Context
 from model.sharding import RULES, TOKEN_AXES, gather, own_part
 from model.vision.config import ahead_in
@@ -37,14 +37,14 @@ def starting_cache(architecture: Architecture, rows: int, length: int, dtype: An
 
     It holds, by mixer, the keys and values that later layers borrow, and any `Routing`.
 
-    `length` is that of this device's stretch.
+    `length` is that of this device's sequence shard.
     """
     cache: dict[str, Any] = {}
     for mixer in (kind.mixer for kind in architecture.kinds if kind.lends_kv):
         heads, head_dim = architecture.kv_shape(mixer)
         cache[mixer] = (jnp.zeros((rows, length, heads // lax.axis_size(RULES["kv_heads"]), head_dim), dtype),) * 2
     if mixture := architecture.mixture:
-        shapes = (architecture.layers, mixture.experts), (rows, length // lax.axis_size(RULES["length"]))
+        shapes = (architecture.layers, mixture.experts), (rows, length // lax.axis_size(RULES["sequence_parallel"]))
         cache["routing"] = Routing(*map(jnp.zeros, shapes))
     return cache
 
@@ -66,13 +66,15 @@ class PackedRows(NamedTuple):
     def attend(self, context: Context, q: Array, k: Any, v: Any, sinks_H: Any, cache: Any) -> tuple[Array, Any]:
         kind = context.kind
         k, v = cache[kind.mixer] if kind.borrows_kv else (k, v)
-        split = split_heads(q.shape[2], k.shape[2], lax.axis_size(RULES["stretch"]))
+        split = split_heads(q.shape[2], k.shape[2], lax.axis_size(RULES["context_parallel"]))
         own_sinks = None if sinks_H is None else split.sinks(sinks_H)
         attended = self._attend_whole_rows(context, split.queries(q), split.keys(k), split.keys(v), own_sinks)
         return split.outputs(attended), cache | {kind.mixer: (k, v)} if kind.lends_kv else cache
 
     def recur(self, context: Context, step: Callable[..., Any], inputs: Any, cache: Any) -> tuple[Array, Any]:
-        return to_stretch(step(jax.tree.map(to_heads, inputs), self.positions_BL, None, RULES["stretch"])[0]), cache
+        return to_sequence_shard(
+            step(jax.tree.map(to_heads, inputs), self.positions_BL, None, RULES["context_parallel"])[0]
+        ), cache
 
     def routed(self, context: Context, choices_NK: Array, shares_NE: Array, cache: Any) -> Any:
         (rows, length), experts = self.segments_BL.shape, shares_NE.shape[1]

@@ -25,11 +25,11 @@ from model.variables import Unstacked
 
 # Logical axis -> mesh axes. An axis that is not listed is whole on every device.
 RULES: dict[str, tuple[str, ...]] = {
-    # Activations. A row is cut into stretches, which meet only in `model.context_parallel`.
-    # Between blocks, a stretch is split further along its length; inside them, along heads or mlp.
+    # Activations. A row is cut into sequence shards, which meet only in `model.context_parallel`.
+    # Between blocks, a sequence shard is split further along its length; inside them, along heads or mlp.
     "rows": ("data", "fsdp", "expert"),
-    "stretch": ("context",),
-    "length": ("tensor",),
+    "context_parallel": ("context",),
+    "sequence_parallel": ("tensor",),
     # Weights, and with them gradients and optimizer state.
     "vocab": ("tensor",),
     "heads": ("tensor",),
@@ -41,7 +41,7 @@ RULES: dict[str, tuple[str, ...]] = {
     "fsdp": ("fsdp", "expert", "context"),
 }
 VOCAB_AXES = RULES["vocab"] + RULES["fsdp"]
-TOKEN_AXES = RULES["stretch"] + RULES["length"]  # all that split a row
+TOKEN_AXES = RULES["context_parallel"] + RULES["sequence_parallel"]  # all that split a row
 MESH_AXES = ("data", "fsdp", "expert", "context", "tensor")  # from the slowest links to the fastest
 
 

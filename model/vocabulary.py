@@ -155,22 +155,28 @@ class ChunkedLoss(NamedTuple):
     """A loss function of the logits, and how to apply it a chunk at a time."""
 
     architecture: Architecture
-    loss_fn: Callable[[Array, Array, Any], ChunkValues]  # takes a chunk's logits, its labels and what all chunks share
+    loss_fn: Callable[[Array, Array, Any], ChunkValues]  # takes a chunk's logits, its labels and any teacher's head
     values: int  # how many it gives for each token
     # The backward pass computes the logits again, unless the loss is the sum of the values, or a multiple of it that is
     # the same on every device. The gradient is then taken in the forward pass, while the logits are at hand.
-    is_summed: bool
+    has_uniform_gradient: bool
 
 
 @jax.named_scope("head")
 def token_values(
-    loss: ChunkedLoss, hidden_ND: Array, table: TableShard, labels_N: Array, shared: Any, wanted_N: Array, chunk: int
+    loss: ChunkedLoss,
+    hidden_ND: Array,
+    table: TableShard,
+    labels_N: Array,
+    teacher_head: Any,
+    wanted_N: Array,
+    chunk: int,
 ) -> tuple[list[Array], Array]:
     """The `values` and `is_top` of each wanted token. The others get 0 and false, and cost no head matmul."""
     order = jnp.argsort(~wanted_N, stable=True)
     places = jnp.where(wanted_N, wanted_N.cumsum(), wanted_N.sum() + (~wanted_N).cumsum()) - 1
     hidden, labels = _chunks(_permuted(hidden_ND, order, places), chunk), _chunks(labels_N[order], chunk)
-    found = _chunked(loss, hidden, table, labels, shared, wanted_N.sum())
+    found = _chunked(loss, hidden, table, labels, teacher_head, wanted_N.sum())
     values, is_top_N = jax.tree.map(lambda x: x.reshape(-1)[: len(order)], found)
     return [_permuted(each_N, places, order) for each_N in values], is_top_N[places]
 
@@ -189,14 +195,14 @@ def _over_chunks(
     hidden: Array,
     table: TableShard,
     labels: Array,
-    shared: Any,
-    wanted: Array,
+    teacher_head: Any,
+    wanted_count: Array,
     d_values: tuple[Array, ...] | None,
 ) -> tuple[Any, tuple[Array, ...]]:
-    """The values of the first `wanted` tokens and, given their cotangents, the gradients of hidden and table."""
+    """The values of the first `wanted_count` tokens and, given their cotangents, the gradients of hidden and table."""
     architecture, head = loss.architecture, table.merged(hidden.dtype)
     chunks, chunk = shape = hidden.shape[:2]
-    is_wanted = jnp.arange(chunks * chunk).reshape(shape) < wanted
+    is_wanted = jnp.arange(chunks * chunk).reshape(shape) < wanted_count
     axis = platforms.choices().vocab_axis
     axes = "gv" if axis else "vg"
 
@@ -204,19 +210,20 @@ def _over_chunks(
         _, i, results, gradients = state
         hidden_GD = gather(hidden[i], VOCAB_AXES)
         chunk_logits = logits(hidden_GD, head, architecture, axis)
-        found = loss.loss_fn(chunk_logits, labels[i], shared)
+        found = loss.loss_fn(chunk_logits, labels[i], teacher_head)
         results = jax.tree.map(lambda whole, x_C: whole.at[i].set(x_C), results, (found.values, found.is_top))
         if d_values is not None:
             d_capped = found.vjp(tuple(jnp.where(is_wanted[i], each[i], 0) for each in d_values))
             d_logits = (d_capped * slope(chunk_logits, architecture.logit_softcap)).astype(head.dtype)
             d_of_rows = jnp.take(d_logits, _local_ids(table.token_ids_T, head), axis, mode="fill", fill_value=0)
             d_hidden_CD = scatter(matmul(f"{axes},vd->gd", d_logits, head), VOCAB_AXES)
+            d_hidden, d_weight, d_rows = gradients
             gradients = (
-                gradients[0].at[i].set(d_hidden_CD.astype(hidden.dtype)),
-                gradients[1] + matmul(f"{axes},gd->vd", d_logits, hidden_GD),  # XLA drops this for a frozen table
-                gradients[2] + matmul(f"{axes},gd->vd", d_of_rows, hidden_GD),
+                d_hidden.at[i].set(d_hidden_CD.astype(hidden.dtype)),
+                d_weight + matmul(f"{axes},gd->vd", d_logits, hidden_GD),  # XLA drops this for a frozen table
+                d_rows + matmul(f"{axes},gd->vd", d_of_rows, hidden_GD),
             )
-        return any_in_lockstep(wanted > (i + 1) * chunk), i + 1, results, gradients
+        return any_in_lockstep(wanted_count > (i + 1) * chunk), i + 1, results, gradients
 
     zeros = (jnp.zeros_like(hidden), jnp.zeros(head.shape), jnp.zeros(table.rows_TD.shape))
     nothing = ((jnp.zeros(shape),) * loss.values, jnp.zeros(shape, bool))
@@ -226,24 +233,27 @@ def _over_chunks(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunked(loss: ChunkedLoss, hidden: Array, table: TableShard, labels: Array, shared: Any, wanted: Array) -> Any:
-    return _over_chunks(loss, hidden, table, labels, shared, wanted, None)[0]
+def _chunked(
+    loss: ChunkedLoss, hidden: Array, table: TableShard, labels: Array, teacher_head: Any, wanted_count: Array
+) -> Any:
+    return _over_chunks(loss, hidden, table, labels, teacher_head, wanted_count, None)[0]
 
 
 def _forward(loss: ChunkedLoss, *inputs: Any) -> tuple[Any, Any]:
-    hidden, table, labels, shared, wanted = inputs
-    unit = (jnp.ones(hidden.shape[:2]),) if loss.is_summed else None
-    found, gradients = _over_chunks(loss, hidden, table, labels, shared, wanted, unit)
+    hidden, table, labels, teacher_head, wanted_count = inputs
+    unit = (jnp.ones(hidden.shape[:2]),) if loss.has_uniform_gradient else None
+    found, gradients = _over_chunks(loss, hidden, table, labels, teacher_head, wanted_count, unit)
     return found, (inputs, gradients)
 
 
 def _backward(loss: ChunkedLoss, saved: Any, cotangents: tuple[tuple[Array, ...], Any]) -> tuple[Any, ...]:
-    (hidden, table, labels, shared, wanted), gradients = saved
+    (hidden, table, labels, teacher_head, wanted_count), gradients = saved
     d_values, _ = cotangents
-    if loss.is_summed:
-        d_hidden, d_weight, d_rows = ((each * d_values[0][0, 0]).astype(each.dtype) for each in gradients)
+    if loss.has_uniform_gradient:
+        d_log_probs = d_values[0]  # the same for every token, so the first one's scales them all
+        d_hidden, d_weight, d_rows = ((each * d_log_probs[0, 0]).astype(each.dtype) for each in gradients)
     else:
-        d_hidden, d_weight, d_rows = _over_chunks(loss, hidden, table, labels, shared, wanted, d_values)[1]
+        d_hidden, d_weight, d_rows = _over_chunks(loss, hidden, table, labels, teacher_head, wanted_count, d_values)[1]
     return d_hidden, TableShard(d_weight.astype(table.weight_VD.dtype), None, d_rows), None, None, None  # type: ignore[arg-type]
 
 

@@ -59,18 +59,18 @@ def load_weights(
 
 def random_weight(name: str, spec: WeightSpec, mesh: Mesh, dtype: Any, seed: int) -> Array:
     """A weight's starting values, which do not depend on the mesh."""
-    target = abstract_weight(spec, mesh, dtype)
+    target, value = abstract_weight(spec, mesh, dtype), ROLES[spec.role].initial_value
+    if value is not None:
+        return jnp.full(target.shape, 0 if spec.is_offset else value, dtype, device=target.sharding)
+    key_data = generator(seed, name).integers(2**32, size=2, dtype=np.uint32)
+    # Weights of one shape share a compiled program.
+    draw = jax.jit(_normal, static_argnums=(1, 2, 3), out_shardings=target.sharding)
+    return draw(key_data, target.shape, spec.shape[-2], target.dtype)
 
-    def create(key_data: Array) -> Array:
-        if (value := ROLES[spec.role].initial_value) is not None:
-            return jnp.full(target.shape, 0 if spec.is_offset else value, dtype)
-        values = INITIAL_SCALE * jax.random.normal(jax.random.wrap_key_data(key_data), target.shape)
-        is_real = jnp.arange(target.shape[-2])[:, None] < spec.shape[-2]
-        return jnp.where(is_real, values, 0).astype(dtype)
 
-    return jax.jit(create, out_shardings=target.sharding)(
-        generator(seed, name).integers(2**32, size=2, dtype=np.uint32)
-    )
+def _normal(key_data: Array, shape: tuple[int, ...], real_rows: int, dtype: Any) -> Array:
+    values = INITIAL_SCALE * jax.random.normal(jax.random.wrap_key_data(key_data), shape)
+    return jnp.where(jnp.arange(shape[-2])[:, None] < real_rows, values, 0).astype(dtype)
 
 
 def load_weight(read: Reader, name: str, spec: WeightSpec, mesh: Mesh, dtype: Any, is_unstacked: bool = False) -> Any:
@@ -83,10 +83,10 @@ def load_weight(read: Reader, name: str, spec: WeightSpec, mesh: Mesh, dtype: An
     for device, index in target.sharding.addressable_devices_indices_map(target.shape).items():
         spans = tuple(range(size)[part] for size, part in zip(target.shape, index, strict=True))
         holders.setdefault(spans, []).append(device)
-    step = 1 if spec.stacked else ROWS_AT_ONCE
+    stride = 1 if spec.stacked else ROWS_AT_ONCE
 
     def fill(shard: np.ndarray, spans: tuple[range, ...], start: int) -> None:
-        end = min(start + step, spans[0].stop, spec.shape[0])  # what lies beyond pads the vocabulary
+        end = min(start + stride, spans[0].stop, spec.shape[0])  # what lies beyond pads the vocabulary
         index = (slice(start, end), *(slice(span.start, span.stop) for span in spans[1:]))
         shard[start - spans[0].start : end - spans[0].start] = read(name, index)
 
@@ -95,7 +95,7 @@ def load_weight(read: Reader, name: str, spec: WeightSpec, mesh: Mesh, dtype: An
     for spans, devices in holders.items():
         shard = np.zeros([len(span) for span in spans], dtype)
         with ThreadPoolExecutor(READERS) as readers:
-            starts = range(spans[0].start, min(spans[0].stop, spec.shape[0]), step)
+            starts = range(spans[0].start, min(spans[0].stop, spec.shape[0]), stride)
             list(readers.map(functools.partial(fill, shard, spans), starts))
         for part, placed in zip(parts, shards, strict=True):
             placed += jax.block_until_ready([jax.device_put(shard[part], device) for device in devices])

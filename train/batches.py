@@ -40,7 +40,7 @@ def rows_of_one_pass(
     rows: RowSource, step: Step, of_all_hosts: bool = False, span: range | None = None
 ) -> MicroBatches:
     span = span or range(rows.per_epoch)
-    ends = np.append(span[:: MICRO_BATCHES_IN_FLIGHT * step.batch.row.shape[0]], span.stop)
+    ends = np.append(span[:: MICRO_BATCHES_IN_FLIGHT * step.shapes.batch.row.shape[0]], span.stop)
     return MicroBatches(ends, step, of_all_hosts)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from model.formats.stored import StoredModel
 from model.fresh_tokens import FreshTokens
-from model.lora import NOTHING_TRAINED, Adapter
+from model.lora import EMPTY_ADAPTER, Adapter
 from model.weights import Adapted, Reader, with_score
 from train.answers.rollout_worker import RolloutWorker
 from train.answers.run_sampler import RunSampler
@@ -49,7 +49,7 @@ def frozen_model(
     runtime: Runtime,
     loss: Loss,
     rows: int,
-    adapter: Adapter = NOTHING_TRAINED,
+    adapter: Adapter = EMPTY_ADAPTER,
     earlier: tuple[Adapter, Reader] | None = None,
     token_rule: int | None = TOKEN_RULE,
     more_scores: Sequence[Any] = (),
@@ -87,7 +87,7 @@ def frozen_model(
     if images and stored is not inputs.stored:
         theirs = sight_of(stored, config.images.max_tokens)
         if theirs.tower != workload.tower:
-            raise ConfigError(f"{config.method.other_model_key} reads images in another way than model.source does.")
+            raise ConfigError(f"{config.traits.other_model_key} reads images in another way than model.source does.")
         images = theirs.encoder(inputs.tokenizer.images, workload.dtype)
     return load_frozen(runtime, workload, config.parallel, rows, read, seeds, images)
 
@@ -104,6 +104,6 @@ def measuring_model(
     config, sampler = inputs.config, RunSampler(plan, inputs, prompts_grow=bool(worker.environments))
     evaluator.weights |= teacher_weights(evaluator.step, teacher)
     sampler.plan_held_out(scoring, [])
-    if config.method.samples and not config.method.is_rewarded:
-        sampler.plan_training(config.method, min(config.held_out_prompts, len(inputs.corpus.eval or ())))
+    if config.traits.samples and not config.traits.is_rewarded:
+        sampler.plan_training(config.traits, min(config.held_out_prompts, len(inputs.corpus.eval or ())))
     return ShardedModel(evaluator, sampler, worker)

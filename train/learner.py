@@ -20,16 +20,17 @@ from model.weights import Adapted, Reader, load_weights
 from train.batches import MICRO_BATCHES_IN_FLIGHT, PackedExamples
 from train.console import show_count
 from train.image_encoder import ImageEncoder
-from train.step import ACCURACY_COUNTS, TEACHER, Arrays, Evaluation, ParamState, Step, shardings
+from train.shapes import ACCURACY_COUNTS, TEACHER, Arrays, Evaluation, ParamState, shardings
+from train.step import Step
 
 COUNTS = ("tokens", "target_tokens")
 OnLosses = Callable[[np.ndarray], None] | None  # gets the loss of each token of a micro-batch
 
 
-def means(sums: dict[str, Any]) -> dict[str, float]:
+def means(totals: dict[str, Any]) -> dict[str, float]:
     """The objective's sums, each divided once by its count."""
-    count = sums["count"] or math.nan
-    return {name: total / count for name, total in sums.items() if name not in (*COUNTS, "count")}
+    count = totals["count"] or math.nan
+    return {name: total / count for name, total in totals.items() if name not in (*COUNTS, "count")}
 
 
 def added(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,8 +43,10 @@ def frozen_weights(step: Step, read: Reader | None, names: Iterable[str], dither
 
     The seeds are those of the run that made them, if any.
     """
-    dtypes = {name: step.weights[name].dtype for name in names}
-    return load_weights(read, step.workload.specs, dtypes, step.mesh, step.workload.seed, dither_seeds, step.unstacked)
+    dtypes = {name: step.shapes.weights[name].dtype for name in names}
+    return load_weights(
+        read, step.workload.specs, dtypes, step.mesh, step.workload.seed, dither_seeds, step.shapes.unstacked
+    )
 
 
 def teacher_weights(step: Step, teacher: StoredModel | None) -> Arrays:
@@ -54,19 +57,21 @@ def teacher_weights(step: Step, teacher: StoredModel | None) -> Arrays:
     grown = FreshTokens(teacher.read, teacher.architecture, (), seed=0)
     is_smaller = teacher.architecture.vocab_size < step.workload.architecture.vocab_size
     read = Adapted(grown.read if is_smaller else teacher.read, step.teacher.workload.architecture, adapter, seed=0).read
-    loaded = frozen_weights(step.teacher, read, step.teacher.weights, teacher.dither_seeds)
+    loaded = frozen_weights(step.teacher, read, step.teacher.shapes.weights, teacher.dither_seeds)
     return {TEACHER + name: weight for name, weight in loaded.items()}
 
 
 def starting_masters(step: Step, read: Reader | None) -> dict[str, ParamState]:
     masters: dict[str, ParamState] = {}
     # Those that are bound for host memory are made one at a time, so that they never gather on the chips.
-    for names in [[name] for name in step.masters] if step.offloaded else [list(step.masters)]:
+    for names in [[name] for name in step.shapes.masters] if step.offloaded else [list(step.shapes.masters)]:
         weights = load_weights(
             read, step.workload.specs, dict.fromkeys(names, jnp.float32), step.mesh, step.workload.seed
         )
-        places = {name: shardings(step.masters[name]) for name in names}
-        on_chips = jax.tree.map(lambda place: place.with_memory_kind(step.float_scalar.sharding.memory_kind), places)
+        places = {name: shardings(step.shapes.masters[name]) for name in names}
+        on_chips = jax.tree.map(
+            lambda place: place.with_memory_kind(step.shapes.float_scalar.sharding.memory_kind), places
+        )
         states = jax.jit(step.initial_states, out_shardings={name: on_chips[name].state for name in names})(weights)
         placed = jax.device_put({name: ParamState(weights[name], states[name]) for name in names}, places)
         masters |= jax.block_until_ready(placed)
@@ -84,13 +89,13 @@ def _micro_batches(batch: Batch, step: Step, images: ImageEncoder | None) -> Ite
     def place(abstract: Any, own_rows: np.ndarray) -> Array:
         return jax.make_array_from_process_local_data(abstract.sharding, own_rows, abstract.shape)
 
-    batch = batch._replace(columns={name: batch.columns[name] for name in step.batch.columns})
+    batch = batch._replace(columns={name: batch.columns[name] for name in step.shapes.batch.columns})
     for index in range(len(batch.row)):
         own = batch.map(operator.itemgetter(index))
         if images:
             of_images = jax.tree.map(lambda *rows: np.stack(rows), *images.read(own.tokens, own.positions))
             own = own._replace(tokens=images.plain_ids(own.tokens), images=of_images)
-        yield jax.tree.map(place, step.batch, own)
+        yield jax.tree.map(place, step.shapes.batch, own)
 
 
 def _zeros(abstract: Any) -> Any:
@@ -130,20 +135,20 @@ class Evaluator:
     def evaluate(
         self, batches: Iterable[Batch], progress: Callable[[], None], on_losses: OnLosses = None
     ) -> dict[str, Any]:
-        sums: Counter[str] = Counter()
-        for totals, *_, losses_BL in self.forward(batches):
+        totals: Counter[str] = Counter()
+        for micro_totals, *_, losses_BL in self.forward(batches):
             if on_losses and losses_BL is not None:
                 on_losses(losses_BL)
-            sums.update({name: total.item() for name, total in totals.items()})
-            show_count(f"{sums['tokens']:,} tokens read")
+            totals.update({name: total.item() for name, total in micro_totals.items()})
+            show_count(f"{totals['tokens']:,} tokens read")
             progress()
-        if not sums:
+        if not totals:
             return {}
-        top, judged = (sums.pop(name) for name in ACCURACY_COUNTS)
-        found = means(sums)
+        top, judged = (totals.pop(name) for name in ACCURACY_COUNTS)
+        found = means(totals)
         if not self.step.workload.architecture.labels:
             found["token_accuracy"] = top / (judged or math.nan)
-        return {f"eval_{name}": mean for name, mean in found.items()} | {"target_tokens": sums["target_tokens"]}
+        return {f"eval_{name}": mean for name, mean in found.items()} | {"target_tokens": totals["target_tokens"]}
 
 
 def load_classifiers(step: Step, compiled: dict[str, Any]) -> dict[str, Evaluator]:
@@ -152,7 +157,7 @@ def load_classifiers(step: Step, compiled: dict[str, Any]) -> dict[str, Evaluato
     for number, (source, own) in enumerate(step.classifiers.items()):
         stored = open_model(source)
         stored.fetch()
-        weights = frozen_weights(own, stored.read, own.weights, stored.dither_seeds)
+        weights = frozen_weights(own, stored.read, own.shapes.weights, stored.dither_seeds)
         loaded[source] = Evaluator(own, {"evaluate": compiled[f"classifier_{number}"]}, weights)
     return loaded
 
@@ -166,32 +171,34 @@ class Learner(Evaluator):
         compiled: dict[str, Any],
         base: Arrays,
         masters: dict[str, ParamState],
-        applied: int,
+        steps_taken: int,
         images: ImageEncoder | None = None,
     ) -> None:
         super().__init__(step, compiled, base | {name: master.weight for name, master in masters.items()}, images)
         self.masters = masters
-        self.applied = self._replicated(np.int32(applied))  # updates that were not skipped
+        self.steps_taken = self._replicated(np.int32(steps_taken))  # by the optimizer, without those that were skipped
         for name in masters if step.offloaded else ():
-            on_chip = jax.device_put(self.weights[name], step.weights[name].sharding)
+            on_chip = jax.device_put(self.weights[name], step.shapes.weights[name].sharding)
             copy = jax.jit(step.working_copy, static_argnums=0, out_shardings=on_chip.sharding)
             self.weights[name] = copy(name, on_chip).block_until_ready()
-        zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, step.grad_acc), out_shardings=shardings(step.grad_acc))
-        self.grad_acc, self.totals = zeros(), _zeros(step.totals)
+        zeros = jax.jit(
+            lambda: jax.tree.map(jnp.zeros_like, step.shapes.grad_acc), out_shardings=shardings(step.shapes.grad_acc)
+        )
+        self.grad_acc, self.totals = zeros(), _zeros(step.shapes.totals)
         self._loss_programs = LossPrograms(step, compiled)  # of the loss whose totals are on the devices
         self._host_totals: dict[str, Any] = {}  # of the other losses in this update
         self._has_totals = False
         self._token_losses: list[Array] = []  # of the last batch's micro-batches
 
     def _replicated(self, value: np.number) -> Array:
-        return jax.make_array_from_callback((), self.step.float_scalar.sharding, lambda _: value)
+        return jax.make_array_from_callback((), self.step.shapes.float_scalar.sharding, lambda _: value)
 
     def _switch_to(self, programs: LossPrograms) -> None:
         """Switch to another loss, which adds to the same gradients but has totals of its own."""
         if self._has_totals:
             by_shard = multihost_utils.process_allgather(self.totals, tiled=True)
             self._host_totals = added(self._host_totals, {name: each.sum(0) for name, each in by_shard.items()})
-        self._loss_programs, self.totals = programs, _zeros(programs.step.totals)
+        self._loss_programs, self.totals = programs, _zeros(programs.step.shapes.totals)
 
     def accumulate(self, batch: Batch, extra_count: float = 0, programs: LossPrograms | None = None) -> None:
         """Adds a batch's gradient, without waiting for it. `programs` are those of another loss than the step's."""
@@ -215,21 +222,21 @@ class Learner(Evaluator):
         on_host, self._host_totals, self._has_totals = self._host_totals, {}, False
         # A count that is not a number skips the update, as a loss on the devices that is not finite would.
         extra_count = on_host.get("count", 0) if math.isfinite(on_host.get("loss", 0)) else math.nan
-        self.grad_acc, self.totals, totals, stats, self.applied = self._loss_programs.compiled["reduce"](
-            self.grad_acc, self.totals, self.applied, self._replicated(np.float32(extra_count))
+        self.grad_acc, self.totals, totals, stats, self.steps_taken = self._loss_programs.compiled["reduce"](
+            self.grad_acc, self.totals, self.steps_taken, self._replicated(np.float32(extra_count))
         )
         placed_rate = self._replicated(rate)
         for program, names in self.step.apply_groups.items():
             trees: list[dict[str, Any]] = [self.weights, self.masters, self.grad_acc]
-            weights, masters, sums = ({name: tree[name] for name in names} for tree in trees)
+            weights, masters, grad_acc = ({name: tree[name] for name in names} for tree in trees)
             if self.step.offloaded:
-                weights, masters, sums = self.compiled[program](weights, masters, sums, stats, placed_rate)
+                weights, masters, grad_acc = self.compiled[program](weights, masters, grad_acc, stats, placed_rate)
             else:
-                masters, sums = self.compiled[program](masters, sums, stats, placed_rate)
+                masters, grad_acc = self.compiled[program](masters, grad_acc, stats, placed_rate)
                 weights = {name: master.weight for name, master in masters.items()}
             self.weights |= weights
             self.masters |= masters
-            self.grad_acc |= sums
+            self.grad_acc |= grad_acc
         jax.block_until_ready(self.grad_acc)
         results = added(jax.device_get(totals | {"grad_norm": stats.norm, "is_usable": stats.is_usable}), on_host)
         return {name: value if np.ndim(value) else np.asarray(value).item() for name, value in results.items()}

@@ -14,14 +14,14 @@ from train.learner import Evaluator, Learner, frozen_weights, starting_masters, 
 from train.run.folder import RunFolder
 from train.run.record import refuse_changes
 from train.run.setup import Setup
-from train.step import Arrays
+from train.shapes import Arrays
 
 
 def starting_weights(setup: Setup, names: Iterable[str]) -> Arrays:
     """Starting weights as the model reads them. With an offloaded optimizer, that is a copy which this run dithers."""
     step, stored = setup.step, setup.run.inputs.stored
     read = setup.start.read
-    own = {} if step.dither_seed is None else dict.fromkeys(step.masters, step.dither_seed)
+    own = {} if step.dither_seed is None else dict.fromkeys(step.shapes.masters, step.dither_seed)
     return frozen_weights(step, read, names, {**(stored.dither_seeds if stored else {}), **own})
 
 
@@ -35,7 +35,7 @@ def load_learner(setup: Setup, folder: RunFolder) -> Learner:
     with run.runtime.stage("restoring the checkpoint" if run.done else "loading the weights"):
         if run.done:
             _check_trained_rows(setup)
-            masters = folder.restore(step.masters)
+            masters = folder.restore(step.shapes.masters)
         else:
             masters = starting_masters(step, setup.start.read)
             jax.block_until_ready(checksums(masters))  # compiled now, so that the first save does not wait for it
@@ -68,7 +68,7 @@ def load_reference(setup: Setup, learner: Learner) -> Evaluator:
     with setup.run.runtime.stage("loading the reference model"):
         shared = {name: learner.weights[name] for name in setup.step.workload.base_dtypes}
         return Evaluator(
-            setup.step, learner.compiled, shared | starting_weights(setup, setup.step.masters), learner.images
+            setup.step, learner.compiled, shared | starting_weights(setup, setup.step.shapes.masters), learner.images
         )
 
 
@@ -78,4 +78,6 @@ def starting_model(setup: Setup) -> Evaluator:
     expected = run.record.weights.get("model.source")
     if stored and run.done and not setup.start.adapter and fingerprint(stored, expected) != expected:
         refuse_changes(run.output, ["the weights of model.source are not those that it started with"])
-    return Evaluator(setup.step, setup.plan.compiled, starting_weights(setup, setup.step.weights), _images(setup))
+    return Evaluator(
+        setup.step, setup.plan.compiled, starting_weights(setup, setup.step.shapes.weights), _images(setup)
+    )

@@ -62,8 +62,8 @@ class Loop:
         self._report: LiveReport | None = None  # on the first host alone
         self._callback_stopped = False
         self._recorder = method.loss_recorder(self.run)
-        traits = self.run.config.method
-        self._headline = [name for name in traits.metrics if traits.is_classifier and name != "loss"]  # beside the loss
+        traits = self.run.config.traits
+        self._shown_metrics = [name for name in traits.metrics if traits.is_classifier and name != "loss"]
 
     def train(self) -> None:
         """Run the updates that are left. The last one has a checkpoint."""
@@ -83,13 +83,13 @@ class Loop:
             updates = opened.enter_context(contextlib.closing(self.method.updates(trainer)))
             if (trainer.step == 0 or trainer.progress.owes_evaluation) and not self._evaluate():
                 raise Interrupted(f"Interrupted. {RESUME}")
-            if not trainer.progress.best.has_waited(run.config.eval.patience):
+            if not trainer.progress.best.is_out_of_patience(run.config.eval.patience):
                 self._take_updates(updates, bar, watchdog, opened.enter_context(contextlib.ExitStack()))
             self.folder.wait()
         self.cluster.stop_if_signalled()
 
     def _take_update(self, update: Update) -> dict[str, Any]:
-        for steps_left in reversed(range(self.run.config.method.iterations)):
+        for steps_left in reversed(range(self.run.config.traits.iterations)):
             self.trainer.forward_backward(update.batch, extra_count=update.extra_count)
             line = self.trainer.optim_step(
                 metrics=update.metrics, skip_reason=update.skip_reason, ends_update=not steps_left
@@ -111,15 +111,15 @@ class Loop:
         non_finite = 0
         for step in range(done + 1, steps + 1):
             trainer.update_began = time.perf_counter()
-            update = self._on_all_hosts(lambda: next(updates))
+            update = self._saving_on_failure(lambda: next(updates))
             if settings.profile and step == min(done + 2, steps):  # the first update also warms caches
                 profiling.enter_context(jax.profiler.trace(self.run.output / "profile"))
             line = self._take_update(update)
             watchdog.progress()
-            self._note()
+            self._update_progress()
             bar.update(line)
             if self.run.custom.callbacks:
-                self._on_all_hosts(functools.partial(self._call_back, line), owes_evaluation=step == steps)
+                self._saving_on_failure(functools.partial(self._call_back, line), owes_evaluation=step == steps)
             if step == done + 1 + PROFILED_UPDATES:
                 profiling.close()
 
@@ -133,12 +133,12 @@ class Loop:
             )
             owes_evaluation = is_last or measure
             if owes_evaluation and not signalled:  # after a signal, time is short
-                has_evaluated = self._on_all_hosts(self._evaluate, owes_evaluation=True)
+                has_evaluated = self._saving_on_failure(self._evaluate, owes_evaluation=True)
                 signalled = not has_evaluated  # only a signal cuts an evaluation short
                 owes_evaluation = not has_evaluated
                 evaluating.restart()
-                has_waited = trainer.progress.best.has_waited(self.run.config.eval.patience)
-                (is_last,) = cluster.any(is_last or self._callback_stopped or has_waited)
+                is_out_of_patience = trainer.progress.best.is_out_of_patience(self.run.config.eval.patience)
+                (is_last,) = cluster.any(is_last or self._callback_stopped or is_out_of_patience)
             # During a run of skipped updates, a save would only push good checkpoints out.
             if (save and not non_finite) or signalled or is_last:
                 self._save(owes_evaluation)
@@ -166,7 +166,9 @@ class Loop:
         results.pop("target_tokens", None)
         moment = f"after update {step}" if step else "before training"
         shown = [f"{results['eval_loss']:.4f}"] if results else []
-        others = {name: x for name, x in scores_in(results).items() if name.removeprefix("eval_") in self._headline}
+        others = {
+            name: x for name, x in scores_in(results).items() if name.removeprefix("eval_") in self._shown_metrics
+        }
         shown += [
             f"{name.removeprefix('eval_')} {x:.4g}"
             for name, x in (others | scores_in(scores)).items()
@@ -177,7 +179,7 @@ class Loop:
         say(f"Held-out {'loss' if results else 'scores'} {moment}: {', '.join(shown)}")
         line = {"step": step, **results, **scores}
         self.folder.log(line)
-        self._note(best=trainer.progress.best.after(line))
+        self._update_progress(best=trainer.progress.best.after(line))
         self._call_back(line)
         return True
 
@@ -188,7 +190,7 @@ class Loop:
             self._recorder.write(self.trainer.step)
         self.trainer.save()
 
-    def _note(self, **changes: Any) -> None:
+    def _update_progress(self, **changes: Any) -> None:
         """Brings the run's progress and its report up to date."""
         changes["seconds"] = time.monotonic() - self._began
         self.trainer.progress = self.trainer.progress.model_copy(update=changes)
@@ -208,7 +210,7 @@ class Loop:
         if self.cluster.any(self.cluster.signalled)[0]:
             raise Interrupted(f"Interrupted. {RESUME}")
 
-    def _on_all_hosts(self, work: Callable[[], Result], owes_evaluation: bool = False) -> Result:
+    def _saving_on_failure(self, work: Callable[[], Result], owes_evaluation: bool = False) -> Result:
         """Does work that leaves the weights as they are. If it stops the run, the last update is saved first."""
         cluster, problem = self.cluster, None
         try:
@@ -234,9 +236,9 @@ class Loop:
 
     def _stop_if_hopeless(self, non_finite: int) -> None:
         learner, step, saved = self.trainer.learner, self.trainer.step, self.folder.saved.step
-        has_learned = int(learner.applied) > 0
+        has_learned = int(learner.steps_taken) > 0
         if non_finite == 1 and not has_learned:
-            refuse_non_finite(learner.weights, self.run.config.method.other_model_key)
+            refuse_non_finite(learner.weights, self.run.config.traits.other_model_key)
         if non_finite == MOST_NON_FINITE_IN_A_ROW or (step == self.run.updates.steps and not has_learned):
             self.folder.wait()
             kept = f"Checkpoint {saved} is intact" if saved else "Nothing was saved"
@@ -250,7 +252,10 @@ class Loop:
         if not self.folder.metrics:
             return
         values = held_out_values(lines := parse_metrics(bytes(self.folder.metrics.content)))
-        for name in [*self._headline, *(score.name for score in (self.run.scoring.scores if self.run.scoring else ()))]:
+        for name in [
+            *self._shown_metrics,
+            *(score.name for score in (self.run.scoring.scores if self.run.scoring else ())),
+        ]:
             if 0 in (by_step := values.get(name, {})) and (last := max(by_step)):
                 count = next(examples_of(x, f"eval_{name}") for x in reversed(lines) if f"eval_{name}" in x)
                 of = f" That is of {counted(count, 'example')}." if count else ""

@@ -3,6 +3,7 @@
 An objective turns the target tokens' log-probabilities into sums. It returns `loss` and `count`, and the update divides
 one by the other once. Any further sum is divided by the count too, and logged under its name.
 A classifier's objective gets its logits instead, with a last axis of labels.
+The configuration's `objective` key names a whole method, whose file in `train/methods/` has such a function.
 
 Shapes: B rows, L length, Q the sequences of a row, padded to L, P the pairs of a row.
 """
@@ -26,7 +27,7 @@ TAKEN_NAMES |= {"balance_loss", "expert_load", "expert_load_max", "idle_experts"
 
 
 def next_token_loss(log_probs_BL: Array, batch: Batch) -> dict[str, Array]:
-    # Without weights it must be the plain sum, which `Loss.is_summed` promises to the head. A mask would break that.
+    # Without weights it must be the plain sum, with no mask, since `Loss.has_uniform_gradient` promises that.
     losses_BL = -batch.weights * log_probs_BL if WEIGHTS in batch.columns else -log_probs_BL
     return {"loss": losses_BL.sum(), "count": batch.weights.sum()}
 
@@ -52,34 +53,34 @@ def sequence_weights(batch: Batch) -> Array:
     return weights_BQ / counts_BQ.clip(1)
 
 
-def of_chosen(values_BQ: Array) -> Array:
+def chosen_side(values_BQ: Array) -> Array:
     """The values of each pair's chosen side, which comes before the rejected one in its row."""
     return values_BQ[:, :-1:2]
 
 
-def of_rejected(values_BQ: Array) -> Array:
+def rejected_side(values_BQ: Array) -> Array:
     return values_BQ[:, 1::2]
 
 
-def over_pairs(batch: Batch, **values_BP: Array) -> dict[str, Array]:
+def sum_over_pairs(batch: Batch, **values_BP: Array) -> dict[str, Array]:
     """The weighted sums of values that each pair of a row has, with their count."""
-    weights_BP = of_chosen(sequence_weights(batch))
+    weights_BP = chosen_side(sequence_weights(batch))
     sums = {name: (weights_BP * each).sum(where=weights_BP > 0) for name, each in values_BP.items()}
     return sums | {"count": weights_BP.sum()}
 
 
-def on_pairs(values_BP: Array, batch: Batch) -> Array:
+def pair_values_on_tokens(values_BP: Array, batch: Batch) -> Array:
     """Each pair's value on all of its target tokens, and 0 elsewhere."""
     return jnp.where(batch.targets, jnp.take_along_axis(values_BP, (batch.segments - 1).clip(0) // 2, axis=1), 0)
 
 
-def shares_of_sequences(batch: Batch) -> Array:
+def sequence_token_weights(batch: Batch) -> Array:
     """Each target token's share of its sequence's weight."""
     return batch.weights / sums_on_tokens(batch.targets.astype(jnp.float32), batch.segments).clip(1)
 
 
-def halves_of_pairs(batch: Batch) -> Array:
-    return shares_of_sequences(batch) / 2
+def pair_token_weights(batch: Batch) -> Array:
+    return sequence_token_weights(batch) / 2
 
 
 def target_weights(batch: Batch) -> Array:
@@ -102,8 +103,8 @@ class Loss(NamedTuple):
     is_weighted: bool = False  # the data has weights other than 1
 
     @property
-    def is_summed(self) -> bool:
-        """Whether it is known to be the plain sum over the target tokens."""
+    def has_uniform_gradient(self) -> bool:
+        """Whether it is the plain sum over the targets, so that the head can take its gradient in the forward pass."""
         return self.objective is next_token_loss and not (self.from_logits or self.is_weighted)
 
 

@@ -32,7 +32,7 @@ class ReadBack:
     def __init__(self, setup: Setup, trainer: Trainer, method: Method) -> None:
         self._setup, self._trainer, self._method = setup, trainer, method
         self._run, self._workload = trainer.folder.run, setup.step.workload
-        self._metric = "eval_reward" if self._run.config.method.is_rewarded else "eval_loss"
+        self._metric = "eval_reward" if self._run.config.traits.is_rewarded else "eval_loss"
 
     def score_exports(self) -> bool:
         """Returns whether any was scored."""
@@ -51,7 +51,7 @@ class ReadBack:
     def _with_exports(self, scores: ExportScores) -> ExportScores:
         run, trainer, settings = self._run, self._trainer, self._run.config.export
         trainer.learner.masters, trainer.learner.grad_acc = {}, {}
-        if run.config.method.is_rewarded:
+        if run.config.traits.is_rewarded:
             trainer.reference = None
         # The adapter comes first, while its base is still on the chips.
         precisions = {"adapter": "float32", "hf": settings.dtype, "gguf": settings.gguf}
@@ -79,7 +79,7 @@ class ReadBack:
                 if not (model := self._with_adapter() if name == "adapter" else self._with_whole(name)):
                     return None
                 model.on_progress, answers = watchdog.progress, epath.Path(scratch, "answers.jsonl")
-                if run.config.method.is_rewarded:
+                if run.config.traits.is_rewarded:
                     assert run.scoring
                     step = self._trainer.step
                     value = model.score(run.scoring, answers, (step, run.updates.steps))[self._metric]

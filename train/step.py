@@ -20,7 +20,6 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from data.rows.batch import Batch
-from model import platforms
 from model.decoder import Decoder, TargetValues
 from model.dithering import dithered_whole
 from model.divergence import TeacherOutputs
@@ -29,42 +28,13 @@ from model.packed_rows import Routing, can_branch
 from model.sharding import (
     RULES,
     TOKEN_AXES,
-    abstract_sum,
-    abstract_unstacked,
-    abstract_weight,
     gather,
     stages_to_whole_matrices,
 )
 from train.objectives import balance_loss, sequence_sums
 from train.optimizer import State
+from train.shapes import ACCURACY_COUNTS, TEACHER, Arrays, Evaluation, GradientStats, ParamState, Shapes, shardings
 from train.workload import Layout, Workload
-
-Arrays = dict[str, Array]
-TEACHER = "teacher."  # before the names of its weights
-ACCURACY_COUNTS = ("top_tokens", "judged_tokens")  # within the loss's `accuracy_mask`
-
-
-class ParamState(NamedTuple):
-    """A float32 master weight, and its optimizer's state, which is empty if the weight is frozen."""
-
-    weight: Array
-    state: State
-
-
-class GradientStats(NamedTuple):
-    divisor: Array  # the update's count of target tokens, or of whatever its objective counts
-    norm: Array
-    is_usable: Array  # false if there was nothing to count, or something was not finite
-    applied: Array  # updates before this one that were not skipped
-
-
-class Evaluation(NamedTuple):
-    """The results for one micro-batch of all hosts' rows."""
-
-    totals: dict[str, Any]
-    by_sequence_BL: Any  # each sequence's log-probability
-    log_probs_BL: Any  # or a classifier's logits
-    token_losses_BL: Any  # if the loss has any
 
 
 class Program(NamedTuple):
@@ -76,10 +46,6 @@ def _partitions(abstract: Any) -> Any:
     return jax.tree.map(lambda array: array.sharding.spec, abstract)
 
 
-def shardings(abstract: Any) -> Any:
-    return jax.tree.map(lambda array: array.sharding, abstract)
-
-
 def _gathered_together(arrays: Any) -> Any:
     """All devices' rows of some arrays, in one collective."""
     one_row = jax.tree.map(lambda array: array[0], arrays)
@@ -88,51 +54,85 @@ def _gathered_together(arrays: Any) -> Any:
 
 
 class Step:
-    """The abstract arrays of a workload under a layout, and the programs over them."""
+    """Builds the programs of a workload under a layout. It holds no values: `Learner` has the arrays."""
 
     def __init__(self, workload: Workload, layout: Layout, mesh: Mesh) -> None:
         self.workload, self.layout, self.mesh = workload, layout, mesh
         self.offloaded = layout.offloads("optimizer")
         self.dither_seed = None if workload.dtype == "float32" else workload.dither_seed
-        self.masters = {name: self._abstract_master(name) for name in workload.masters}
-        self.unstacked = workload.unstacked(layout, platforms.choices_on(mesh))
-        self.weights: dict[str, Any] = {
-            name: (abstract_unstacked if name in self.unstacked else abstract_weight)(
-                spec, mesh, workload.read_dtype(name, self.offloaded)
-            )
-            for name, spec in workload.specs.items()
-        }
         self.teacher = Step(workload.teacher, layout, mesh) if workload.teacher else None
-        self.weights |= {TEACHER + name: x for name, x in self.teacher.weights.items()} if self.teacher else {}
         one_row = dataclasses.replace(layout, micro_rows=1, mlp_pieces=1, remat="none", offload="none")
         self.classifiers = {source: Step(each, one_row, mesh) for source, each in workload.classifiers}
-        self.grad_acc = {name: abstract_sum(spec, mesh) for name, spec in workload.trained.items()}
-        shards = layout.mesh.row_shards
-        ids = self._array((shards * layout.micro_rows, workload.length), jnp.int32, RULES["rows"])
-        row, column = self._array(ids.shape[:1], jnp.int32, RULES["rows"]), ids.update(dtype=jnp.float32)
-        self.batch = Batch(ids, ids, ids, ids.update(dtype=jnp.bool_), row, dict.fromkeys(workload.columns, column))
-        if workload.tower:
-
-            def of_images(rest: tuple[int, ...], kind: str) -> Any:
-                return self._array((*ids.shape, *rest), workload.dtype if kind == "features" else kind, RULES["rows"])
-
-            self.batch = self.batch._replace(images=workload.tower.image_tokens(of_images))
-        labels = workload.architecture.labels
-        self.values = self._array((*ids.shape, len(labels)) if labels else ids.shape, jnp.float32)
-        self.token_losses = column if workload.loss.token_losses else None
-        values = TargetValues(self.values, self.batch.targets, dict.fromkeys(workload.logit_columns, column))
-        one_total = jax.eval_shape(self._totals, values, self.batch)
-        self.eval_totals = {name: self._array((), total.dtype) for name, total in one_total.items()}
-        self.eval_totals |= dict.fromkeys(ACCURACY_COUNTS, self._array((), jnp.int32))
-        if mixture := workload.architecture.mixture:
-            load = self._array((workload.architecture.layers, mixture.experts), jnp.float32)
-            one_total |= {"balance_loss": self._array((), jnp.float32), "expert_load": load}
-        self.totals = {name: self._array((shards, *x.shape), x.dtype, RULES["rows"]) for name, x in one_total.items()}
-        self.int_scalar, self.float_scalar = self._array((), jnp.int32), self._array((), jnp.float32)
-        self.stats = GradientStats(self.float_scalar, self.float_scalar, self._array((), jnp.bool_), self.int_scalar)
+        self.shapes: Shapes = Shapes(
+            workload, layout, mesh, self.teacher.shapes if self.teacher else None, self._totals
+        )
         # The weights of each `apply` program. With an offloaded optimizer each has its own, so a chip holds only one.
         trained = list(workload.trained)
         self.apply_groups = {f"apply_{name}": [name] for name in trained} if self.offloaded else {"apply": trained}
+
+    # What each device does.
+
+    def _accumulate(self, weights: Arrays, batch: Batch, grad_acc: Arrays, totals: Arrays) -> tuple[Any, ...]:
+        teacher, batch = self._teacher_outputs(weights, batch)
+        dropout_keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.workload.seed), batch.row)
+        loss = self.workload.loss
+
+        def forward(grad_acc: Arrays) -> tuple[tuple[Array, Arrays], tuple[Arrays, Array | None]]:
+            model = self.model(weights, is_training=True)
+            x_BSD, routing, grad_acc = model.run_layers(
+                batch.tokens, batch.positions, batch.segments, grad_acc, dropout_keys_B, batch.images
+            )
+            values, grad_acc = model.run_head(
+                x_BSD, batch.tokens, batch.targets, grad_acc, loss.has_uniform_gradient, teacher, loss.from_logits
+            )
+            micro_totals, losses_BL = self._totals(values, batch), self._token_losses(values, batch)
+            summed_loss = micro_totals["loss"]
+            if routing is not None:
+                micro_totals |= self._routing_totals(routing, batch)
+                summed_loss += self.workload.balance * micro_totals["balance_loss"]
+            return (summed_loss, grad_acc), (micro_totals, losses_BL)
+
+        # In effect this is `grad_acc += grad(summed_loss)(weights)`, with no second copy of the gradient.
+        # The backward pass starts with `grad_acc` as its own cotangent, and each layer adds to it in place.
+        # `model.gradient_sums` explains how.
+        outputs, backward, aux = jax.vjp(forward, grad_acc, has_aux=True)
+        (summed_loss, _), (micro_totals, losses_BL) = outputs, aux
+        # Every device that shares a row computes its whole loss, so each differentiates an equal share of it.
+        d_loss = 1 / self.layout.mesh.token_shards
+        # This makes the backward pass wait for the forward's collectives, which `model.sharding` requires.
+        (grad_acc,) = backward((d_loss + 0 * summed_loss, grad_acc))
+        return grad_acc, jax.tree.map(jnp.add, totals, micro_totals), losses_BL
+
+    def _reduce(
+        self, grad_acc: Arrays, totals: Arrays, steps_taken: Array, extra_count: Array
+    ) -> tuple[Arrays, Arrays, Arrays, GradientStats, Array]:
+        global_totals = lax.psum({name: total[0] for name, total in totals.items()}, RULES["rows"])
+        squares = lax.pcast(jnp.float32(0), self.mesh.axis_names, to="varying")
+        for name, abstract in self.shapes.grad_acc.items():
+            if (replicas := abstract.shape[0]) > 1:
+                grad_acc[name] = lax.psum(grad_acc[name], abstract.sharding.spec[0])
+            squares += jnp.square(grad_acc[name]).sum() / replicas
+        count = global_totals["count"] + extra_count
+        divisor = jnp.where(count > 0, count, 1).astype(jnp.float32)
+        norm = jnp.sqrt(lax.psum(squares, self.mesh.axis_names)) / divisor
+        is_usable = (count > 0) & jnp.isfinite(norm) & jnp.isfinite(global_totals["loss"])
+        stats = GradientStats(divisor, norm, is_usable, steps_taken)
+        return grad_acc, jax.tree.map(jnp.zeros_like, totals), global_totals, stats, steps_taken + is_usable
+
+    def _evaluate(self, weights: Arrays, batch: Batch) -> Evaluation:
+        model, loss = self.model(weights), self.workload.loss
+        teacher, batch = self._teacher_outputs(weights, batch)
+        x_BSD, *_ = model.run_layers(batch.tokens, batch.positions, batch.segments, {}, images=batch.images)
+        values, _ = model.run_head(x_BSD, batch.tokens, batch.targets, {}, False, teacher, loss.from_logits)
+        log_probs_BL, mask_BL = values.log_probs_BL, loss.accuracy_mask(batch)
+        counts = dict(zip(ACCURACY_COUNTS, (values.is_top_BL.sum(where=mask_BL), mask_BL.sum()), strict=True))
+        by_sequence_BL = None if self.workload.architecture.labels else sequence_sums(log_probs_BL, batch.segments)
+        in_rows = _gathered_together((by_sequence_BL, log_probs_BL, self._token_losses(values, batch)))
+        # One all-reduce, ordered after the layers'.
+        totals, unravel = ravel_pytree(self._totals(values, batch) | counts)
+        return Evaluation(unravel(lax.psum(totals, RULES["rows"])), *in_rows)
+
+    # The model, and the parts of its loss.
 
     @property
     def execution(self) -> Execution:
@@ -165,8 +165,6 @@ class Step:
         architecture = workload.architecture.at_temperature(workload.temperature)
         return Decoder(architecture, weights, self.mesh, execution, workload.adapter, workload.frozen_layers)
 
-    # What each device does.
-
     def _totals(self, values: TargetValues, batch: Batch) -> Arrays:
         counts = {"tokens": (batch.segments > 0).sum(), "target_tokens": batch.targets.sum()}
         batch = batch._replace(columns=batch.columns | values.from_logits)
@@ -183,10 +181,10 @@ class Step:
         """
         if not self.teacher:
             return None, batch
-        teacher = self.teacher.model({name: weights[TEACHER + name] for name in self.teacher.weights})
+        teacher = self.teacher.model({name: weights[TEACHER + name] for name in self.teacher.shapes.weights})
         outputs = teacher.teacher_outputs(batch.tokens, batch.positions, batch.segments, self.workload.divergence_beta)
         hidden_ND, batch = lax.optimization_barrier((outputs.hidden_ND, batch))
-        if tokens := self.workload.teacher_tokens:
+        if tokens := self.workload.teacher_vocab_size:
             unpadded = dataclasses.replace(teacher.architecture, vocab_size=tokens)
             outputs = outputs._replace(loss_fn=outputs.loss_fn._replace(teacher=unpadded))
         return outputs._replace(hidden_ND=hidden_ND), batch
@@ -195,63 +193,6 @@ class Step:
         layers = len(self.workload.architecture.weights["router"].layers)
         balance_BL = gather(routing.balance_BS, TOKEN_AXES, axis=1) / layers
         return {"balance_loss": balance_loss(balance_BL, batch, self.workload.loss), "expert_load": routing.load}
-
-    def _accumulate(self, weights: Arrays, batch: Batch, grad_acc: Arrays, totals: Arrays) -> tuple[Any, ...]:
-        teacher, batch = self._teacher_outputs(weights, batch)
-        dropout_keys_B = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(self.workload.seed), batch.row)
-        is_summed, from_logits = self.workload.loss.is_summed, self.workload.loss.from_logits
-
-        def loss(grad_acc: Arrays) -> tuple[tuple[Array, Arrays], tuple[Arrays, Array | None]]:
-            model = self.model(weights, is_training=True)
-            x_BSD, routing, grad_acc = model.hidden_states(
-                batch.tokens, batch.positions, batch.segments, grad_acc, dropout_keys_B, batch.images
-            )
-            values, grad_acc = model.target_values(
-                x_BSD, batch.tokens, batch.targets, grad_acc, is_summed, teacher, from_logits
-            )
-            added, losses_BL = self._totals(values, batch), self._token_losses(values, batch)
-            if routing is None:
-                return (added["loss"], grad_acc), (added, losses_BL)
-            added |= self._routing_totals(routing, batch)
-            return (added["loss"] + self.workload.balance * added["balance_loss"], grad_acc), (added, losses_BL)
-
-        # Differentiating by the sums, and not the weights, is deliberate. The backward pass starts with the sums as
-        # their own cotangent, and each layer adds its weights' gradients to them in place: see `model.gradient_sums`.
-        outputs, backward, aux = jax.vjp(loss, grad_acc, has_aux=True)
-        added, losses_BL = aux
-        # Every device that shares a row computes its whole loss, so each differentiates an equal share of it. Adding
-        # 0 x loss makes the backward pass wait for the forward's collectives, which `model.sharding` requires.
-        (grad_acc,) = backward((1 / self.layout.mesh.token_shards + 0 * outputs[0], grad_acc))
-        return grad_acc, jax.tree.map(jnp.add, totals, added), losses_BL
-
-    def _reduce(
-        self, grad_acc: Arrays, totals: Arrays, applied: Array, extra_count: Array
-    ) -> tuple[Arrays, Arrays, Arrays, GradientStats, Array]:
-        whole = lax.psum({name: total[0] for name, total in totals.items()}, RULES["rows"])
-        squares = lax.pcast(jnp.float32(0), self.mesh.axis_names, to="varying")
-        for name, abstract in self.grad_acc.items():
-            if (replicas := abstract.shape[0]) > 1:
-                grad_acc[name] = lax.psum(grad_acc[name], abstract.sharding.spec[0])
-            squares += jnp.square(grad_acc[name]).sum() / replicas
-        count = whole["count"] + extra_count
-        divisor = jnp.where(count > 0, count, 1).astype(jnp.float32)
-        norm = jnp.sqrt(lax.psum(squares, self.mesh.axis_names)) / divisor
-        is_usable = (count > 0) & jnp.isfinite(norm) & jnp.isfinite(whole["loss"])
-        stats = GradientStats(divisor, norm, is_usable, applied)
-        return grad_acc, jax.tree.map(jnp.zeros_like, totals), whole, stats, applied + is_usable
-
-    def _evaluate(self, weights: Arrays, batch: Batch) -> Evaluation:
-        model, loss = self.model(weights), self.workload.loss
-        teacher, batch = self._teacher_outputs(weights, batch)
-        x_BSD, *_ = model.hidden_states(batch.tokens, batch.positions, batch.segments, {}, images=batch.images)
-        values, _ = model.target_values(x_BSD, batch.tokens, batch.targets, {}, False, teacher, loss.from_logits)
-        log_probs_BL, mask_BL = values.log_probs_BL, loss.accuracy_mask(batch)
-        counts = dict(zip(ACCURACY_COUNTS, (values.is_top_BL.sum(where=mask_BL), mask_BL.sum()), strict=True))
-        by_sequence_BL = None if self.workload.architecture.labels else sequence_sums(log_probs_BL, batch.segments)
-        in_rows = _gathered_together((by_sequence_BL, log_probs_BL, self._token_losses(values, batch)))
-        # One all-reduce, ordered after the layers'.
-        totals, unravel = ravel_pytree(self._totals(values, batch) | counts)
-        return Evaluation(unravel(lax.psum(totals, RULES["rows"])), *in_rows)
 
     # The optimizer. It works on whole arrays: under `shard_map`, Muon would orthogonalise each shard by itself.
 
@@ -263,12 +204,14 @@ class Step:
         scale = (jnp.minimum(1, limit / stats.norm) if limit else 1) / stats.divisor
         updated = {}
         for name, old in masters.items():
-            drop_replica_axis = self._on_each_device(lambda total: total[0], (self.grad_acc[name],), self.weights[name])
-            new = self._updated(name, old, drop_replica_axis(grad_acc[name]) * scale, stats.applied, rate)
+            drop_replica_axis = self._on_each_device(
+                lambda grad_sum: grad_sum[0], (self.shapes.grad_acc[name],), self.shapes.weights[name]
+            )
+            new = self._updated(name, old, drop_replica_axis(grad_acc[name]) * scale, stats.steps_taken, rate)
             updated[name] = jax.tree.map(functools.partial(jnp.where, stats.is_usable), new, old)
         return updated, jax.tree.map(jnp.zeros_like, grad_acc)
 
-    def _updated(self, name: str, master: ParamState, gradient: Array, applied: Array, rate: Array) -> ParamState:
+    def _updated(self, name: str, master: ParamState, gradient: Array, steps_taken: Array, rate: Array) -> ParamState:
         optimizer = self.workload.optimizers[name]
         inputs = (self._trained_part(name, master.weight), gradient, master.state)
         stages = [] if optimizer.is_elementwise else stages_to_whole_matrices(optimizer.spec)
@@ -282,7 +225,7 @@ class Step:
             return jax.tree.map(one, arrays)
 
         weight, gradient, state = reshard(inputs, stages)
-        weight, state = reshard(optimizer.update(weight, gradient, state, applied, rate), stages[::-1])
+        weight, state = reshard(optimizer.update(weight, gradient, state, steps_taken, rate), stages[::-1])
         if weight.shape != master.weight.shape:
             weight = master.weight.at[self._trained_places(name)].set(weight, unique_indices=True)
         return ParamState(weight, state)
@@ -297,7 +240,7 @@ class Step:
     def working_copy(self, name: str, master: Array) -> Array:
         """What the model reads in place of an offloaded master weight."""
         return dithered_whole(master, self.dither_seed, name, self.workload.specs[name]).astype(
-            self.weights[name].dtype
+            self.shapes.weights[name].dtype
         )
 
     def initial_states(self, weights: Arrays) -> dict[str, State]:
@@ -307,55 +250,41 @@ class Step:
             name: optimizers[name].init(self._trained_part(name, weight)) for name, weight in trained.items()
         }
 
-    # The arrays, and the programs over them.
-
-    def _array(self, shape: tuple[int, ...], dtype: Any, *axes: Any) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, P(*axes)))
-
-    def _abstract_master(self, name: str) -> ParamState:
-        """A master weight and its state, as abstract arrays.
-
-        State that has the weight's shape is split as the weight is. Any other is whole on every device.
-        """
-        weight: Any = abstract_weight(self.workload.specs[name], self.mesh, jnp.float32)
-        state = {}
-        if optimizer := self.workload.optimizers.get(name):
-            for field, array in optimizer.abstract_state.items():
-                axes = weight.sharding.spec if array.shape == optimizer.spec.padded_shape else ()
-                state[field] = self._array(array.shape, array.dtype, *axes)
-        if not self.offloaded:
-            return ParamState(weight, state)
-        on_host = lambda array: array.update(sharding=array.sharding.with_memory_kind("pinned_host"))  # noqa: E731
-        return jax.tree.map(on_host, ParamState(weight, state))
+    # The jitted programs, with their abstract arguments.
 
     def resident(self) -> tuple[Any, ...]:
         """All that stays in memory between programs."""
-        copies = {name: x for name, x in self.weights.items() if self.offloaded or name not in self.masters}
-        reference = {name: self.weights[name] for name in self.masters if self.workload.holds_reference}
+        copies = {
+            name: x for name, x in self.shapes.weights.items() if self.offloaded or name not in self.shapes.masters
+        }
+        reference = {name: self.shapes.weights[name] for name in self.shapes.masters if self.workload.holds_reference}
         return (
-            self.masters,
-            self.grad_acc,
-            self.batch,
+            self.shapes.masters,
+            self.shapes.grad_acc,
+            self.shapes.batch,
             copies,
             reference,
-            [x.weights for x in self.classifiers.values()],
+            [x.shapes.weights for x in self.classifiers.values()],
         )
 
-    def _on_each_device(self, function: Callable[..., Any], arguments: Any, results: Any, checked: bool = False) -> Any:
+    def _on_each_device(
+        self, function: Callable[..., Any], arguments: Any, results: Any, check_vma: bool = False
+    ) -> Any:
         specs = {"in_specs": _partitions(arguments), "out_specs": _partitions(results)}
-        return jax.shard_map(function, mesh=self.mesh, **specs, check_vma=checked)
+        return jax.shard_map(function, mesh=self.mesh, **specs, check_vma=check_vma)
 
     def _program(
-        self, function: Any, arguments: Any, results: Any, donated: Any = (), checked: bool = False
+        self, function: Any, arguments: Any, results: Any, donated: Any = (), check_vma: bool = False
     ) -> Program:
-        sharded = self._on_each_device(function, arguments, results, checked)
+        sharded = self._on_each_device(function, arguments, results, check_vma)
         return Program(jax.jit(sharded, out_shardings=shardings(results), donate_argnums=donated), arguments)
 
     def _apply_program(self, names: list[str]) -> Program:
         masters, grad_acc, weights = (
-            {name: tree[name] for name in names} for tree in (self.masters, self.grad_acc, self.weights)
+            {name: tree[name] for name in names}
+            for tree in (self.shapes.masters, self.shapes.grad_acc, self.shapes.weights)
         )
-        arguments = (masters, grad_acc, self.stats, self.float_scalar)
+        arguments = (masters, grad_acc, self.shapes.stats, self.shapes.float_scalar)
         if not self.offloaded:
             return Program(
                 jax.jit(self._apply, out_shardings=shardings((masters, grad_acc)), donate_argnums=(0, 1)), arguments
@@ -371,25 +300,25 @@ class Step:
         return Program(jitted, (weights, *arguments))
 
     def programs(self) -> dict[str, Program]:
-        running = (self.grad_acc, self.totals)
-        whole = {name: self._array(total.shape[1:], total.dtype) for name, total in self.totals.items()}
-        programs = {}
-        if self.grad_acc:
-            reduced = (*running, whole, self.stats, self.int_scalar)
+        shapes, programs = self.shapes, {}
+        accumulators = (shapes.grad_acc, shapes.totals)  # which both programs change in place
+        if shapes.grad_acc:
             programs["accumulate"] = self._program(
-                self._accumulate, (self.weights, self.batch, *running), (*running, self.token_losses), (2, 3)
+                self._accumulate,
+                arguments=(shapes.weights, shapes.batch, *accumulators),
+                results=(*accumulators, shapes.token_losses),
+                donated=(2, 3),
             )
             programs["reduce"] = self._program(
-                self._reduce, (*running, self.int_scalar, self.float_scalar), reduced, (0, 1), checked=True
+                self._reduce,
+                arguments=(*accumulators, shapes.int_scalar, shapes.float_scalar),
+                results=(*accumulators, shapes.global_totals, shapes.stats, shapes.int_scalar),
+                donated=(0, 1),
+                check_vma=True,
             )
             programs |= {program: self._apply_program(names) for program, names in self.apply_groups.items()}
         if self.workload.evaluates:
-            whole_rows = self._array(self.batch.tokens.shape, jnp.float32)
-            by_sequence = None if self.workload.architecture.labels else whole_rows
-            results = Evaluation(
-                self.eval_totals, by_sequence, self.values, None if self.token_losses is None else whole_rows
-            )
-            programs["evaluate"] = self._program(self._evaluate, (self.weights, self.batch), results)
+            programs["evaluate"] = self._program(self._evaluate, (shapes.weights, shapes.batch), shapes.evaluation)
         for number, classifier in enumerate(self.classifiers.values()):
             programs[f"classifier_{number}"] = classifier.programs()["evaluate"]
         return programs

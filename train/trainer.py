@@ -40,6 +40,7 @@ KEPT_LOSSES = 8  # whose compiled programs stay in memory
 class Trainer(ShardedModel):
     """A model that is planned, sharded and ready to train. It goes on from the last checkpoint in `output`, if any.
 
+    It turns records into batches, and keeps the metrics and the checkpoints. Its `Learner` has the arrays on the chips.
     On several hosts, each makes the same calls with the same arguments. The commands give a `Setup` as `config`.
     """
 
@@ -51,7 +52,7 @@ class Trainer(ShardedModel):
         self.run = setup.run
         self.folder = RunFolder(self.run, setup.step.workload.adapter)
         self.learner: Learner = load_learner(setup, self.folder)
-        self.reference = load_reference(setup, self.learner) if self.run.config.method.holds_reference else None
+        self.reference = load_reference(setup, self.learner) if self.run.config.traits.holds_reference else None
         self.progress = self.folder.saved
         super().__init__(self.learner, setup.sampler, setup.worker)
 
@@ -84,25 +85,31 @@ class Trainer(ShardedModel):
         """Adds the gradient of the records' summed loss to those of the calls since the last `optim_step`.
 
         Each new pair of functions is compiled, so define them outside the loop.
-        `extra_count` is added to the count by which the summed loss is divided.
+        `extra_count` is added to the loss's divisor, for examples that count but were left out for having no gradient.
         """
         if not all(each is None or callable(each) for each in (objective, from_logits)):
             raise ConfigError("objective and from_logits are functions. Leave both out for the next token's loss.")
         if from_logits and not objective:
             raise ConfigError("from_logits needs an objective, which reads what it returns from batch.columns.")
         loss = Loss(objective, from_logits) if objective else self.run.loss
+        if isinstance(records, Batch):
+            batch, programs = records, self._programs_for(loss)
+        else:
+            batch, programs = self._packed(records, loss)
+        self.learner.accumulate(batch, extra_count, programs)
+
+    def _packed(self, records: Records, loss: Loss) -> tuple[Batch, LossPrograms]:
+        """The records in rows, and the programs for them, which depend on whether they have images or weights."""
+        by_record = self._inputs.examples(records, self._programs_for(loss).step.workload.columns)
+        self._prepare_for_images()
+        if self._inputs.need_weights(by_record, loss):
+            loss = loss._replace(is_weighted=True)
         programs = self._programs_for(loss)
-        if not isinstance(records, Batch):
-            by_record = self._inputs.examples(records, programs.step.workload.columns)
-            self._prepare_for_images()
-            is_weighted = self._inputs.need_weights(by_record, loss)
-            programs = self._programs_for(loss._replace(is_weighted=True) if is_weighted else loss)
-            columns = programs.step.workload.columns
-            packed = PackedExamples([example for examples in by_record for example in examples], programs.step)
-            records = packed.batch(columns, self._rows)
-            self._rows += len(packed)
-            self._dropped += by_record.count([])
-        self.learner.accumulate(records, extra_count, programs)
+        packed = PackedExamples([example for examples in by_record for example in examples], programs.step)
+        batch = packed.batch(programs.step.workload.columns, self._rows)
+        self._rows += len(packed)
+        self._dropped += sum(1 for examples in by_record if not examples)
+        return batch, programs
 
     def _prepare_for_images(self) -> None:
         """At the first image that a loop passes, compiles the programs again. So a loop on text pays nothing."""
@@ -256,7 +263,7 @@ class Trainer(ShardedModel):
             return
         with self.folder.opened():
             if not is_saved:
-                progress = self.progress.model_copy(update={"applied": int(self.learner.applied)})
+                progress = self.progress.model_copy(update={"applied": int(self.learner.steps_taken)})
                 self.folder.save(self.learner.masters, progress)
 
     @api_call

@@ -65,7 +65,7 @@ class Workload:
     optimizer: OptimizerConfig
     loss: Loss
     adapter: Adapter | None = None
-    stored_dtype: str = "bfloat16"  # of the matrices under an adapter. Computing in bfloat16 holds them in that.
+    stored_dtype: str = "bfloat16"  # of an adapter's frozen base, which is held so when computing in float32
     seed: int = 0
     evaluates: bool = True
     trains: bool = True
@@ -78,10 +78,10 @@ class Workload:
     holds_reference: bool = False  # a second copy of the master weights, as they started
     temperature: float = 1.0  # of the logits
     teacher: "Workload | None" = None
-    teacher_tokens: int | None = None  # the teacher's own vocabulary, where it is less padded than the student's
+    teacher_vocab_size: int | None = None  # where it is smaller than the student's
     divergence_beta: float = 1.0  # from the teacher
     matmul_dtype: str | None = None  # of the layers' projections in training
-    classifiers: "tuple[tuple[str, Workload], ...]" = ()  # that score its answers, each after its pinned source
+    classifiers: "tuple[tuple[str, Workload], ...]" = ()  # each reward model, as (its pinned source, its workload)
     is_packed: bool = True  # a row that is trained on may hold several examples
     tower: Tower | None = None  # if the data has images
     image_share: float = 0.0  # of the tokens, which the tower must first encode

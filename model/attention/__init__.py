@@ -84,10 +84,10 @@ def kernel_problem(
     @functools.partial(jax.jit, static_argnums=0)
     def results(name: str, segments: Array, d_out: Array, *inputs: Array) -> list[Array]:
         window, cap = length // 3 + 1 if windowed else None, softcap and 1.0  # a cap that these scores reach
-        out, pull = jax.vjp(functools.partial(attend, name, window, segments, softcap=cap), *inputs)
+        out, vjp = jax.vjp(functools.partial(attend, name, window, segments, softcap=cap), *inputs)
         return [
             jnp.where(real, x, 0).astype(jnp.float32) if x.ndim > 1 else x
-            for x in (out, *pull(jnp.where(real, d_out, 0)))
+            for x in (out, *vjp(jnp.where(real, d_out, 0)))
         ]
 
     sink_logits_H = 2 + random.standard_normal(heads, "f")

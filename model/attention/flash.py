@@ -32,7 +32,7 @@ HELD_TILE_VALUES, LARGEST_TILE, SMALLEST_TILE = 128 * 128, 128, 16
 LONG_ROW = 4096  # tokens, from which larger tiles gain more than they waste on the diagonal
 
 
-class Tiling(NamedTuple):
+class BlockSizes(NamedTuple):
     held: int  # T
     step: int  # S
     warps: int
@@ -40,9 +40,9 @@ class Tiling(NamedTuple):
 
 
 # For bfloat16 on Hopper, by head size: the tilings that tokamax's autotuning measured to be the fastest on an H100.
-SHORT_FORWARD = {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 64, 4, 3), 256: Tiling(64, 32, 4, 2)}
-LONG_FORWARD = {64: Tiling(128, 64, 4, 3), 128: Tiling(128, 128, 8, 3), 256: Tiling(128, 64, 8, 2)}
-BACKWARD = {64: Tiling(64, 64, 4, 2), 128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4, 2)}
+SHORT_FORWARD = {64: BlockSizes(64, 64, 4, 3), 128: BlockSizes(64, 64, 4, 3), 256: BlockSizes(64, 32, 4, 2)}
+LONG_FORWARD = {64: BlockSizes(128, 64, 4, 3), 128: BlockSizes(128, 128, 8, 3), 256: BlockSizes(128, 64, 8, 2)}
+BACKWARD = {64: BlockSizes(64, 64, 4, 2), 128: BlockSizes(64, 64, 4, 2), 256: BlockSizes(64, 32, 4, 2)}
 
 
 class ScoreMod(NamedTuple):
@@ -68,7 +68,7 @@ def attend(
     return _attend(scoring, q, k, v, first_key_BL, sinks_H)[:, :length, :, :head_dim]
 
 
-def tiling(q_BLHE: Array, backward: bool) -> Tiling:
+def tiling(q_BLHE: Array, backward: bool) -> BlockSizes:
     _, length, _, width = q_BLHE.shape
     if platforms.has_large_tiles() and q_BLHE.dtype != jnp.float32 and width in BACKWARD:
         return (BACKWARD if backward else LONG_FORWARD if length >= LONG_ROW else SHORT_FORWARD)[width]
@@ -77,7 +77,7 @@ def tiling(q_BLHE: Array, backward: bool) -> Tiling:
     held = max(SMALLEST_TILE, held // 4 if q_BLHE.dtype == jnp.float32 else held)
     step = max(SMALLEST_TILE, held // (4 if backward else 2))  # the backward kernels hold two tiles, so stream less
     # Hopper has miscompiled 8 warps on 64 rows: openxla/xla, issues 17356 and 19780.
-    return Tiling(held, step, warps=8 if width > 64 and held != 64 else 4, stages=2)
+    return BlockSizes(held, step, warps=8 if width > 64 and held != 64 else 4, stages=2)
 
 
 def _tile(index: Array, size: int) -> tuple[Any, Array]:
@@ -184,9 +184,9 @@ def _key_gradient_kernel(scoring: ScoreMod, step: int, *refs: Any) -> None:
 
 
 def _call(
-    kernel: Callable[..., None], tiles: Tiling, held_BLHE: Array, inputs: list[Any], outputs: list[Any]
+    kernel: Callable[..., None], tiles: BlockSizes, held_BLHE: Array, inputs: list[Any], outputs: list[Any]
 ) -> list[Array]:
-    """One program for each tile, row and head of `held`. Inputs and outputs are (array, the part that it sees)."""
+    """One program for each tile, row and head of `held`. DeltaInputs and outputs are (array, the part that it sees)."""
     rows, length, heads, _ = held_BLHE.shape
     return pl.pallas_call(
         kernel,

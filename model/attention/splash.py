@@ -73,9 +73,9 @@ def _in_full_precision(function: Callable[..., Array], *inputs: Any) -> Array:
         return function(*inputs)
 
 
-def _pull_in_full_precision(_: Any, pull: Callable[..., Any], d_out: Array) -> Any:
+def _vjp_in_full_precision(_: Any, vjp: Callable[..., Any], d_out: Array) -> Any:
     with jax.default_matmul_precision("highest"):
-        return pull(d_out)
+        return vjp(d_out)
 
 
 def _forward_in_full_precision(function: Callable[..., Array], *inputs: Any) -> Any:
@@ -83,7 +83,7 @@ def _forward_in_full_precision(function: Callable[..., Array], *inputs: Any) -> 
         return jax.vjp(function, *inputs)
 
 
-_in_full_precision.defvjp(_forward_in_full_precision, _pull_in_full_precision)
+_in_full_precision.defvjp(_forward_in_full_precision, _vjp_in_full_precision)
 
 
 def attend(

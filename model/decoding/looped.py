@@ -64,7 +64,7 @@ def attend(
             k_RKES, v_RKSE = block_of(k_BKNES, index), block_of(v_BKNSE, index)
             keys = positions_in_ring(last, index * BLOCK + jnp.arange(BLOCK), ring)
             scores = how.scores(matmul("rkme,rkes->rkms", q_RKME, k_RKES), last, jnp.arange(count)[:, None], keys)
-            return softmax.with_block(scores, lambda odds: matmul("rkms,rkse->rkme", odds, v_RKSE))
+            return softmax.with_block(scores, lambda probs: matmul("rkms,rkse->rkme", probs, v_RKSE))
 
         blocks = jnp.minimum(last.max(), ring - 1) // BLOCK + 1
         return lax.fori_loop(0, blocks, one_block, Softmax.empty(q_RKME.shape)).result()

@@ -46,7 +46,7 @@ def _kernel(
         rows, places = (lax.broadcasted_iota(jnp.int32, products_KMS.shape, axis) for axis in (1, 2))
         scores_KMS = how.scores(products_KMS, last, rows, (first + step) * size + places)
         so_far = Softmax(*(ref[...] for ref in held))
-        hold(so_far.with_block(scores_KMS, lambda odds: _batched_dot("kms,kse->kme", odds.astype(v.dtype), v[...])))
+        hold(so_far.with_block(scores_KMS, lambda probs: _batched_dot("kms,kse->kme", probs.astype(v.dtype), v[...])))
 
     @pl.when(step == pl.num_programs(1) - 1)
     def _finish() -> None:

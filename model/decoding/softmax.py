@@ -49,7 +49,7 @@ def positions_in_ring(last: Array, places: Array, ring: int) -> Array:
 class Softmax(NamedTuple):
     """A running softmax over the keys so far. `total` and `out` are relative to the largest score, which is `peak`."""
 
-    peak_M1: Array
+    row_max_M1: Array
     total_M1: Array
     out_ME: Array
 
@@ -63,11 +63,11 @@ class Softmax(NamedTuple):
         return Softmax(jnp.full(column, HIDDEN_SCORE, jnp.float32), jnp.ones(column), jnp.zeros(shape))
 
     def with_block(self, scores_MS: Array, times_values: Callable[[Array], Array]) -> "Softmax":
-        peak_M1 = jnp.maximum(self.peak_M1, scores_MS.max(-1, keepdims=True))
-        odds_MS, kept_M1 = jnp.exp(scores_MS - peak_M1), jnp.exp(self.peak_M1 - peak_M1)
-        total_M1 = self.total_M1 * kept_M1 + odds_MS.sum(-1, keepdims=True)
-        return Softmax(peak_M1, total_M1, self.out_ME * kept_M1 + times_values(odds_MS))
+        row_max_M1 = jnp.maximum(self.row_max_M1, scores_MS.max(-1, keepdims=True))
+        probs_MS, kept_M1 = jnp.exp(scores_MS - row_max_M1), jnp.exp(self.row_max_M1 - row_max_M1)
+        total_M1 = self.total_M1 * kept_M1 + probs_MS.sum(-1, keepdims=True)
+        return Softmax(row_max_M1, total_M1, self.out_ME * kept_M1 + times_values(probs_MS))
 
     def result(self) -> tuple[Array, Array]:
         """The output, and the log of each query's sum of exponentiated scores."""
-        return self.out_ME / self.total_M1, self.peak_M1 + jnp.log(self.total_M1)
+        return self.out_ME / self.total_M1, self.row_max_M1 + jnp.log(self.total_M1)

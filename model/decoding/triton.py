@@ -38,7 +38,7 @@ def _kernel(how: Reading, tile: int, step: int, width: int, *refs: Any) -> None:
         mask = jnp.broadcast_to(is_feature_1E, (step, width))
         k_SE, v_SE = (triton.load(x.at[slot, head, places, features], mask=mask, other=0) for x in (k, v))
         scores_MS = how.scores(tile_dot(q_ME, k_SE.T), last, rows_M1, index * step + jnp.arange(step)[None])
-        return softmax.with_block(scores_MS, lambda odds_MS: tile_dot(odds_MS.astype(v.dtype), v_SE))
+        return softmax.with_block(scores_MS, lambda probs_MS: tile_dot(probs_MS.astype(v.dtype), v_SE))
 
     first, end = how.blocks(last, step)
     share = lax.div(end - first + parts - 1, parts)

@@ -63,7 +63,7 @@ def _inverse(how: Arithmetic, lower_TT: Array) -> Array:
 _inverse.defvjp(_inverse_forward, _inverse_backward)
 
 
-class Inputs(NamedTuple):
+class DeltaInputs(NamedTuple):
     """The delta rule's inputs. All but the last are float32."""
 
     q_BLHE: Array
@@ -86,7 +86,7 @@ class Chunks(NamedTuple):
     from_corrections_TT: Array
 
 
-def _chunks(how: Arithmetic, inputs: Inputs) -> Chunks:
+def _chunks(how: Arithmetic, inputs: DeltaInputs) -> Chunks:
     rows, length = inputs.starts_BL.shape
     size = min(CHUNK, 1 << (length - 1).bit_length())
 
@@ -122,7 +122,7 @@ def _outputs(how: Arithmetic, chunks: Chunks, states_EF: Array, corrections_TF: 
     return jnp.moveaxis(out_NBHTF, (0, 2), (1, 3)).reshape(rows, -1, heads, value_dim)[:, :length]
 
 
-def _one_token(inputs: Inputs, state_BHEF: Array) -> tuple[Array, Array]:
+def _one_token(inputs: DeltaInputs, state_BHEF: Array) -> tuple[Array, Array]:
     """Apply the rule to one token, as it is defined. It reads the state twice and writes it once, with no matmul."""
     q_BHE, k_BHE, v_BHF, log_decay_BH, strength_BH, starts_B = (x[:, 0] for x in inputs)
     decay_BH1 = jnp.where(starts_B[:, None], 0, jnp.exp(log_decay_BH))[..., None]
@@ -135,7 +135,7 @@ def _one_token(inputs: Inputs, state_BHEF: Array) -> tuple[Array, Array]:
 
 
 @jax.named_scope("delta_rule")
-def delta_rule(how: Arithmetic, inputs: Inputs, state_BHEF: Array) -> tuple[Array, Array]:
+def delta_rule(how: Arithmetic, inputs: DeltaInputs, state_BHEF: Array) -> tuple[Array, Array]:
     """The outputs, as (B, L, H, F), and the last state."""
     if (length := inputs.starts_BL.shape[1]) == 1:
         return _one_token(inputs, state_BHEF)
@@ -145,7 +145,9 @@ def delta_rule(how: Arithmetic, inputs: Inputs, state_BHEF: Array) -> tuple[Arra
 
 
 @jax.named_scope("delta_rule")
-def chained_delta_rule(how: Arithmetic, inputs: Inputs, state_BHEF: Array, follows_B: Array) -> tuple[Array, Array]:
+def chained_delta_rule(
+    how: Arithmetic, inputs: DeltaInputs, state_BHEF: Array, follows_B: Array
+) -> tuple[Array, Array]:
     """The delta rule for rows of one chunk each.
 
     A row that `follows` goes on from the row before it, and not from its own state.
@@ -176,7 +178,7 @@ def delta_problem(how: Arithmetic, key_dim: int, value_dim: int) -> str | None:
     starts_BL = np.arange(CHECKED_LENGTH) % np.array([[CHUNK + 7], [CHECKED_LENGTH]]) == 0
     state_BHEF = jnp.zeros((shape[0], shape[2], key_dim, value_dim))
 
-    def token_by_token(inputs: Inputs) -> Array:
+    def token_by_token(inputs: DeltaInputs) -> Array:
         tokens = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], inputs)
         _, out_LB1HF = lax.scan(lambda state, token: _one_token(token, state)[::-1], state_BHEF, tokens)
         return out_LB1HF[:, :, 0].swapaxes(0, 1)
@@ -184,11 +186,11 @@ def delta_problem(how: Arithmetic, key_dim: int, value_dim: int) -> str | None:
     @functools.partial(jax.jit, static_argnums=0)
     def results(in_chunks: bool, starts_BL: Array, d_out: Array, *given: Array) -> list[Array]:
         def run(*given: Array) -> Array:
-            inputs = Inputs._make([*given, starts_BL])
+            inputs = DeltaInputs._make([*given, starts_BL])
             return delta_rule(how, inputs, state_BHEF)[0] if in_chunks else token_by_token(inputs)
 
-        out, pull = jax.vjp(run, *given)
-        return [row for rows in (out, *pull(d_out)) for row in rows]
+        out, vjp = jax.vjp(run, *given)
+        return [row for rows in (out, *vjp(d_out)) for row in rows]
 
     expected = jax.device_get(results(False, starts_BL, d_out, *given))
     kinds = ("output", *(f"{name} gradient" for name in ("query", "key", "value", "decay", "strength")))

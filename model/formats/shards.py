@@ -103,7 +103,7 @@ def refuse_pickles(folder: epath.Path) -> None:
         )
 
 
-class ShardedModel(StoredModel):
+class SafetensorsModel(StoredModel):
     names: NameTable
     expert_form = ExpertForm()
 

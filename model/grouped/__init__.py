@@ -79,11 +79,11 @@ def grouped_problem(how: Grouping, inputs: int, outputs: int, dtype: Any) -> str
 
     @jax.jit
     def results(x: Array, weight: Array, d: Array, sizes: Array) -> list[Array]:
-        out, pull = jax.vjp(lambda x, weight: grouped_project(how, x, weight, sizes), x.astype(dtype), weight)
+        out, vjp = jax.vjp(lambda x, weight: grouped_project(how, x, weight, sizes), x.astype(dtype), weight)
         in_stack = grouped_project(
             how, x.astype(dtype), jnp.concatenate([-weight, weight]), sizes, jnp.int32(len(sizes))
         )
-        return [each.astype(jnp.float32) for each in (out, *pull(d.astype(dtype)), in_stack)]
+        return [each.astype(jnp.float32) for each in (out, *vjp(d.astype(dtype)), in_stack)]
 
     names = ("output", "input gradient", "weight gradient", "output from a stack")
     tolerance = 1e-4 if np.dtype(dtype) == np.float32 else 0.01

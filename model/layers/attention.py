@@ -50,7 +50,7 @@ class Attention(nnx.Module):
         return (scale or 1) * (1 + scaling.llama_4_scaling_beta * jnp.log1p(spans_BL11))
 
     def __call__(self, x_BSD: Array, cache: Any, context: Context) -> tuple[Array, Any]:
-        architecture, x_BLD = self.architecture, gather(x_BSD, RULES["length"], axis=1)
+        architecture, x_BLD = self.architecture, gather(x_BSD, RULES["sequence_parallel"], axis=1)
         (rows, length, _), (kv_heads, head_dim) = x_BLD.shape, architecture.kv_shape(context.kind.mixer)
         if context.kind.borrows_kv:
             count = 1  # only the queries are projected

@@ -165,7 +165,7 @@ class Linear(nnx.Module):
         return y_NO.reshape(*x_BLI.shape[:-1], -1)
 
     def completed(self, product_BLO: Array) -> Array:
-        y = scatter(product_BLO, RULES["length"], axis=1) if self.row_parallel else product_BLO
+        y = scatter(product_BLO, RULES["sequence_parallel"], axis=1) if self.row_parallel else product_BLO
         return self.add_bias(checkpoint_name(y, plain_name(self.name)))  # the name by which a remat policy keeps it
 
     def __call__(self, x_BLI: Array, context: Context) -> Array:

@@ -13,7 +13,7 @@ from flax import nnx
 from jax import Array, lax
 
 from model.config import DELTA_QUERY_KEY_VALUE, DeltaNetSizes
-from model.delta_rule import Inputs, chained_delta_rule, convolve, delta_rule
+from model.delta_rule import DeltaInputs, chained_delta_rule, convolve, delta_rule
 from model.delta_rule.states import Arithmetic
 from model.layers.basics import Context, Linear, Parts, maybe_norm, project_each
 from model.sharding import RULES, gather, own_part
@@ -81,7 +81,7 @@ class DeltaNet(nnx.Module):
             x *= lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_LENGTH_EPS)
             return jnp.repeat(x, sizes.value_heads // sizes.key_heads, axis=2)
 
-        ready = Inputs(
+        ready = DeltaInputs(
             unit_heads(queries) * sizes.key_dim**-0.5,
             unit_heads(keys),
             values.reshape(rows, length, heads, -1),
@@ -97,7 +97,7 @@ class DeltaNet(nnx.Module):
         return out_BLHF, State(jnp.concatenate(recent, axis=2).mT, matrix_BHEF.mT)
 
     def __call__(self, x_BSD: Array, cache: Any, context: Context) -> tuple[Array, Any]:
-        x_BLD, sizes = gather(x_BSD, RULES["length"], axis=1), self.sizes
+        x_BLD, sizes = gather(x_BSD, RULES["sequence_parallel"], axis=1), self.sizes
         linears = dict(zip(DELTA_QUERY_KEY_VALUE, (self.query, self.key, self.value), strict=True))
         keys, values = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
         projected = project_each(linears, [keys, keys, values], x_BLD, context)

@@ -166,7 +166,7 @@ class MixtureOfExperts(nnx.Module):
         """
         read_ND = (x_BSD if self.expert_norm is None else residual_BSD).reshape(-1, x_BSD.shape[-1])
         choices_NK, weights_NK, shares_NE = self.router(read_ND)
-        is_token_N1 = own_part(context.positions_BL, RULES["length"], axis=1).reshape(-1, 1) >= 0
+        is_token_N1 = own_part(context.positions_BL, RULES["sequence_parallel"], axis=1).reshape(-1, 1) >= 0
         choices_NK = jnp.where(is_token_N1, choices_NK, -1)
         cache = context.backend.routed(context, choices_NK, shares_NE, cache)
         y_ND = self.experts(maybe_norm(self.expert_norm, read_ND), choices_NK, weights_NK, context)

@@ -53,7 +53,7 @@ class GatedMLP(nnx.Module):
         return self.down.completed(y_PBTD.swapaxes(0, 1).reshape(rows, -1, hidden)[:, :length])
 
     def __call__(self, x_BSD: Array, context: Context) -> Array:
-        x_BLD = gather(x_BSD, RULES["length"], axis=1)
+        x_BLD = gather(x_BSD, RULES["sequence_parallel"], axis=1)
         if context.execution.mlp_pieces > 1:
             return self._in_pieces(x_BLD, context)
         return self.down(self._hidden(x_BLD, context), context)

@@ -10,25 +10,25 @@ DRAW_BLOCK = 256  # stored runs' sampled answers depend on it
 ONE_AS_BITS = 0x3F800000
 
 
-def _top(odds_BV: Array, weights_BV: Array, wanted_B1: Array | int) -> Array:
-    """The fewest of the largest odds whose weights add up to `wanted`, with any ties, and 0 for the others.
+def _top(probs_BV: Array, weights_BV: Array, wanted_B1: Array | int) -> Array:
+    """The fewest of the largest probabilities whose weights add up to `wanted`, with any ties, and 0 for the others.
 
     Positive floats are ordered as their bits are, so the cut is found a bit at a time. A sort would be far slower.
     """
-    bits_BV = odds_BV.view(jnp.int32)
+    bits_BV = probs_BV.view(jnp.int32)
 
     def try_bit(index: Array, cut_B1: Array) -> Array:
         higher_B1 = cut_B1 | 1 << (ONE_AS_BITS.bit_length() - 1 - index)
         is_enough_B1 = jnp.where(bits_BV >= higher_B1, weights_BV, 0).sum(1, keepdims=True) >= wanted_B1
         return jnp.where(is_enough_B1, higher_B1, cut_B1)
 
-    cut_B1 = lax.fori_loop(0, ONE_AS_BITS.bit_length(), try_bit, jnp.zeros((len(odds_BV), 1), jnp.int32))
-    return jnp.where(bits_BV >= cut_B1, odds_BV, 0)
+    cut_B1 = lax.fori_loop(0, ONE_AS_BITS.bit_length(), try_bit, jnp.zeros((len(probs_BV), 1), jnp.int32))
+    return jnp.where(bits_BV >= cut_B1, probs_BV, 0)
 
 
-def _draw(key: Array, odds_V: Array) -> Array:
+def _draw(key: Array, probs_V: Array) -> Array:
     """Gumbel-max, which rounding seldom changes: over blocks and then within one, so that it needs little noise."""
-    blocks = jnp.pad(odds_V, (0, -len(odds_V) % DRAW_BLOCK)).reshape(-1, DRAW_BLOCK)
+    blocks = jnp.pad(probs_V, (0, -len(probs_V) % DRAW_BLOCK)).reshape(-1, DRAW_BLOCK)
     of_block, of_token = jax.random.split(key)
     block = jax.random.categorical(of_block, jnp.log(blocks.sum(1)))
     return block * DRAW_BLOCK + jax.random.categorical(of_token, jnp.log(blocks[block]))
@@ -56,9 +56,9 @@ class Sampling:
         logits_BV = self.penalised(logits_BV, so_far_BC)
         if self.temperature == 0:
             return logits_BV.argmax(1)
-        odds_BV = jnp.exp((logits_BV - logits_BV.max(1, keepdims=True)) / self.temperature)
-        if 0 < self.top_k < odds_BV.shape[1]:
-            odds_BV = _top(odds_BV, jnp.ones_like(odds_BV), self.top_k)
+        probs_BV = jnp.exp((logits_BV - logits_BV.max(1, keepdims=True)) / self.temperature)
+        if 0 < self.top_k < probs_BV.shape[1]:
+            probs_BV = _top(probs_BV, jnp.ones_like(probs_BV), self.top_k)
         if self.top_p < 1:
-            odds_BV = _top(odds_BV, odds_BV, self.top_p * odds_BV.sum(1, keepdims=True))
-        return jax.vmap(_draw)(keys_B, odds_BV)
+            probs_BV = _top(probs_BV, probs_BV, self.top_p * probs_BV.sum(1, keepdims=True))
+        return jax.vmap(_draw)(keys_B, probs_BV)

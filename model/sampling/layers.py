@@ -17,8 +17,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from model.config import GATE_UP, QUERY_KEY_VALUE
-from model.decoder import Decoder, Tokens
-from model.layer_scan import Kind, fetch, unstacked_weights
+from model.decoder import Decoder, SharedInputs, Tokens
+from model.layer_scan import Signature, fetch, unstacked_weights
 from model.lora import lora_a_name
 from model.sampling.cache import Cache, CachedAttention, keeper_of
 from model.sharding import RULES, weight_partition
@@ -28,7 +28,7 @@ from model.variables import Unstacked, Weights, flatten
 Joined = list[dict[str, Array]]  # for each layer, the factors of adapters that share an input, as `gate+up_lora_a`
 
 
-class Prepared(NamedTuple):
+class SamplingModel(NamedTuple):
     """A model as sampling's programs read it."""
 
     model: Decoder
@@ -60,7 +60,7 @@ def joined_partitions(model: Decoder) -> list[dict[str, P]]:
     ]
 
 
-class Preparation:
+class SamplingModelBuilder:
     """Gives each layer its own small weights, and joins its adapters. The large weights stay as they are given.
 
     A GPU takes as long to start an adapter's matmul as to do it. With their A's one above the other and their B's along
@@ -81,14 +81,14 @@ class Preparation:
         self._jitted = jax.jit(sharded, out_shardings=jax.tree.map(lambda x: NamedSharding(model.mesh, x), results))
         self.abstract = self._prepared(model, self._jitted.eval_shape)
 
-    def __call__(self, model: Decoder) -> Prepared:
+    def __call__(self, model: Decoder) -> SamplingModel:
         """Prepare this model, from which only the weights are taken."""
         return self._prepared(model, self._jitted)
 
-    def _prepared(self, model: Decoder, run: Any) -> Prepared:
+    def _prepared(self, model: Decoder, run: Any) -> SamplingModel:
         weights = flatten(model)[1]
         unstacked, joined = run({name: weights[name] for name in self._names})
-        return Prepared(self._skeleton.fill(weights | unstacked), joined)
+        return SamplingModel(self._skeleton.fill(weights | unstacked), joined)
 
     def _by_layer(self, stacks: Weights) -> tuple[dict[str, Unstacked], Joined]:
         model, stacks, layers = self._model, dict(stacks), range(self._model.architecture.layers)
@@ -124,23 +124,24 @@ def _reads_weights_as_they_are(model: Decoder) -> bool:
     return are_whole and lax.axis_size(RULES["fsdp"]) == 1
 
 
-def through_layers(prepared: Prepared, cache: Cache, tokens: Tokens, slots_R: Array | None) -> tuple[Array, Cache]:
+def through_layers(prepared: SamplingModel, cache: Cache, tokens: Tokens, slots_R: Array | None) -> tuple[Array, Cache]:
     """Run tokens through the layers, and return the last one's output as one row."""
     (model, joined), cache = prepared, dict(cache)
     in_one_row = jax.tree.map(lambda x: x.reshape(1, -1, *x.shape[tokens.ids_BL.ndim :]), tokens)
     x_BSD, weights, rotations, _ = model.before_layers(in_one_row, {})
     loop = model.layer_scan(functools.partial(CachedAttention, model.architecture), weights, {})
     images, needs_fence = in_one_row.images, not _reads_weights_as_they_are(model)
-    shared = (in_one_row.positions_BL, rotations, (slots_R, images and images.ahead), None, model.deep_features(images))
+    backend_args = (slots_R, images and images.ahead)
+    shared = SharedInputs(in_one_row.positions_BL, rotations, backend_args, None, model.deep_features(images))
 
     @functools.partial(jax.jit, static_argnums=0, inline=True)  # so that it is traced once for each kind of layer
-    def one_layer(kind: Kind, x_BSD: Array, held: Any, own: Weights, joined: Weights, layer: Array) -> Any:
+    def one_layer(signature: Signature, x_BSD: Array, held: Any, own: Weights, joined: Weights, layer: Array) -> Any:
         if needs_fence:  # or XLA would make every layer's weights ready at once
             x_BSD, own, layer = lax.optimization_barrier((x_BSD, own, layer))
-        arrays = {**fetch(loop, weights, kind, layer, own), **joined}
-        return loop.layer(kind.traits, (x_BSD, held), arrays, layer, shared)
+        arrays = {**fetch(loop, weights, signature, layer, own), **joined}
+        return loop.layer(signature.kind, (x_BSD, held), arrays, layer, shared)
 
-    for layer, kind in enumerate(loop.kinds(range(model.architecture.layers))):
+    for layer, signature in enumerate(loop.signatures(range(model.architecture.layers))):
         keeper, own = keeper_of(model.architecture, layer), unstacked_weights(loop, weights, layer)
-        x_BSD, cache[keeper] = one_layer(kind, x_BSD, cache[keeper], own, joined[layer], np.int32(layer))
+        x_BSD, cache[keeper] = one_layer(signature, x_BSD, cache[keeper], own, joined[layer], np.int32(layer))
     return x_BSD, cache

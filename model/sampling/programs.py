@@ -22,7 +22,7 @@ from model.decoder import Decoder, Tokens
 from model.kernels import Kernels
 from model.sampling.cache import Cache, CacheSize, empty_cache
 from model.sampling.choice import Sampling
-from model.sampling.layers import Preparation, Prepared, joined_partitions, through_layers
+from model.sampling.layers import SamplingModel, SamplingModelBuilder, joined_partitions, through_layers
 from model.sharding import RULES, VOCAB_AXES, MeshShape, any_in_lockstep, gather, own_part
 from model.vision.config import ImageTokens, Tower
 
@@ -42,7 +42,7 @@ class Sequences(NamedTuple):
     offsets_B: Any = None  # of their positions, where images take up fewer of those than they have tokens
 
 
-def prefill(prepared: Prepared, cache: Cache, tokens_RT: Tokens, slots_R: Array) -> Cache:
+def prefill(prepared: SamplingModel, cache: Cache, tokens_RT: Tokens, slots_R: Array) -> Cache:
     return through_layers(prepared, cache, tokens_RT, slots_R)[1]
 
 
@@ -62,7 +62,7 @@ def decode(
     sampling: Sampling,
     stop_ids: tuple[int, ...],
     image_id: int | None,
-    prepared: Prepared,
+    prepared: SamplingModel,
     cache: Cache,
     start: Sequences,
     steps: Array,
@@ -81,7 +81,9 @@ def decode(
         tokens = Tokens(last_B, jnp.where(is_live_B, now.known_B - 1, -1), now.known_B, images)
         x, cache = through_layers(prepared, cache, tokens, None)
         hidden, head, _ = model.to_head(x[0], {})
-        logits = vocabulary.logits(gather(hidden, RULES["fsdp"] + RULES["length"]), head.merged(x.dtype), architecture)
+        logits = vocabulary.logits(
+            gather(hidden, RULES["fsdp"] + RULES["sequence_parallel"]), head.merged(x.dtype), architecture
+        )
         logits_BV = own_part(gather(logits, VOCAB_AXES, axis=1), RULES["fsdp"])[:, : architecture.vocab_size]
         keys_B = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(now.keys_B2, impl="threefry2x32"), now.known_B)
         allowed_BV = logits_BV if image_id is None else logits_BV.at[:, image_id].set(-jnp.inf)
@@ -106,9 +108,9 @@ def decode(
 
 def _jitted(function: Callable[..., Any], outputs: Any) -> Any:
     def on_a_device(model: Decoder, joined: Any, *rest: Any) -> Any:
-        return function(Prepared(model, joined), *rest)
+        return function(SamplingModel(model, joined), *rest)
 
-    def program(prepared: Prepared, cache: Cache, *inputs: Any) -> Any:
+    def program(prepared: SamplingModel, cache: Cache, *inputs: Any) -> Any:
         partitions = (joined_partitions(prepared.model), CACHE, *[ROWS] * len(inputs))
         return prepared.model.on_each_device(on_a_device, partitions, outputs)(prepared.joined, cache, *inputs)
 
@@ -149,7 +151,7 @@ class Programs:
         dtype, kernel = model.execution.dtype, model.execution.kernels.decoding
         empty = functools.partial(empty_cache, model.architecture, size, self.shards, dtype, kernel)
         self.empty_cache = jax.jit(empty, out_shardings=NamedSharding(model.mesh, CACHE))
-        self.prepare = Preparation(model)
+        self.prepare = SamplingModelBuilder(model)
         self._compiled: dict[tuple[str, int], Any] = {}
 
     def traced(self, name: str, count: int) -> Any:
@@ -193,7 +195,7 @@ class Programs:
         for width in self.widths:
             self.compiled("decode", width)
 
-    def call(self, name: str, prepared: Prepared, cache: Cache, *inputs: Any) -> Any:
+    def call(self, name: str, prepared: SamplingModel, cache: Cache, *inputs: Any) -> Any:
         """Run a program. `inputs` are NumPy arrays, whose first axis is the shard."""
 
         def placed(x: np.ndarray) -> Array:

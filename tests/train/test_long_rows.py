@@ -60,7 +60,7 @@ def on_one_device(architecture, **settings):
     ],
     ids=lambda layout: " ".join(map(str, layout.values())),
 )
-def test_rows_cut_into_stretches_give_one_devices_updates(layout):
+def test_rows_cut_into_sequence_shardes_give_one_devices_updates(layout):
     assert_same_training(train(SMALL, **layout), on_one_device(SMALL))
 
 
@@ -70,7 +70,7 @@ def test_windows_and_sinks_with_heads_that_do_not_divide(context):
 
 
 @pytest.mark.ci
-def test_dropout_masks_follow_a_token_across_stretches_and_pieces(monkeypatch):
+def test_dropout_masks_follow_a_token_across_sequence_shards_and_pieces(monkeypatch):
     expected = on_one_device(SMALL, adapter=DROPOUT)
     monkeypatch.setitem(platforms.CHOICES, "cpu", platforms.CHOICES["gpu"])
     layout = {"mesh": mesh(tensor=2, context=2), "mlp_pieces": 3, "remat": "full"}

@@ -15,7 +15,8 @@ from model.vision.config import ImageReader
 from train.errors import ConfigError
 from train.plan.planner import Plan
 from train.plan.sampling import NO_ROOM, Demand, SamplingPlan, held_by, plan_sampling
-from train.step import Arrays, Step, shardings
+from train.shapes import Arrays, shardings
+from train.step import Step
 from train.workload import Workload
 
 
@@ -85,7 +86,7 @@ class LiveWeights:
 
     def decoder_to_compile(self, plan: SamplingPlan) -> Decoder:
         copying = self._copying(plan)
-        return self._around(self._step.weights | copying.abstract_copies, copying.mesh)
+        return self._around(self._step.shapes.weights | copying.abstract_copies, copying.mesh)
 
     def decoder(self, plan: SamplingPlan) -> Decoder:
         copying = self._copying(plan)
@@ -95,6 +96,8 @@ class LiveWeights:
     def working_bytes(self, plan: SamplingPlan, programs: Programs) -> float:
         """The compiler's figure, for the largest of sampling's programs and the one that copies the weights."""
         needs = [program.memory_analysis().temp_size_in_bytes for program in programs.widest().values()]
-        copying = self._copying(plan).jitted.lower({name: self._step.weights[name] for name in plan.dtypes}).compile()
+        copying = (
+            self._copying(plan).jitted.lower({name: self._step.shapes.weights[name] for name in plan.dtypes}).compile()
+        )
         # The cache does not exist yet while the weights are copied.
         return max(copying.memory_analysis().temp_size_in_bytes - plan.memory["the cache"], *needs)

@@ -58,7 +58,7 @@ def load_rewards(
     config: Config, more: Sequence[Any], loader: Loader, environments: Environments | None
 ) -> Rewards | None:
     """The configuration's rewards, and then `more` from the API."""
-    key, stated = f"{config.objective}.rewards", config.method.rewards
+    key, stated = f"{config.objective}.rewards", config.traits.rewards
     if stated is None:
         if more:
             raise ConfigError(f"rewards are for objective: {REWARDED}. To only measure them, pass them as scores.")

@@ -85,7 +85,7 @@ def written(message: Message) -> str:
 def prepare_scoring(config: Config, scores: list[Score], rewards: Rewards | None, inputs: Inputs) -> Scoring | None:
     if not (scores := with_rewards(scores, rewards)) or config.data.eval is None:
         return None
-    asks_for_calls = Score("tool_match") in scores and not config.method.samples
+    asks_for_calls = Score("tool_match") in scores and not config.traits.samples
     if not inputs.corpus.held_out_parts:
         raise ConfigError("eval.scores needs held-out records, which shards do not keep. Name a file as data.eval.")
     if not (prompts := held_out_prompts(inputs.corpus, inputs.tokenizer, config.held_out_prompts, asks_for_calls)):

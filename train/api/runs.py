@@ -68,7 +68,7 @@ def _stand_in_prompts(source: ConfigSource, overrides: Overrides) -> Records | N
     config = load_for_its_output(as_source(source), {**(overrides or {}), "data.train": "records"})
     if not config.run.steps:
         raise ConfigError("With no data, the environment makes the prompts, and they never end. Set run.steps.")
-    return [{"prompt": [{"role": "user", "content": ""}]}] * (config.method.prompts or 1)
+    return [{"prompt": [{"role": "user", "content": ""}]}] * (config.traits.prompts or 1)
 
 
 @api_call

@@ -53,7 +53,7 @@ class Best(BaseModel):
     def empty(cls, metric: str, checksums: Mapping[str, int]) -> "Best":
         return cls(metric=metric, evidence={name: Evidence(checksum=each) for name, each in checksums.items()})
 
-    def has_waited(self, patience: int | None) -> bool:
+    def is_out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.waited >= patience
 
     @property
@@ -119,7 +119,7 @@ def check_evaluation(config: Config, score_names: Sequence[str], reward_names: S
             raise ConfigError(f"{name} needs held-out data. Set data.eval to a file, or to a fraction such as 0.05.")
         if config.run.eval_every == "never":
             raise ConfigError(f"{name} needs evaluations, but run.eval_every is never. Remove one of the two.")
-    own = ("reward",) if config.method.is_rewarded else config.method.metrics
+    own = ("reward",) if config.traits.is_rewarded else config.traits.metrics
     known = [f"eval_{name}" for name in (*own, *score_names, *reward_names)]
     if config.best_metric not in known:
         raise ConfigError(f"eval.best is {config.eval.best}. Name one of {', '.join(known)}, or add it to eval.scores.")

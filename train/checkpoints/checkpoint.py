@@ -35,7 +35,7 @@ from train.checkpoints.best import Best
 from train.checkpoints.retention import SAVING, prune
 from train.errors import ConfigError, Interrupted, TrainingError, TransientError, warning_on_failure
 from train.hosts.cluster import RESUME, Cluster
-from train.step import ParamState
+from train.shapes import ParamState
 
 VERSION = 2
 METRICS = "metrics.jsonl"
@@ -49,7 +49,7 @@ class Progress(BaseModel):
     version: int = VERSION
     step: int = 0
     rows: int = 0  # consumed so far, through all epochs
-    applied: int = 0  # updates that were not skipped
+    applied: int = 0  # the optimizer's steps that were not skipped
     metrics_bytes: int = 0  # how much of metrics.jsonl belongs to this step and those before
     metrics_checksum: int | None = None  # of that much. Version 1 has none.
     owes_evaluation: bool = False  # one was due, but a signal left no time for it

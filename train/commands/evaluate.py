@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 def evaluate(config: Config, custom: Custom = NOTHING_CUSTOM) -> dict[str, Any]:
     if config.data.eval is None:
         raise ConfigError("data.eval is not set. Name the held-out data, or a fraction of data.train such as 0.05.")
-    if config.method.holds_reference and not config.method.is_rewarded:
+    if config.traits.holds_reference and not config.traits.is_rewarded:
         raise ConfigError(
             f"{config.objective.upper()}'s loss is against a run's starting model, so only the run "
             "measures it. See its metrics.jsonl."

@@ -30,7 +30,7 @@ def parse_part(text: str) -> tuple[int, int]:
 
 
 def prepare_shards(config: Config, part: int, parts: int) -> None:
-    if config.method.use != "answers":
+    if config.traits.use != "answers":
         raise ConfigError(f"objective: {config.objective} cannot read shards. `podtune preview` tokenises its data.")
     root, settings = Folder(shards_folder(config), part), data_settings(config)
     check_settings(settings)

@@ -79,7 +79,7 @@ def default_rates(config: Config) -> list[float]:
     """The rate that the run would have alone, then a higher and a lower one."""
     rate = config.optimizer.learning_rate
     if rate == "auto":
-        rate = config.method.default_rate(open_source(config)[1].parameters, config.lora is not None)
+        rate = config.traits.default_rate(open_source(config)[1].parameters, config.lora is not None)
     return [float(rate), *(float(f"{float(rate) * factor:.2g}") for factor in (RATE_FACTOR, 1 / RATE_FACTOR))]
 
 

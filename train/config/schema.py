@@ -318,9 +318,9 @@ class Config(Section):
             raise ValueError("a local folder as cache. With an output in a bucket, its contents are also kept there")
         check_address(self.output, ConfigError, "output")
         check_address(self.shards or "", ConfigError, "shards")
-        if self.shards and self.method.use != "answers":
+        if self.shards and self.traits.use != "answers":
             raise ValueError(f"no shards, which objective: {self.objective} cannot read")
-        if self.model.matmul_dtype and not self.method.takes_eight_bits:
+        if self.model.matmul_dtype and not self.traits.takes_eight_bits:
             raise ValueError(
                 f"no model.matmul_dtype, since objective: {self.objective} learns from differences between "
                 "log-probabilities that are as small as the noise of 8 bits"
@@ -345,35 +345,36 @@ class Config(Section):
             raise ValueError(
                 "grpo.iterations or lora.dropout, but not both. Dropout's noise would be clipped as change"
             )
-        if self.method.is_classifier and (self.eval.scores or "head" in self.model.freeze):
+        if self.traits.is_classifier and (self.eval.scores or "head" in self.model.freeze):
             raise ValueError(
                 f"no eval.scores and no frozen head, since objective: {self.objective} writes no "
                 "answers and trains a head of its own"
             )
-        if self.method.samples and "weight" in self.data.fields:
+        if self.traits.samples and "weight" in self.data.fields:
             raise ValueError(
                 f"no data.fields.weight, since objective: {self.objective} trains on the model's own answers"
             )
-        if self.method.samples and self.run.tokens:
+        if self.traits.samples and self.run.tokens:
             raise ValueError(
                 "run.steps or run.epochs, since the tokens of answers that are yet to be sampled are unknown"
             )
-        if self.method.samples and self.method.max_new_tokens >= self.max_length:
+        if self.traits.samples and self.traits.max_new_tokens >= self.max_length:
             raise ValueError(
-                f"{self.objective}.max_new_tokens ({self.method.max_new_tokens}) below batch.length and "
+                f"{self.objective}.max_new_tokens ({self.traits.max_new_tokens}) below batch.length and "
                 f"data.max_length ({self.max_length}), since a row holds a prompt and its answer"
             )
         return self
 
     @property
-    def method(self) -> Traits:
+    def traits(self) -> Traits:
+        """What the rest of podtune needs to know of the method that `objective` names."""
         return getattr(self, self.objective).traits if self.objective in SECTIONS else SFT
 
     @property
     def best_metric(self) -> str:
         """The name of `eval.best` in the metrics. A method with rewards has no held-out loss."""
         name = f"eval_{self.eval.best.removeprefix('eval_')}"
-        return "eval_reward" if self.method.is_rewarded and name == "eval_loss" else name
+        return "eval_reward" if self.traits.is_rewarded and name == "eval_loss" else name
 
     @property
     def dither_seed(self) -> int | None:
@@ -384,8 +385,8 @@ class Config(Section):
         """`batch.length` or, until the data has decided that, the least that auto gives in a long enough context."""
         if self.batch.length != "auto":
             return self.batch.length
-        usual = self.method.usual_length
-        answers = self.method.max_new_tokens + usual // 2 if self.method.samples else 0
+        usual = self.traits.usual_length
+        answers = self.traits.max_new_tokens + usual // 2 if self.traits.samples else 0
         return max(usual, self.data.max_length or answers)
 
     @property
@@ -400,14 +401,14 @@ class Config(Section):
         """`eval.max_new_tokens`. Auto leaves an answer room to be wordier than the data's."""
         if self.eval.max_new_tokens != "auto":
             return self.eval.max_new_tokens
-        if self.method.is_rewarded:
-            return self.method.max_new_tokens
+        if self.traits.is_rewarded:
+            return self.traits.max_new_tokens
         return max(USUAL_ANSWER, 2 * longest_expected)
 
     @property
     def row_length(self) -> int:
         """The tokens in a row. Both sides of a preference pair share a row."""
-        return max(self.length, 2 * self.max_length) if self.method.pairs else self.length
+        return max(self.length, 2 * self.max_length) if self.traits.pairs else self.length
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its dotted key, in JSON's types."""

@@ -38,7 +38,7 @@ def rows_from_data(
 ) -> int:
     """The rows in an update, chosen from the size of the data.
 
-    Every device gets an equal share: a whole number of rows, or of stretches where rows are long. But where that would
+    Every device gets an equal share: a whole number of rows, or of sequence shards where rows are long. But where that would
     leave an epoch under `fewest_updates`, some devices get none: such data is soon done, and must still be learned.
     """
     at_once = max(1, devices // 2 ** max(0, int(math.log2(tokens_per_row / LONG_ROW_TOKENS))))
@@ -94,22 +94,22 @@ class Updates:
 
 
 def size_key(config: Config) -> str:
-    return f"{config.objective}.prompts" if config.method.prompts else "batch.global_rows"
+    return f"{config.objective}.prompts" if config.traits.prompts else "batch.global_rows"
 
 
 def stated_size(config: Config, devices: int) -> int | dict[int, int] | None:
     """The rows or the prompts in an update, if the configuration decides them."""
-    return config.method.prompts or stated_rows(config.batch, devices)
+    return config.traits.prompts or stated_rows(config.batch, devices)
 
 
 def updates_for(config: Config, rows: RowSource, example_tokens: float, devices: int) -> Updates:
-    if config.method.samples:  # a row is a prompt
+    if config.traits.samples:  # a row is a prompt
         return Updates(stated_size(config, devices) or USUAL_PROMPTS, rows.per_epoch, config.run)
     row_tokens = rows.tokens / rows.per_epoch
     # A budget below one epoch must still give enough updates.
     span = min(rows.per_epoch, math.ceil(config.run.tokens / row_tokens)) if config.run.tokens else rows.per_epoch
-    fewest_tokens = config.method.fewest_examples * example_tokens or config.method.fewest_tokens
-    usual_size = rows_from_data(span, row_tokens, devices, fewest_tokens, config.method.fewest_updates)
+    fewest_tokens = config.traits.fewest_examples * example_tokens or config.traits.fewest_tokens
+    usual_size = rows_from_data(span, row_tokens, devices, fewest_tokens, config.traits.fewest_updates)
     size = stated_rows(config.batch, devices) or usual_size
     updates = Updates(size, rows.per_epoch, config.run, rows.tokens)
     if not config.run.is_open:
@@ -117,8 +117,8 @@ def updates_for(config: Config, rows: RowSource, example_tokens: float, devices:
     # Only small data is repeated. Where it is the user's large updates that are few, a warning says so.
     possible = max(updates.steps, math.ceil(rows.per_epoch / usual_size))
     # The nearest whole number, since a further epoch over data that nearly suffices only overfits.
-    needed = math.floor(config.method.fewest_updates / possible + 0.5)
-    epochs = min(max(needed, config.method.fewest_epochs), MOST_AUTOMATIC_EPOCHS)
+    needed = math.floor(config.traits.fewest_updates / possible + 0.5)
+    epochs = min(max(needed, config.traits.fewest_epochs), MOST_AUTOMATIC_EPOCHS)
     return Updates(size, rows.per_epoch, config.run.model_copy(update={"epochs": epochs}), rows.tokens)
 
 
@@ -130,9 +130,9 @@ def open_updates(config: Config, devices: int) -> Updates:
 
 def trained_rows(config: Config, rows: int, longest: float) -> int:
     """The rows that an update trains on. For a method that samples, answers are taken to be half their limit."""
-    if not config.method.samples:
+    if not config.traits.samples:
         return rows
-    return math.ceil(rows * config.method.group * (longest - config.method.max_new_tokens / 2) / config.row_length)
+    return math.ceil(rows * config.traits.group * (longest - config.traits.max_new_tokens / 2) / config.row_length)
 
 
 def learning_rates(optimizer: OptimizerConfig, steps: int) -> np.ndarray:

@@ -39,7 +39,7 @@ def build_architecture(fields: dict[str, Any]) -> Architecture:
 
 def with_head(config: Config, architecture: Architecture) -> Architecture:
     """The model with the head that the method trains. Until the data is read, two labels stand in for its own."""
-    method, own = config.method, architecture.labels
+    method, own = config.traits, architecture.labels
     if not method.is_classifier:
         if own:
             raise ConfigError(

@@ -66,12 +66,12 @@ def resolve(
         "cache": str(cache_folder(config)),
         "model.compute_dtype": hardware.chip.fastest_dtype,
         "data.too_long": "auto" if config.data.train == PASSED_RECORDS else _rule_for_long_examples(inputs),
-        "optimizer.learning_rate": config.method.default_rate(inputs.architecture.parameters, adapter is not None),
+        "optimizer.learning_rate": config.traits.default_rate(inputs.architecture.parameters, adapter is not None),
         "optimizer.warmup_steps": math.ceil(WARMUP_SHARE * updates.steps),
         "run.eval_every": between if inputs.eval_rows else "never",
         "run.epochs": updates.epochs if config.run.is_open else "auto",
         f"{config.objective}.labels": list(inputs.architecture.labels),
-        **config.method.automatic,
+        **config.traits.automatic,
         "eval.max_new_tokens": answers[1] if answers else "auto",
         "lora.alpha": adapter and adapter.alpha,
         "export.formats": ["hf", "adapter"] if adapter else ["hf"],
@@ -82,9 +82,9 @@ def resolve(
         "model.source": inputs.stored and inputs.stored.pinned,
         "data.max_length": config.max_length,
     }
-    if config.method.other_model_key:
-        pinned[config.method.other_model_key] = other_model and other_model.pinned
-    if not config.method.prompts:
+    if config.traits.other_model_key:
+        pinned[config.traits.other_model_key] = other_model and other_model.pinned
+    if not config.traits.prompts:
         pinned["batch.global_rows"] = updates.global_rows
     if isinstance(share := config.optimizer.warmup_steps, float):
         pinned["optimizer.warmup_steps"] = math.ceil(round(share * updates.steps, 6))
@@ -103,7 +103,7 @@ def _model_line(config: Config, inputs: Inputs, workload: Workload) -> str:
     if config.model.freeze:
         model += f", {sum(spec.size for spec in workload.trained.values()):,} of them trained"
     if workload.teacher:
-        model += f", taught by {config.method.other_model}, of {workload.teacher.architecture.parameters:,}"
+        model += f", taught by {config.traits.other_model}, of {workload.teacher.architecture.parameters:,}"
     if (
         inputs.architecture.tied_head
         and not inputs.architecture.labels
@@ -119,8 +119,8 @@ def _run_line(config: Config, inputs: Inputs, updates: Updates | None) -> str:
         schedule = f"over {counted(config.run.steps, 'step')}" if config.run.steps else "held, as run.steps is not set"
         return f"Run: rows of {config.row_length:,} tokens; {rate}, {schedule}"
     epochs = updates.ends[-1] / inputs.rows.per_epoch
-    if config.method.samples:
-        answers = f"{counted(config.method.group, 'answer')} of up to {config.method.max_new_tokens:,} tokens"
+    if config.traits.samples:
+        answers = f"{counted(config.traits.group, 'answer')} of up to {config.traits.max_new_tokens:,} tokens"
         size = f"{counted(updates.usual_rows, 'prompt')} with {answers} each"
     else:
         size = f"{config.batch.global_rows} x {config.row_length:,} tokens ({inputs.rows.efficiency:.0%} full)"
@@ -150,6 +150,6 @@ def summary(
 
 def warnings_for(config: Config, inputs: Inputs, updates: Updates) -> list[str]:
     warnings = [*inputs.corpus.warnings(), *inputs.warnings, updates.too_few(config.run, size_key(config))]
-    if config.method.prompts and stated_rows(config.batch, 1):
+    if config.traits.prompts and stated_rows(config.batch, 1):
         warnings.append(f"The size of an update in `batch` has no effect, since {size_key(config)} decides it.")
     return [each for each in warnings if each]

@@ -17,7 +17,7 @@ from data.text.tokenizer import Tokenizer
 from model.formats.hub import HUB_ID
 from model.formats.source import open_model
 from model.formats.stored import StoredModel
-from model.lora import NOTHING_TRAINED
+from model.lora import EMPTY_ADAPTER
 from train.config.schema import OptimizerConfig
 from train.errors import ConfigError
 from train.history import read_provenance
@@ -46,7 +46,7 @@ def frozen_workload(stored: StoredModel, dtype: str, length: int) -> Workload:
         length,
         OptimizerConfig(),
         Loss(_nothing),
-        NOTHING_TRAINED,
+        EMPTY_ADAPTER,
         stored.dtype,
         trains=False,
     )

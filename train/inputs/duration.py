@@ -48,7 +48,7 @@ def inputs_at_hand(config: Config) -> Inputs | str:
 
 def known_updates(config: Config, inputs: Inputs | str, chips: int) -> Updates | str:
     """The updates, or why they are unknown. Without the data, the rows of a token budget are taken to be full."""
-    size, tokens, method = stated_size(config, chips), config.run.tokens, config.method
+    size, tokens, method = stated_size(config, chips), config.run.tokens, config.traits
     try:
         if not isinstance(inputs, str):
             return updates_for(inputs.config, inputs.rows, inputs.example_tokens, chips)

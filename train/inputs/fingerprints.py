@@ -30,7 +30,7 @@ def of_weights(
 ) -> dict[str, str]:
     """Fingerprints of the stored weights that the run still needs, by the key that names them. Each is read whole."""
     found, known, stored = {}, resumed or {}, start.inputs.stored
-    method, key = start.config.method, start.config.method.other_model_key
+    method, key = start.config.traits, start.config.traits.other_model_key
     if stored and (start.adapter or method.holds_reference or (method.scores_reference and resumed is None)):
         found["model.source"] = fingerprint(stored, known.get("model.source"))
     if stored and stored.original and resumed is None:

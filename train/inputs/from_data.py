@@ -23,9 +23,9 @@ def first_length(config: Config, architecture: Architecture) -> dict[str, Any]:
     if config.batch.length != "auto":
         return {}
     length = max(min(config.length, architecture.max_positions), config.data.max_length or 0)
-    if config.method.samples and config.method.max_new_tokens >= length:
+    if config.traits.samples and config.traits.max_new_tokens >= length:
         raise ConfigError(
-            f"{config.objective}.max_new_tokens is {config.method.max_new_tokens:,}, which leaves "
+            f"{config.objective}.max_new_tokens is {config.traits.max_new_tokens:,}, which leaves "
             "no room for a prompt "
             f"in the model's context of {length:,}. Lower it."
         )
@@ -48,7 +48,7 @@ def longer_length(tallies: Sequence[DataStats], length: int, architecture: Archi
 
 def shorter_length(config: Config, settings: DataSettings, sources: Sequence[Prepared]) -> int:
     """The length for data so small that whole rows would give it too few updates. It still holds every example."""
-    lengths, method = [each.entry.lengths for each in sources], config.method
+    lengths, method = [each.entry.lengths for each in sources], config.traits
     tokens = sum(int(each.sum()) for each in lengths[: len(settings.train)])
     is_whole = not any(x.too_long or x.split or x.truncated for x in (each.entry.tally for each in sources))
     if stated_rows(config.batch, 1) or tokens >= method.fewest_updates * config.length or not is_whole:

@@ -7,7 +7,7 @@ from data.text.tokenizer import Tokenizer
 from model.architecture import Architecture
 from model.formats.source import open_model
 from model.formats.stored import StoredModel
-from model.lora import NOTHING_TRAINED
+from model.lora import EMPTY_ADAPTER
 from train.config.schema import Config
 from train.errors import ConfigError
 from train.inputs.architecture import build_architecture
@@ -22,7 +22,7 @@ def with_teacher(config: Config, student: Workload) -> Workload:
 
     Only the rows that both vocabularies have are compared. The rest only pad, since the tokenizers are the same.
     """
-    settings, size = config.method.teacher, student.architecture.vocab_size
+    settings, size = config.traits.teacher, student.architecture.vocab_size
     assert settings
     stored = None if settings.architecture else open_model(str(settings.teacher))
     architecture = stored.architecture if stored else build_architecture(settings.architecture or {})
@@ -32,13 +32,13 @@ def with_teacher(config: Config, student: Workload) -> Workload:
         student.length,
         student.optimizer,
         Loss(),
-        dataclasses.replace(NOTHING_TRAINED, quantize=settings.quantize),
+        dataclasses.replace(EMPTY_ADAPTER, quantize=settings.quantize),
         stored.dtype if stored else "bfloat16",
         trains=False,
         temperature=student.temperature,
     )
     tokens = architecture.vocab_size if architecture.vocab_size < size else None
-    return dataclasses.replace(student, teacher=teacher, teacher_tokens=tokens, divergence_beta=settings.beta)
+    return dataclasses.replace(student, teacher=teacher, teacher_vocab_size=tokens, divergence_beta=settings.beta)
 
 
 def check_stop_tokens(config: Config, teacher: StoredModel, tokenizer: Tokenizer, students: Sequence[int]) -> None:
@@ -50,19 +50,19 @@ def check_stop_tokens(config: Config, teacher: StoredModel, tokenizer: Tokenizer
         raise ConfigError(
             f"{config.objective}.teacher ends an answer with {theirs}, and the model with {ours}, so it would "
             "learn never to stop. "
-            f"Set tokenizer.chat_template={config.method.other_model}, or name a teacher with the model's template."
+            f"Set tokenizer.chat_template={config.traits.other_model}, or name a teacher with the model's template."
         )
 
 
 def open_teacher(config: Config, tokenizer: Tokenizer) -> StoredModel:
-    assert config.method.teacher
-    teacher, stated = open_model(str(config.method.other_model)), config.method.teacher.architecture
+    assert config.traits.teacher
+    teacher, stated = open_model(str(config.traits.other_model)), config.traits.teacher.architecture
     if stated and (expected := build_architecture(stated)) != teacher.architecture:
         fields = (each.name for each in dataclasses.fields(Architecture))
         name = next(name for name in fields if getattr(expected, name) != getattr(teacher.architecture, name))
         raise ConfigError(
             f"{config.objective}.architecture gives {name} as {getattr(expected, name)}, but "
-            f"{config.method.other_model} has "
+            f"{config.traits.other_model} has "
             f"{getattr(teacher.architecture, name)}. Correct it, or set {config.objective}.architecture=null."
         )
     if tokenizer.rows_needed(rows := teacher.architecture.vocab_size) > rows:
@@ -83,7 +83,7 @@ def open_teacher(config: Config, tokenizer: Tokenizer) -> StoredModel:
 
 def open_other_model(config: Config, inputs: Inputs) -> StoredModel | None:
     """The reference or the teacher that the method names, if any."""
-    method, corpus = config.method, inputs.corpus
+    method, corpus = config.traits, inputs.corpus
     if method.other_model is None:
         return None
     if open_model(method.other_model).architecture.labels:

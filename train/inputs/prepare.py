@@ -77,7 +77,7 @@ class Inputs:
 
 
 def _started_shards(config: Config) -> Started | None:
-    started = None if config.method.use != "answers" else Folder(shards_folder(config)).load(PREPARED, Started)
+    started = None if config.traits.use != "answers" else Folder(shards_folder(config)).load(PREPARED, Started)
     if config.shards and not started:
         raise ConfigError(f"shards: {config.shards} holds none. Run `podtune prepare` with this configuration.")
     return started
@@ -133,7 +133,7 @@ def prepare_inputs(
         settings = data_settings(config, revision, tools)
         return dataclasses.replace(
             settings,
-            is_in_use=lambda column: is_in_use(column) or column.strip().lower() in config.method.columns,
+            is_in_use=lambda column: is_in_use(column) or column.strip().lower() in config.traits.columns,
             measures_only=measures_only,
             prompts_grow=prompts_grow,
             inherited_labels=stored.architecture.labels if stored else (),

@@ -86,7 +86,7 @@ def tokenizer_for(config: Config, stored: StoredModel | None, date: datetime.dat
     options["chat_template"] = locate_template(config.tokenizer.chat_template)
     tokenizer = load_tokenizer(source, date=date, system=config.data.system, **options)
     give_images(tokenizer, stored, config.images.max_tokens)
-    if config.method.is_classifier:
+    if config.traits.is_classifier:
         tokenizer.for_classifier(
             stored.generation.get("pad_token_id") if stored and stored.architecture.labels else None
         )
@@ -99,11 +99,11 @@ def data_settings(config: Config, revision: int | None = None, tools: tuple[Any,
         train=_sources(data.train, data),
         eval=data.eval if isinstance(data.eval, float | None) else _sources(data.eval, data),
         max_length=config.max_length,
-        pairs=config.method.pairs,
-        labelled=config.method.use == "labelled",
-        pooled=config.method.is_classifier,
-        labels=config.method.labels,
-        answer_room=config.method.max_new_tokens,
+        pairs=config.traits.pairs,
+        labelled=config.traits.use == "labelled",
+        pooled=config.traits.is_classifier,
+        labels=config.traits.labels,
+        answer_room=config.traits.max_new_tokens,
         tools=tools,
         seed=config.seed,
         revision=revision,
@@ -113,7 +113,7 @@ def data_settings(config: Config, revision: int | None = None, tools: tuple[Any,
 
 
 def packing_of(config: Config) -> Packing:
-    return Packing(config.row_length, config.batch.packing and not config.method.samples, config.data.shuffle)
+    return Packing(config.row_length, config.batch.packing and not config.traits.samples, config.data.shuffle)
 
 
 def locate_template(choice: str | None) -> str | None:

@@ -133,7 +133,7 @@ def workload_for(
     loss: Loss,
     more_scores: Sequence[Any] = (),
 ) -> Workload:
-    method = config.method
+    method = config.traits
     layers = [each for each in config.model.freeze if each not in FREEZABLE]
     workload = Workload(
         architecture,

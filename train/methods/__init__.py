@@ -1,7 +1,9 @@
-"""The training methods. The file that is named as the configuration's `objective` has two functions:
+"""The training methods, each in a file that is named as the configuration's `objective`. To add one called `x`:
 
-`loss(config)` gives its `Loss`, and `method(config, inputs)` gives the `Method` that makes its batches.
-Its settings are in `train.config.methods`.
+1. Write `x.py`. Its `loss(config)` gives a `Loss`, and its `method(config, inputs)`, a class or a function, gives the
+   `Method` that makes its batches. Subclass `sft.StoredRows` to train on the data's answers, or `on_policy.OnPolicy`
+   to train on the model's own. `distill.py` is the shortest example.
+2. Add its settings, with their `traits`, to `SECTIONS` in `train/config/methods.py`, and to `Config` as the field `x`.
 """
 
 import importlib

@@ -23,7 +23,7 @@ def loss(config: Config) -> Loss:
 
     Under a teacher, the head gives minus the divergence in place of a log-probability. See `model.divergence`.
     """
-    return Loss(next_token_loss, token_losses=None if config.method.samples else per_token_nll)
+    return Loss(next_token_loss, token_losses=None if config.traits.samples else per_token_nll)
 
 
 class OwnAnswers(OnPolicy):
@@ -47,4 +47,4 @@ class OwnAnswers(OnPolicy):
 
 
 def method(config: Config, inputs: Inputs) -> Method:
-    return OwnAnswers(config, inputs) if config.method.samples else StoredRows(config, inputs)
+    return OwnAnswers(config, inputs) if config.traits.samples else StoredRows(config, inputs)

@@ -15,7 +15,7 @@ from jax import Array
 
 from data.rows.batch import Batch
 from model.formats.stored import StoredModel
-from model.lora import NOTHING_TRAINED
+from model.lora import EMPTY_ADAPTER
 from train.config.methods import DpoConfig
 from train.config.schema import Config
 from train.console import say
@@ -28,7 +28,15 @@ from train.loading import starting_model
 from train.methods.base import Measurement, Method
 from train.methods.reference_scores import References, read_references, score_together, write_references
 from train.methods.sft import StoredRows
-from train.objectives import Loss, halves_of_pairs, of_chosen, of_rejected, on_pairs, over_pairs, sequence_sums
+from train.objectives import (
+    Loss,
+    chosen_side,
+    pair_token_weights,
+    pair_values_on_tokens,
+    rejected_side,
+    sequence_sums,
+    sum_over_pairs,
+)
 from train.plan.runtime import Runtime
 from train.run.setup import Setup
 from train.sharded_model import ShardedModel
@@ -42,7 +50,7 @@ def _losses_and_margins(settings: DpoConfig, log_probs_BL: Array, batch: Batch) 
     means_BQ = sums_BQ / lengths_BQ
 
     def differences(x_BQ: Array) -> Array:
-        return of_chosen(x_BQ) - of_rejected(x_BQ)
+        return chosen_side(x_BQ) - rejected_side(x_BQ)
 
     if settings.traits.scores_reference:
         # Every token of a sequence carries its reference score, so the first alone is read.
@@ -63,21 +71,23 @@ def _losses_and_margins(settings: DpoConfig, log_probs_BL: Array, batch: Batch) 
     else:
         losses_BP = -jax.nn.log_sigmoid(margins_BP)
     if sft_weight:
-        losses_BP -= sft_weight * of_chosen(means_BQ)
+        losses_BP -= sft_weight * chosen_side(means_BQ)
     return losses_BP, margins_BP
 
 
 def preference_loss(settings: DpoConfig, log_probs_BL: Array, batch: Batch) -> dict[str, Array]:
     losses_BP, margins_BP = _losses_and_margins(settings, log_probs_BL, batch)
-    return over_pairs(batch, loss=losses_BP, reward_margin=margins_BP, reward_accuracy=margins_BP > 0)
+    return sum_over_pairs(batch, loss=losses_BP, reward_margin=margins_BP, reward_accuracy=margins_BP > 0)
 
 
 def loss(config: Config) -> Loss:
     return Loss(
         functools.partial(preference_loss, config.dpo),
-        token_weights=halves_of_pairs,
+        token_weights=pair_token_weights,
         accuracy_mask=lambda batch: batch.targets & (batch.segments % 2 == 1),  # the chosen sides
-        token_losses=lambda values_BL, batch: on_pairs(_losses_and_margins(config.dpo, values_BL, batch)[0], batch),
+        token_losses=lambda values_BL, batch: pair_values_on_tokens(
+            _losses_and_margins(config.dpo, values_BL, batch)[0], batch
+        ),
     )
 
 
@@ -111,7 +121,7 @@ class ScoredPairs(StoredRows):
 
     def _named(self, config: Config, reference: StoredModel, runtime: Runtime, rows: int, token_rule: int) -> Evaluator:
         """`dpo.reference`. It is quantised as the trained model is, so it fits where that does, and can equal it."""
-        adapter = dataclasses.replace(NOTHING_TRAINED, quantize=config.lora.quantize if config.lora else None)
+        adapter = dataclasses.replace(EMPTY_ADAPTER, quantize=config.lora.quantize if config.lora else None)
         rule = token_rule if token_rule >= FIRST_RULE_WITH_FRESH_REFERENCE else None
         return frozen_model(config, self.inputs, reference, runtime, loss(config), rows, adapter, None, rule)[0]
 
@@ -146,4 +156,4 @@ class ScoredPairs(StoredRows):
 
 
 def method(config: Config, inputs: Inputs) -> Method:
-    return ScoredPairs(config, inputs) if config.method.scores_reference else StoredRows(config, inputs)
+    return ScoredPairs(config, inputs) if config.traits.scores_reference else StoredRows(config, inputs)

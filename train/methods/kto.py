@@ -23,7 +23,7 @@ from train.config.schema import Config
 from train.console import ABOUT_THE_MODEL
 from train.errors import ConfigError
 from train.methods.base import Method, Update
-from train.objectives import Loss, sequence_weights, shares_of_sequences, sums_on_tokens
+from train.objectives import Loss, sequence_token_weights, sequence_weights, sums_on_tokens
 from train.run.state import Run
 from train.sharded_model import ShardedModel
 from train.trainer import Trainer
@@ -38,7 +38,7 @@ def kto_loss(beta: float, log_probs_BL: Array, batch: Batch) -> dict[str, Array]
     """KTO's loss and metrics. The column `sign` is 1 for a good answer and -1 for a bad one."""
     log_ratios_BL = sums_on_tokens(log_probs_BL - batch.columns["reference"], batch.segments)
     gains_BL = batch.columns["sign"] * beta * (log_ratios_BL - batch.columns["baseline"])
-    weights_BL = shares_of_sequences(batch)
+    weights_BL = sequence_token_weights(batch)
     return {
         "loss": (weights_BL * jax.nn.sigmoid(-gains_BL)).sum(),
         "count": sequence_weights(batch).sum(),
@@ -49,7 +49,7 @@ def kto_loss(beta: float, log_probs_BL: Array, batch: Batch) -> dict[str, Array]
 def loss(config: Config) -> Loss:
     return Loss(
         functools.partial(kto_loss, config.kto.beta),
-        token_weights=shares_of_sequences,
+        token_weights=sequence_token_weights,
         accuracy_mask=lambda batch: batch.targets & (batch.columns["sign"] > 0),
     )
 

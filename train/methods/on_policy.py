@@ -53,7 +53,7 @@ class OnPolicy(Method):
 
     def sample(self, model: ShardedModel, prompts: Sequence[Prompt], step: int) -> list[Rollout]:
         """An answer to each prompt, from the model's own distribution at the method's temperature."""
-        traits, seed = self.config.method, self.config.seed * SEEDS_OF_A_RUN + step
+        traits, seed = self.config.traits, self.config.seed * SEEDS_OF_A_RUN + step
         return model.roll_out(prompts, Sampling(traits.temperature), traits.max_new_tokens, seed)
 
     def sampled_updates(self, trainer: Trainer) -> Iterator[list[Rollout]]:
@@ -62,13 +62,13 @@ class OnPolicy(Method):
         assert isinstance(rows, Rows)
         for step in range(trainer.step + 1, len(ends)):
             asked = (self.prompts[rows.members(row)[0]] for row in range(ends[step - 1], ends[step]))
-            rollouts = self.sample(trainer, [each for each in asked for _ in range(self.config.method.group)], step)
+            rollouts = self.sample(trainer, [each for each in asked for _ in range(self.config.traits.group)], step)
             trainer.classify(rollouts, trainer.run.rewards.scores if trainer.run.rewards else [])
             yield rollouts
 
     def pack(self, trainer: Trainer, examples: Sequence[Example]) -> Batch:
         """The rows of the next update. Their numbers leave room for all its answers, so that no dropout is repeated."""
-        return trainer.pack(examples, int(trainer.run.updates.ends[trainer.step]) * self.config.method.group)
+        return trainer.pack(examples, int(trainer.run.updates.ends[trainer.step]) * self.config.traits.group)
 
 
 def answer_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:

@@ -106,7 +106,7 @@ def score_together(
 
     This can take hours, so what is known is saved now and then, and when a signal comes.
     """
-    size, saved_at = 16 * model.step.batch.tokens.shape[0], time.monotonic()
+    size, saved_at = 16 * model.step.shapes.batch.tokens.shape[0], time.monotonic()
     parts = [(each, rows[start : start + size]) for each, rows in wanted.items() for start in range(0, len(rows), size)]
     with cluster.deferring_signals():
         for number, (each, rows) in enumerate(parts, 1):

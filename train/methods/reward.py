@@ -21,15 +21,23 @@ from train.answers.classes import with_interval
 from train.config.schema import Config
 from train.inputs.prepare import Inputs
 from train.methods.sft import StoredRows
-from train.objectives import Loss, halves_of_pairs, of_chosen, of_rejected, on_pairs, over_pairs, sequence_sums
+from train.objectives import (
+    Loss,
+    chosen_side,
+    pair_token_weights,
+    pair_values_on_tokens,
+    rejected_side,
+    sequence_sums,
+    sum_over_pairs,
+)
 from train.run.state import Run
 from train.sharded_model import ShardedModel
 
 
 def _losses_and_margins(center: float, logits_BL1: Array, batch: Batch) -> tuple[Array, Array]:
     scores_BQ = sequence_sums(logits_BL1[..., 0], batch.segments)
-    chosen_BP, rejected_BP = of_chosen(scores_BQ), of_rejected(scores_BQ)
-    wanted_BP = of_chosen(sequence_sums(batch.targets * batch.columns["margin"], batch.segments))
+    chosen_BP, rejected_BP = chosen_side(scores_BQ), rejected_side(scores_BQ)
+    wanted_BP = chosen_side(sequence_sums(batch.targets * batch.columns["margin"], batch.segments))
     margins_BP = chosen_BP - rejected_BP
     losses_BP = -jax.nn.log_sigmoid(margins_BP - wanted_BP) + center * (chosen_BP + rejected_BP) ** 2
     return losses_BP, margins_BP
@@ -37,15 +45,17 @@ def _losses_and_margins(center: float, logits_BL1: Array, batch: Batch) -> tuple
 
 def ranking_loss(center: float, logits_BL1: Array, batch: Batch) -> dict[str, Array]:
     losses_BP, margins_BP = _losses_and_margins(center, logits_BL1, batch)
-    return over_pairs(batch, loss=losses_BP, accuracy=margins_BP > 0, margin=margins_BP)
+    return sum_over_pairs(batch, loss=losses_BP, accuracy=margins_BP > 0, margin=margins_BP)
 
 
 def loss(config: Config) -> Loss:
     center = config.reward.center
     return Loss(
         functools.partial(ranking_loss, center),
-        token_weights=halves_of_pairs,
-        token_losses=lambda logits_BL1, batch: on_pairs(_losses_and_margins(center, logits_BL1, batch)[0], batch),
+        token_weights=pair_token_weights,
+        token_losses=lambda logits_BL1, batch: pair_values_on_tokens(
+            _losses_and_margins(center, logits_BL1, batch)[0], batch
+        ),
     )
 
 

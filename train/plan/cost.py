@@ -10,7 +10,7 @@ import numpy as np
 
 from model.architecture import Architecture
 from model.execution import REMAT_POLICIES
-from model.lora import NOTHING_TRAINED, PROJECTIONS
+from model.lora import EMPTY_ADAPTER, PROJECTIONS
 from model.platforms import CHOICES
 from model.sharding import RULES, VOCAB_AXES, MeshShape, shard_size
 from train.plan import rates
@@ -155,7 +155,7 @@ def _arithmetic_seconds(workload: Workload, layout: Layout, chip: Chip) -> float
     if not whole.widths["up"] and "up" not in kept:  # only experts have it
         recomputed += whole.parameters["up"]
     # Other objectives than the next-token loss compute the logits twice.
-    matmuls = _matmul_flops(workload, 2 if workload.loss.is_summed else 3) + 2 * recomputed * backward
+    matmuls = _matmul_flops(workload, 2 if workload.loss.has_uniform_gradient else 3) + 2 * recomputed * backward
     matmuls += 2 * workload.teacher.architecture.active_parameters if workload.teacher else 0
     matmuls += 2 * architecture.active_parameters if workload.holds_reference else 0
     matmuls += sum(2 * each.architecture.active_parameters for _, each in workload.classifiers)
@@ -177,8 +177,7 @@ def _adapted_widths(workload: Workload) -> float:
     factors = (spec for spec in workload.masters.values() if spec.role == "low_rank")
     active = mixture.active / mixture.experts if (mixture := workload.architecture.mixture) else 0
     return (
-        sum(spec.size * (active if spec.experts else 1) for spec in factors)
-        / (workload.adapter or NOTHING_TRAINED).rank
+        sum(spec.size * (active if spec.experts else 1) for spec in factors) / (workload.adapter or EMPTY_ADAPTER).rank
     )
 
 

@@ -65,7 +65,7 @@ class Plan:
 
 def _chip_bytes(abstract: Any, step: Step) -> int:
     # An array's own memory kind would not do: a GPU that is only compiled for reports none.
-    on_host = set(map(id, jax.tree.leaves(step.masters))) if step.offloaded else set()
+    on_host = set(map(id, jax.tree.leaves(step.shapes.masters))) if step.offloaded else set()
     arrays = (array for array in jax.tree.leaves(abstract) if id(array) not in on_host)
     return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 

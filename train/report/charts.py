@@ -1,5 +1,6 @@
 """Pages with charts. They have no script and nothing to fetch."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -16,11 +17,11 @@ MOST_POINTS = 400
 Line = dict[str, Any]  # of the metrics
 
 
-def _axis(low: float, high: float, pixels: int, smallest_step: float = 0) -> list[tuple[float, str]]:
+def _axis(low: float, high: float, pixels: int, least_spacing: float = 0) -> list[tuple[float, str]]:
     """Round values from `low` to `high`, as places and labels."""
     size = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = max(smallest_step, next(size * factor for factor in (1, 2, 5, 10) if (high - low) / (size * factor) <= 5))
-    values = np.arange(math.ceil(low / step), math.floor(high / step) + 1) * step
+    spacing = max(least_spacing, next(size * factor for factor in (1, 2, 5, 10) if (high - low) / (size * factor) <= 5))
+    values = np.arange(math.ceil(low / spacing), math.floor(high / spacing) + 1) * spacing
     return [((value - low) / (high - low) * pixels, f"{value:,.6g}") for value in values]
 
 
@@ -47,7 +48,14 @@ def chart(title: str, x_label: str, series: Mapping[str, np.ndarray], best: int 
 def curve(lines: Sequence[Line], name: str) -> np.ndarray:
     """A metric's points by step. A long run's points are averaged in groups."""
     points = np.array([(line["step"], line[name]) for line in lines if line.get(name) is not None])
-    return np.array([group.mean(0) for group in np.array_split(points, MOST_POINTS) if len(group)])
+    if len(points) <= MOST_POINTS:
+        return points.astype(float)
+    return np.array([group.mean(0) for group in np.array_split(points, MOST_POINTS)])
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    return jinja2.Template(Path(__file__).with_name("page.html.jinja").read_text("utf-8"), autoescape=True)
 
 
 def page(thumbnail: Callable[[str], str | None] = lambda digest: None, **values: Any) -> bytes:
@@ -55,7 +63,5 @@ def page(thumbnail: Callable[[str], str | None] = lambda digest: None, **values:
 
     `thumbnail` gives a data URL for the digest of an image that a cell has.
     """
-    template = jinja2.Template(Path(__file__).with_name("page.html.jinja").read_text("utf-8"), autoescape=True)
-    return template.render(width=WIDTH, height=HEIGHT, pieces=MARK.split, thumbnail=thumbnail, **values).encode(
-        errors="replace"
-    )
+    text = _template().render(width=WIDTH, height=HEIGHT, pieces=MARK.split, thumbnail=thumbnail, **values)
+    return text.encode(errors="replace")

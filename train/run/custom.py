@@ -44,9 +44,9 @@ class Custom:
 
     def functions(self, config: Config) -> tuple[list[Score], Rewards | None]:
         """The scores and the rewards, the configuration's among them."""
-        if (self.tools or self.environments) and not config.method.is_rewarded:
+        if (self.tools or self.environments) and not config.traits.is_rewarded:
             raise ConfigError(f"{'tools' if self.tools else 'environments'} are for objective: {REWARDED}.")
-        if self.objective and not config.method.takes_objective:
+        if self.objective and not config.traits.takes_objective:
             raise ConfigError(f"A custom objective cannot replace that of {config.objective}. Leave `objective` unset.")
         loader = Loader()
         scores = loader.scores("eval.scores", [*config.eval.scores, *self.scores])

@@ -130,6 +130,6 @@ def _ending(run: Run, progress: Progress) -> str:
         return f"Exported after update {progress.step}"
     if progress.step == run.updates.steps:
         return "Finished"
-    if progress.best.has_waited(run.config.eval.patience):
+    if progress.best.is_out_of_patience(run.config.eval.patience):
         return f"Stopped after update {progress.step}, as eval.patience ran out with no new best"
     return f"{'The sweep' if run.custom.is_in_sweep else 'A callback'} stopped the run after update {progress.step}"

@@ -42,7 +42,7 @@ def is_finished(run: Run) -> bool:
     # Earlier releases lack these keys.
     exported: dict[str, Any] = {"checkpoint": "last", "gguf": run.config.export.gguf} | (run.record.exported or {})
     best = Best.model_validate(exported.get("best", {}))
-    has_ended = last_step_of(run) == run.updates.steps or best.has_waited(run.config.eval.patience)
+    has_ended = last_step_of(run) == run.updates.steps or best.is_out_of_patience(run.config.eval.patience)
     is_as_asked = run.config.export.model_dump().items() <= exported.items()
     is_as_asked &= exported["checkpoint"] == "last" or best.metric == run.config.best_metric
     finished = present and has_ended and is_as_asked and not run.rolls_back

@@ -28,7 +28,7 @@ from train.run.metrics import Metrics, read_metrics
 from train.run.model_files import write_model_files
 from train.run.record import version_1_curves_id, write_data_notes, write_settings
 from train.run.state import Run
-from train.step import ParamState
+from train.shapes import ParamState
 
 MOVE_SECONDS = 3600  # that a bucket may take to move checkpoints
 

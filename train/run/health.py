@@ -16,7 +16,7 @@ from model.config import MoEConfig
 from model.errors import ModelError, some_of
 from train.console import ABOUT_THE_MODEL
 from train.plan.chips import GIB
-from train.step import TEACHER
+from train.shapes import TEACHER
 
 log = logging.getLogger(__name__)
 

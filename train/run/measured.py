@@ -15,7 +15,7 @@ from data.storage.addresses import check_address, is_remote
 from model.formats import runs
 from model.formats.peft_reader import open_adapter
 from model.formats.stored import StoredModel
-from model.lora import NOTHING_TRAINED, Adapter
+from model.lora import EMPTY_ADAPTER, Adapter
 from model.weights import Reader
 from train.answers.saved import answers_file
 from train.config.load import config_text, load_config
@@ -46,7 +46,7 @@ def stored_adapter(config: Config, inputs: Inputs) -> tuple[Adapter, tuple[Adapt
     """
     refuse_merged_adapter(config)
     if not (config.lora and config.lora.init) or is_the_runs_own(config, inputs.stored):  # that has it merged in
-        return NOTHING_TRAINED, None
+        return EMPTY_ADAPTER, None
     stored = open_adapter(config.lora.init, inputs.architecture, inputs.stored.read if inputs.stored else None)
     return dataclasses.replace(stored.adapter, quantize=config.lora.quantize), (stored.adapter, stored.read)
 

@@ -69,7 +69,7 @@ def _provenance(run: Run) -> provenance.Provenance:
         if corpus.settings.pooled
         else None,
         reasoning=has_reasoning(corpus.train.spread(EXAMPLES_SEARCHED), run.inputs.tokenizer)
-        if corpus.systems and not (run.config.method.samples or corpus.settings.pooled)
+        if corpus.systems and not (run.config.traits.samples or corpus.settings.pooled)
         else None,
         needs_system_prompt=run.inputs.shared_system is not None,
     )

@@ -60,7 +60,7 @@ class RunRecord(BaseModel):
             return config
         settings, began = config.flat(), with_settings(config, self.given).flat()
         former = {name: value for name, value in FORMER_DEFAULTS.items() if settings[name] == "auto"}
-        if config.method.is_rewarded:  # its limit was its own then too
+        if config.traits.is_rewarded:  # its limit was its own then too
             former.pop("eval.max_new_tokens", None)
         return config.replace(
             {name: x for name, x in former.items() if name.startswith(MAY_CHANGE) or began[name] == x}

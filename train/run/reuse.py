@@ -4,7 +4,7 @@ from typing import Any
 
 from train.config.schema import Config
 from train.plan.planner import Plan
-from train.step import Arrays
+from train.shapes import Arrays
 
 RATE = "optimizer.learning_rate"
 # Settings that reach the programs only as the number that each update is given as its rate.
@@ -29,5 +29,5 @@ class Reuse:
         identity = {name: x for name, x in config.flat().items() if name not in varying} | {"rows": rows} | weights
         if identity != self._identity:
             self._identity, self.plan, self.frozen = identity, None, None
-        if config.method.scores_reference:  # it needs the chips to itself first
+        if config.traits.scores_reference:  # it needs the chips to itself first
             self.frozen = None

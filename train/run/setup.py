@@ -141,8 +141,8 @@ def _plan_sampling(run: Run, sampler: RunSampler) -> Run:
     """
     greedy = sampler.plan_held_out(run.scoring, sample_answers(run))
     needed = {}
-    if run.config.method.samples:
-        needed["sampling"] = sampler.plan_training(run.config.method, run.updates.usual_rows)
+    if run.config.traits.samples:
+        needed["sampling"] = sampler.plan_training(run.config.traits, run.updates.usual_rows)
     if run.scoring and greedy:
         needed["answering held-out prompts"] = greedy
     for purpose, planned in needed.items():

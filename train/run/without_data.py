@@ -19,7 +19,7 @@ from train.run.setup import Setup, set_up
 
 def set_up_without_data(source: ConfigSource, overrides: Overrides, optimizer: MakeOptimizer | None) -> Setup:
     config = load_for_its_output(as_source(source), {**(overrides or {}), "data.train": PASSED_RECORDS})
-    if config.method.is_classifier:
+    if config.traits.is_classifier:
         raise ConfigError(f"A Trainer trains language models. For objective: {config.objective}, call podtune.train.")
     if config.objective != Config.model_fields["objective"].default:
         raise ConfigError(f"A Trainer takes its objective with each call. Remove objective: {config.objective}.")

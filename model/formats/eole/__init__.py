@@ -12,7 +12,7 @@ from model.formats import generation
 from model.formats.eole import config as eole_config
 from model.formats.hub import Snapshot
 from model.formats.settings import Settings
-from model.formats.shards import NameTable, ShardedModel, write_shards
+from model.formats.shards import NameTable, SafetensorsModel, write_shards
 from model.formats.stored import WeightStream
 from model.formats.tensor_files import StoredTensor
 
@@ -57,7 +57,7 @@ def compute_dtype(config: Settings) -> str | None:
     return DTYPE_NAMES.get(name, name) or None
 
 
-class EoleModel(ShardedModel):
+class EoleModel(SafetensorsModel):
     def __init__(
         self, folder: epath.Path, config: Settings, snapshot: Snapshot | None, max_positions: int | None
     ) -> None:

@@ -23,7 +23,7 @@ from model.formats.hf.names import ALONE, WRAPPED, WRAPPED_OLD, on_disk
 from model.formats.hf.rope import older_rope_keys
 from model.formats.hub import PROCESSOR_FILES, Snapshot
 from model.formats.settings import Settings
-from model.formats.shards import ShardedModel, write_shards
+from model.formats.shards import SafetensorsModel, write_shards
 from model.formats.stored import Index, Original, StoredModel, WeightStream
 from model.formats.tensor_files import StoredTensor
 
@@ -57,7 +57,7 @@ def _prefixes(original: Original | None, tensors: Iterable[str]) -> tuple[str, s
     return WRAPPED_OLD if is_old else loaded_prefixes(original)
 
 
-class HfModel(ShardedModel):
+class HfModel(SafetensorsModel):
     family: str
 
     def __init__(self, folder: epath.Path, config: Settings, snapshot: Snapshot | None) -> None:

@@ -62,7 +62,7 @@ def test_a_sharded_checkpoint_converts_without_its_optimizer_state(tmp_path):
     from model.weights import load_weight
     from train.checkpoints.checkpoint import Checkpoints, Progress
     from train.hosts.cluster import Cluster
-    from train.step import ParamState
+    from train.shapes import ParamState
 
     arrays = write_model(tmp_path / "start")
     mesh = make_mesh(MeshShape(data=2, fsdp=2, tensor=2), jax.local_devices())

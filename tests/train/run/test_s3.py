@@ -19,7 +19,7 @@ from train.errors import ConfigError, is_transient
 from train.hosts.cluster import Cluster
 from train.inputs.classifier import named_classifier
 from train.run import lock
-from train.step import ParamState
+from train.shapes import ParamState
 
 pytestmark = on_stores("s3")
 

@@ -29,7 +29,8 @@ from train.hosts.cluster import Cluster
 from train.inputs.architecture import stated_architecture
 from train.inputs.trained_parts import workload_for
 from train.objectives import Loss
-from train.step import ParamState, Step
+from train.shapes import ParamState
+from train.step import Step
 from train.workload import Layout
 
 

@@ -24,7 +24,7 @@ PROMPT_LENGTHS, NEW_TOKENS = (3, 70, 70, 150), 24
 def check_sampling(step: Step, hardware: Hardware) -> str:
     """Samples from a run's weights. The log-probabilities must be those that training finds."""
     dtype, random = step.workload.dtype, np.random.default_rng(0)
-    workload, weights = step.workload, frozen_weights(step, None, step.weights, {})
+    workload, weights = step.workload, frozen_weights(step, None, step.shapes.weights, {})
     text = random.integers(workload.architecture.vocab_size, size=max(PROMPT_LENGTHS)).tolist()
     answers = empty_completions([text[-length:] for length in PROMPT_LENGTHS], [NEW_TOKENS] * len(PROMPT_LENGTHS))
     chosen = Candidate(step.layout, estimate(workload, step.layout, hardware, rows=1))

@@ -95,7 +95,7 @@ class UpdateChecks:
         rows = packed_rows(self.hardware.chips + 1, step.workload.length, SMALL.vocab_size)
         *_, last = repeated_updates(learner, rows, 2, rate=3e-4)
         means = {
-            name: jax.device_put(each.state["mu"], step.weights[name].sharding)
+            name: jax.device_put(each.state["mu"], step.shapes.weights[name].sharding)
             for name, each in learner.masters.items()
         }
         return last["loss"] / last["count"], multihost_utils.process_allgather(means, tiled=True)
@@ -134,7 +134,7 @@ class UpdateChecks:
                 with contextlib.closing(Checkpoints(folder, 1, cluster)) as checkpoints:
                     checkpoints.save(masters, Progress(step=1), Path(no_files))
                     checkpoints.wait()
-                    restored = checkpoints.restore(self._step(self.dtype).masters, [1])[0]
+                    restored = checkpoints.restore(self._step(self.dtype).shapes.masters, [1])[0]
             finally:
                 if cluster.is_main:
                     folder.rmtree(missing_ok=True)

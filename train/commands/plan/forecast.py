@@ -95,7 +95,7 @@ def forecast_on(
     warn_of_limits(workload, config.parallel, hardware)
     unstated = max(1, ASSUMED_TOKENS_PER_CHIP // workload.length) * hardware.chips
     size = stated_rows(config.batch, hardware.chips) or (unstated if isinstance(updates, str) else updates.usual_rows)
-    if config.method.samples:
+    if config.traits.samples:
         size = stated_size(config, hardware.chips) or USUAL_PROMPTS
     size = max(as_schedule(size).values())
     rows = trained_rows(config, size, config.max_length)
@@ -112,10 +112,10 @@ def forecast_on(
     ):
         raise ConfigError("parallel.attention: cudnn has no softcap or sinks, which this model needs. Set it to auto.")
     plan = make_plan(workload, parallel, hardware, rows, devices, trials)
-    sampling = widest_sampling(config, workload, plan, size) if config.eval.scores or config.method.samples else None
+    sampling = widest_sampling(config, workload, plan, size) if config.eval.scores or config.traits.samples else None
     answers = usual_answers(config, size)
     seconds = sampling_seconds(workload, sampling, hardware, answers) if isinstance(sampling, SamplingPlan) else 0
-    iterations = config.method.iterations
+    iterations = config.traits.iterations
     passes = iterations + FORWARD_SHARE if iterations > 1 else 1  # several first record the answers' probabilities
     return Forecast(
         workload=workload,
@@ -125,7 +125,7 @@ def forecast_on(
         sampling=sampling,
         size=size,
         sampling_seconds=seconds,
-        updates_sample=config.method.samples,
+        updates_sample=config.traits.samples,
         passes=passes,
         config=config,
         assumes_full_rows=isinstance(inputs, str) and bool(config.run.tokens),

@@ -74,7 +74,7 @@ def _notes(forecasts: list[Forecast]) -> list[str]:
         notes.append("The data was not read, so every row is taken to be full.")
     smallest, largest = (pick(forecasts, key=lambda each: each.size) for pick in (min, max))
     if smallest.size != largest.size:
-        unit = "prompts" if config.method.samples else "rows"
+        unit = "prompts" if config.traits.samples else "rows"
         work = "the same tokens"
         if config.run.steps and not reason:
             work = f"the tokens that run.steps={config.run.steps} takes on {smallest.plan.hardware.name}"

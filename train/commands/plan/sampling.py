@@ -23,17 +23,17 @@ def usual_answers(config: Config, prompts: int) -> Answers:
 
     Prompts are taken to be as long as they may be, and answers to be half as long as their limit.
     """
-    if config.method.samples:
-        limit = config.method.max_new_tokens
-        return Answers(prompts, config.method.group, config.max_length - limit, limit, limit / 2)
+    if config.traits.samples:
+        limit = config.traits.max_new_tokens
+        return Answers(prompts, config.traits.group, config.max_length - limit, limit, limit / 2)
     limit = config.answer_limit()
     return Answers(_scored_prompts(config), 1, config.max_length, limit, limit / 2)
 
 
 def widest_sampling(config: Config, workload: Workload, plan: Plan, prompts: int) -> SamplingPlan | str:
     """The sampling plan for the longest prompts that the data could hold. A run plans for those that it has."""
-    if config.method.samples:
-        demand = Demand(prompts * config.method.group, config.max_length, prompts * config.max_length)
+    if config.traits.samples:
+        demand = Demand(prompts * config.traits.group, config.max_length, prompts * config.max_length)
     else:
         count = _scored_prompts(config)
         demand = Demand(count, config.max_length + config.answer_limit(), count * config.max_length)
@@ -44,7 +44,7 @@ def widest_sampling(config: Config, workload: Workload, plan: Plan, prompts: int
         return str(error)
     if not (plan.step and plan.fits):
         return estimated
-    sampling = Sampling(config.method.temperature if config.method.samples else 0)
+    sampling = Sampling(config.traits.temperature if config.traits.samples else 0)
     programs = Sampler(weights, stop_ids=[0]).plan(sampling, demand).programs
     plan.compiled |= programs.widest()
     memory = estimated.memory | {"working space": weights.working_bytes(estimated, programs)}
