@@ -108,16 +108,16 @@ def inspect(name: str, target: str, overrides: str = "") -> dict:
     }
     if plan.compiled:
         text, tokens = plan.compiled["accumulate"].as_text(), facts["micro_tokens_per_chip"]
-        facts["bytes_per_token"] = bytes_received(text, math.ceil(tokens / plan.step.layout.head_chunk)) / tokens
+        facts["bytes_per_token"] = bytes_received(text, math.ceil(tokens / plan.train_step.layout.head_chunk)) / tokens
         facts["accumulate"] = text
-        counts = {"accumulate": math.ceil(tokens / plan.step.layout.head_chunk), "decode": 1}
+        counts = {"accumulate": math.ceil(tokens / plan.train_step.layout.head_chunk), "decode": 1}
         facts["schedule"] = {
             name: schedule(plan.compiled[name].as_text(), turns)
             for name, turns in counts.items()
             if name in plan.compiled and plan.hardware.chip.platform == "gpu"
         }
         facts["faults"] = [
-            fault for program in plan.compiled.values() for fault in faults(program.as_text(), plan.step)
+            fault for program in plan.compiled.values() for fault in faults(program.as_text(), plan.train_step)
         ]
     return facts
 

@@ -34,9 +34,9 @@ def _padded(x: Array, axis: int, size: int) -> Array:
 class HeadSplit(NamedTuple):
     """How heads are divided among devices.
 
-    Heads are dealt out in teams: a key/value head, and `group_size` of the query heads that read it.
+    Heads are dealt out in groups: a key/value head, and `group_size` of the query heads that read it.
 
-    Where there are too few key/value heads to go round, each is copied into several teams. Heads of zeros fill gaps.
+    Where there are too few key/value heads to go round, each is copied into several groups. Heads of zeros fill gaps.
     """
 
     heads: int

@@ -10,7 +10,7 @@ from data.rows.examples import Tokens
 from data.rows.loader import NO_COLUMNS, Columns, RowSource, assemble, load
 from data.rows.packing import pack
 from train.config.updates import MOST_ROWS
-from train.step import Step
+from train.step import TrainStep
 
 MICRO_BATCHES_IN_FLIGHT = 4  # in an evaluation
 
@@ -21,9 +21,9 @@ class MicroBatches(Sequence[np.ndarray]):
     Rows go to the shards round-robin, so that a short group keeps them equally busy. -1 is an empty row.
     """
 
-    def __init__(self, ends: np.ndarray, step: Step, of_all_hosts: bool = False) -> None:
-        self.ends, self.shards, self.micro_rows = ends, step.layout.mesh.row_shards, step.layout.micro_rows
-        by_shard, local = step.mesh.devices.reshape(self.shards, -1), set(step.mesh.local_devices)
+    def __init__(self, ends: np.ndarray, train_step: TrainStep, of_all_hosts: bool = False) -> None:
+        self.ends, self.shards, self.micro_rows = ends, train_step.layout.mesh.row_shards, train_step.layout.micro_rows
+        by_shard, local = train_step.mesh.devices.reshape(self.shards, -1), set(train_step.mesh.local_devices)
         self.wanted = [shard for shard, devices in enumerate(by_shard) if of_all_hosts or local & set(devices)]
 
     def __len__(self) -> int:
@@ -37,18 +37,18 @@ class MicroBatches(Sequence[np.ndarray]):
 
 
 def rows_of_one_pass(
-    rows: RowSource, step: Step, of_all_hosts: bool = False, span: range | None = None
+    rows: RowSource, train_step: TrainStep, of_all_hosts: bool = False, span: range | None = None
 ) -> MicroBatches:
     span = span or range(rows.per_epoch)
-    ends = np.append(span[:: MICRO_BATCHES_IN_FLIGHT * step.shapes.batch.row.shape[0]], span.stop)
-    return MicroBatches(ends, step, of_all_hosts)
+    ends = np.append(span[:: MICRO_BATCHES_IN_FLIGHT * train_step.shapes.batch.row.shape[0]], span.stop)
+    return MicroBatches(ends, train_step, of_all_hosts)
 
 
 def one_pass(
-    rows: RowSource, step: Step, columns: Columns = NO_COLUMNS, span: range | None = None
+    rows: RowSource, train_step: TrainStep, columns: Columns = NO_COLUMNS, span: range | None = None
 ) -> Generator[Batch, None, None]:
     """Batches for evaluating `span`, or else an epoch."""
-    return load(rows, rows_of_one_pass(rows, step, span=span), columns)
+    return load(rows, rows_of_one_pass(rows, train_step, span=span), columns)
 
 
 class Segment(NamedTuple):
@@ -78,13 +78,13 @@ def _with_shared_prefixes(examples: Sequence[Example], length: int) -> Iterator[
 class PackedExamples:
     """Rows for examples that exist only once an update begins. Every host packs all of them, and takes its own rows."""
 
-    def __init__(self, examples: Sequence[Example], step: Step) -> None:
-        self.length, self._step, self._examples = step.workload.length, step, examples
-        if step.execution.branches:
+    def __init__(self, examples: Sequence[Example], train_step: TrainStep) -> None:
+        self.length, self._train_step, self._examples = train_step.workload.length, train_step, examples
+        if train_step.execution.branches:
             groups = list(_with_shared_prefixes(examples, self.length))
         else:
             groups = [[Segment(each.ids, each.targets, number)] for number, each in enumerate(examples)]
-        if step.workload.is_packed:
+        if train_step.workload.is_packed:
             lengths = np.array([sum(len(segment.ids) for segment in group) for group in groups], int)
             groups = [[segment for index in row for segment in groups[index]] for row in pack(lengths, self.length)]
         self._rows = groups
@@ -99,7 +99,7 @@ class PackedExamples:
         return len(self._rows)
 
     def row_numbers(self, of_all_hosts: bool = False) -> np.ndarray:
-        return MicroBatches(np.array([0, len(self._rows)]), self._step, of_all_hosts)[0]
+        return MicroBatches(np.array([0, len(self._rows)]), self._train_step, of_all_hosts)[0]
 
     def batch(self, columns: Iterable[str], first_row: int = 0) -> Batch:
         """This host's micro-batches, with these of the examples' columns. `first_row` only keys the dropout."""

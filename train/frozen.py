@@ -37,9 +37,9 @@ def load_frozen(
 ) -> tuple[Evaluator, Plan]:
     """Plans, compiles and loads a model that has no backward pass, and so nothing to compute again or to offload."""
     plan = runtime.plan(workload, parallel.model_copy(update={"remat": "none", "offload": "none"}), rows)
-    assert plan.step
-    weights = frozen_weights(plan.step, read, workload.specs, dither_seeds)
-    return Evaluator(plan.step, plan.compiled, weights, images), plan
+    assert plan.train_step
+    weights = frozen_weights(plan.train_step, read, workload.specs, dither_seeds)
+    return Evaluator(plan.train_step, plan.compiled, weights, images), plan
 
 
 def frozen_model(
@@ -102,7 +102,7 @@ def measuring_model(
 ) -> ShardedModel:
     """A `frozen_model` with the teacher and the sampling that its method's evaluation needs."""
     config, sampler = inputs.config, RunSampler(plan, inputs, prompts_grow=bool(worker.environments))
-    evaluator.weights |= teacher_weights(evaluator.step, teacher)
+    evaluator.weights |= teacher_weights(evaluator.train_step, teacher)
     sampler.plan_held_out(scoring, [])
     if config.traits.samples and not config.traits.is_rewarded:
         sampler.plan_training(config.traits, min(config.held_out_prompts, len(inputs.corpus.eval or ())))

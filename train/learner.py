@@ -21,7 +21,7 @@ from train.batches import MICRO_BATCHES_IN_FLIGHT, PackedExamples
 from train.console import show_count
 from train.image_encoder import ImageEncoder
 from train.shapes import ACCURACY_COUNTS, TEACHER, Arrays, Evaluation, ParamState, shardings
-from train.step import Step
+from train.step import TrainStep
 
 COUNTS = ("tokens", "target_tokens")
 OnLosses = Callable[[np.ndarray], None] | None  # gets the loss of each token of a micro-batch
@@ -38,41 +38,59 @@ def added(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]
     return {**first, **{name: first[name] + each if name in first else each for name, each in second.items()}}
 
 
-def frozen_weights(step: Step, read: Reader | None, names: Iterable[str], dither_seeds: Mapping[str, int]) -> Arrays:
+def frozen_weights(
+    train_step: TrainStep, read: Reader | None, names: Iterable[str], dither_seeds: Mapping[str, int]
+) -> Arrays:
     """Load frozen weights as the model reads them, and random without `read`.
 
     The seeds are those of the run that made them, if any.
     """
-    dtypes = {name: step.shapes.weights[name].dtype for name in names}
+    dtypes = {name: train_step.shapes.weights[name].dtype for name in names}
     return load_weights(
-        read, step.workload.specs, dtypes, step.mesh, step.workload.seed, dither_seeds, step.shapes.unstacked
+        read,
+        train_step.workload.specs,
+        dtypes,
+        train_step.mesh,
+        train_step.workload.seed,
+        dither_seeds,
+        train_step.shapes.unstacked,
     )
 
 
-def teacher_weights(step: Step, teacher: StoredModel | None) -> Arrays:
-    if not (step.teacher and teacher and (adapter := step.teacher.workload.adapter)):
+def teacher_weights(train_step: TrainStep, teacher: StoredModel | None) -> Arrays:
+    if not (train_step.teacher and teacher and (adapter := train_step.teacher.workload.adapter)):
         return {}
     teacher.fetch()
     # This grows its vocabulary to the student's size, with rows that never count.
     grown = FreshTokens(teacher.read, teacher.architecture, (), seed=0)
-    is_smaller = teacher.architecture.vocab_size < step.workload.architecture.vocab_size
-    read = Adapted(grown.read if is_smaller else teacher.read, step.teacher.workload.architecture, adapter, seed=0).read
-    loaded = frozen_weights(step.teacher, read, step.teacher.shapes.weights, teacher.dither_seeds)
+    is_smaller = teacher.architecture.vocab_size < train_step.workload.architecture.vocab_size
+    read = Adapted(
+        grown.read if is_smaller else teacher.read, train_step.teacher.workload.architecture, adapter, seed=0
+    ).read
+    loaded = frozen_weights(train_step.teacher, read, train_step.teacher.shapes.weights, teacher.dither_seeds)
     return {TEACHER + name: weight for name, weight in loaded.items()}
 
 
-def starting_masters(step: Step, read: Reader | None) -> dict[str, ParamState]:
+def starting_masters(train_step: TrainStep, read: Reader | None) -> dict[str, ParamState]:
     masters: dict[str, ParamState] = {}
     # Those that are bound for host memory are made one at a time, so that they never gather on the chips.
-    for names in [[name] for name in step.shapes.masters] if step.offloaded else [list(step.shapes.masters)]:
+    for names in (
+        [[name] for name in train_step.shapes.masters] if train_step.offloaded else [list(train_step.shapes.masters)]
+    ):
         weights = load_weights(
-            read, step.workload.specs, dict.fromkeys(names, jnp.float32), step.mesh, step.workload.seed
+            read,
+            train_step.workload.specs,
+            dict.fromkeys(names, jnp.float32),
+            train_step.mesh,
+            train_step.workload.seed,
         )
-        places = {name: shardings(step.shapes.masters[name]) for name in names}
+        places = {name: shardings(train_step.shapes.masters[name]) for name in names}
         on_chips = jax.tree.map(
-            lambda place: place.with_memory_kind(step.shapes.float_scalar.sharding.memory_kind), places
+            lambda place: place.with_memory_kind(train_step.shapes.float_scalar.sharding.memory_kind), places
         )
-        states = jax.jit(step.initial_states, out_shardings={name: on_chips[name].state for name in names})(weights)
+        states = jax.jit(train_step.initial_states, out_shardings={name: on_chips[name].state for name in names})(
+            weights
+        )
         placed = jax.device_put({name: ParamState(weights[name], states[name]) for name in names}, places)
         masters |= jax.block_until_ready(placed)
     return masters
@@ -81,21 +99,21 @@ def starting_masters(step: Step, read: Reader | None) -> dict[str, ParamState]:
 class LossPrograms(NamedTuple):
     """A step, and what was compiled for it."""
 
-    step: Step
+    train_step: TrainStep
     compiled: dict[str, Any]
 
 
-def _micro_batches(batch: Batch, step: Step, images: ImageEncoder | None) -> Iterator[Batch]:
+def _micro_batches(batch: Batch, train_step: TrainStep, images: ImageEncoder | None) -> Iterator[Batch]:
     def place(abstract: Any, own_rows: np.ndarray) -> Array:
         return jax.make_array_from_process_local_data(abstract.sharding, own_rows, abstract.shape)
 
-    batch = batch._replace(columns={name: batch.columns[name] for name in step.shapes.batch.columns})
+    batch = batch._replace(columns={name: batch.columns[name] for name in train_step.shapes.batch.columns})
     for index in range(len(batch.row)):
         own = batch.map(operator.itemgetter(index))
         if images:
             of_images = jax.tree.map(lambda *rows: np.stack(rows), *images.read(own.tokens, own.positions))
             own = own._replace(tokens=images.plain_ids(own.tokens), images=of_images)
-        yield jax.tree.map(place, step.shapes.batch, own)
+        yield jax.tree.map(place, train_step.shapes.batch, own)
 
 
 def _zeros(abstract: Any) -> Any:
@@ -109,24 +127,24 @@ class Evaluator:
     """Weights on the devices. Its batches are this host's rows, with a leading axis of micro-batches."""
 
     def __init__(
-        self, step: Step, compiled: dict[str, Any], weights: Arrays, images: ImageEncoder | None = None
+        self, train_step: TrainStep, compiled: dict[str, Any], weights: Arrays, images: ImageEncoder | None = None
     ) -> None:
-        self.step, self.compiled, self.weights, self.images = step, compiled, weights, images
+        self.train_step, self.compiled, self.weights, self.images = train_step, compiled, weights, images
 
     def forward(self, batches: Iterable[Batch]) -> Iterator[Evaluation]:
         for batch in batches:
-            micro_batches = _micro_batches(batch, self.step, self.images)
+            micro_batches = _micro_batches(batch, self.train_step, self.images)
             dispatched = [self.compiled["evaluate"](self.weights, each) for each in micro_batches]
             yield from jax.device_get(dispatched)
 
     def forward_tokens(self, batches: Iterable[Batch]) -> Iterator[Evaluation]:
         """Run `forward` on batches that lack the objective's columns. Only the log-probabilities mean anything."""
-        names = self.step.workload.columns
+        names = self.train_step.workload.columns
         return self.forward(x._replace(columns=dict.fromkeys(names, np.zeros(x.tokens.shape, "f"))) for x in batches)
 
     def log_probs(self, examples: Sequence[Example]) -> list[np.ndarray]:
         """For each example, the log-probabilities of its target tokens, or a classifier's logits there."""
-        packed = PackedExamples(examples, self.step)
+        packed = PackedExamples(examples, self.train_step)
         whole, size = packed.batch(columns=()), MICRO_BATCHES_IN_FLIGHT
         parts = (whole.map(operator.itemgetter(slice(n, n + size))) for n in range(0, len(whole.row), size))
         rows = (row for found in self.forward_tokens(parts) for row in found.log_probs_BL)
@@ -146,15 +164,15 @@ class Evaluator:
             return {}
         top, judged = (totals.pop(name) for name in ACCURACY_COUNTS)
         found = means(totals)
-        if not self.step.workload.architecture.labels:
+        if not self.train_step.workload.architecture.labels:
             found["token_accuracy"] = top / (judged or math.nan)
         return {f"eval_{name}": mean for name, mean in found.items()} | {"target_tokens": totals["target_tokens"]}
 
 
-def load_classifiers(step: Step, compiled: dict[str, Any]) -> dict[str, Evaluator]:
+def load_classifiers(train_step: TrainStep, compiled: dict[str, Any]) -> dict[str, Evaluator]:
     """The classifiers that score the model's answers, by their pinned sources."""
     loaded = {}
-    for number, (source, own) in enumerate(step.classifiers.items()):
+    for number, (source, own) in enumerate(train_step.classifiers.items()):
         stored = open_model(source)
         stored.fetch()
         weights = frozen_weights(own, stored.read, own.shapes.weights, stored.dither_seeds)
@@ -167,46 +185,47 @@ class Learner(Evaluator):
 
     def __init__(
         self,
-        step: Step,
+        train_step: TrainStep,
         compiled: dict[str, Any],
         base: Arrays,
         masters: dict[str, ParamState],
         steps_taken: int,
         images: ImageEncoder | None = None,
     ) -> None:
-        super().__init__(step, compiled, base | {name: master.weight for name, master in masters.items()}, images)
+        super().__init__(train_step, compiled, base | {name: master.weight for name, master in masters.items()}, images)
         self.masters = masters
         self.steps_taken = self._replicated(np.int32(steps_taken))  # by the optimizer, without those that were skipped
-        for name in masters if step.offloaded else ():
-            on_chip = jax.device_put(self.weights[name], step.shapes.weights[name].sharding)
-            copy = jax.jit(step.working_copy, static_argnums=0, out_shardings=on_chip.sharding)
+        for name in masters if train_step.offloaded else ():
+            on_chip = jax.device_put(self.weights[name], train_step.shapes.weights[name].sharding)
+            copy = jax.jit(train_step.working_copy, static_argnums=0, out_shardings=on_chip.sharding)
             self.weights[name] = copy(name, on_chip).block_until_ready()
         zeros = jax.jit(
-            lambda: jax.tree.map(jnp.zeros_like, step.shapes.grad_acc), out_shardings=shardings(step.shapes.grad_acc)
+            lambda: jax.tree.map(jnp.zeros_like, train_step.shapes.grad_acc),
+            out_shardings=shardings(train_step.shapes.grad_acc),
         )
-        self.grad_acc, self.totals = zeros(), _zeros(step.shapes.totals)
-        self._loss_programs = LossPrograms(step, compiled)  # of the loss whose totals are on the devices
+        self.grad_acc, self.totals = zeros(), _zeros(train_step.shapes.totals)
+        self._loss_programs = LossPrograms(train_step, compiled)  # of the loss whose totals are on the devices
         self._host_totals: dict[str, Any] = {}  # of the other losses in this update
         self._has_totals = False
         self._token_losses: list[Array] = []  # of the last batch's micro-batches
 
     def _replicated(self, value: np.number) -> Array:
-        return jax.make_array_from_callback((), self.step.shapes.float_scalar.sharding, lambda _: value)
+        return jax.make_array_from_callback((), self.train_step.shapes.float_scalar.sharding, lambda _: value)
 
     def _switch_to(self, programs: LossPrograms) -> None:
         """Switch to another loss, which adds to the same gradients but has totals of its own."""
         if self._has_totals:
             by_shard = multihost_utils.process_allgather(self.totals, tiled=True)
             self._host_totals = added(self._host_totals, {name: each.sum(0) for name, each in by_shard.items()})
-        self._loss_programs, self.totals = programs, _zeros(programs.step.shapes.totals)
+        self._loss_programs, self.totals = programs, _zeros(programs.train_step.shapes.totals)
 
     def accumulate(self, batch: Batch, extra_count: float = 0, programs: LossPrograms | None = None) -> None:
         """Adds a batch's gradient, without waiting for it. `programs` are those of another loss than the step's."""
-        programs = programs or LossPrograms(self.step, self.compiled)
-        if programs.step is not self._loss_programs.step:
+        programs = programs or LossPrograms(self.train_step, self.compiled)
+        if programs.train_step is not self._loss_programs.train_step:
             self._switch_to(programs)
         self._token_losses = []
-        for each in _micro_batches(batch, programs.step, self.images):
+        for each in _micro_batches(batch, programs.train_step, self.images):
             accumulate = programs.compiled["accumulate"]
             self.grad_acc, self.totals, losses_BL = accumulate(self.weights, each, self.grad_acc, self.totals)
             self._token_losses.append(losses_BL)
@@ -226,10 +245,10 @@ class Learner(Evaluator):
             self.grad_acc, self.totals, self.steps_taken, self._replicated(np.float32(extra_count))
         )
         placed_rate = self._replicated(rate)
-        for program, names in self.step.apply_groups.items():
+        for program, names in self.train_step.apply_groups.items():
             trees: list[dict[str, Any]] = [self.weights, self.masters, self.grad_acc]
             weights, masters, grad_acc = ({name: tree[name] for name in names} for tree in trees)
-            if self.step.offloaded:
+            if self.train_step.offloaded:
                 weights, masters, grad_acc = self.compiled[program](weights, masters, grad_acc, stats, placed_rate)
             else:
                 masters, grad_acc = self.compiled[program](masters, grad_acc, stats, placed_rate)

@@ -19,32 +19,34 @@ from train.shapes import Arrays
 
 def starting_weights(setup: Setup, names: Iterable[str]) -> Arrays:
     """Starting weights as the model reads them. With an offloaded optimizer, that is a copy which this run dithers."""
-    step, stored = setup.step, setup.run.inputs.stored
+    train_step, stored = setup.train_step, setup.run.inputs.stored
     read = setup.start.read
-    own = {} if step.dither_seed is None else dict.fromkeys(step.shapes.masters, step.dither_seed)
-    return frozen_weights(step, read, names, {**(stored.dither_seeds if stored else {}), **own})
+    own = {} if train_step.dither_seed is None else dict.fromkeys(train_step.shapes.masters, train_step.dither_seed)
+    return frozen_weights(train_step, read, names, {**(stored.dither_seeds if stored else {}), **own})
 
 
 def _images(setup: Setup) -> ImageEncoder | None:
-    return setup.run.inputs.image_encoder(setup.step.workload.dtype)
+    return setup.run.inputs.image_encoder(setup.train_step.workload.dtype)
 
 
 def load_learner(setup: Setup, folder: RunFolder) -> Learner:
     """Load the learner from the folder's checkpoint if it has one, and else from the starting model."""
-    run, step = setup.run, setup.step
+    run, train_step = setup.run, setup.train_step
     with run.runtime.stage("restoring the checkpoint" if run.done else "loading the weights"):
         if run.done:
             _check_trained_rows(setup)
-            masters = folder.restore(step.shapes.masters)
+            masters = folder.restore(train_step.shapes.masters)
         else:
-            masters = starting_masters(step, setup.start.read)
+            masters = starting_masters(train_step, setup.start.read)
             jax.block_until_ready(checksums(masters))  # compiled now, so that the first save does not wait for it
     with run.runtime.stage("loading the weights"):
         if setup.reuse.frozen is None:
-            names = step.workload.base_dtypes
+            names = train_step.workload.base_dtypes
             base = starting_weights(setup, names) if names else {}  # with none, nothing is downloaded
-            setup.reuse.frozen = base | teacher_weights(step, run.other_model)
-        return Learner(step, setup.plan.compiled, setup.reuse.frozen, masters, folder.saved.applied, _images(setup))
+            setup.reuse.frozen = base | teacher_weights(train_step, run.other_model)
+        return Learner(
+            train_step, setup.plan.compiled, setup.reuse.frozen, masters, folder.saved.applied, _images(setup)
+        )
 
 
 def _check_trained_rows(setup: Setup) -> None:
@@ -52,7 +54,7 @@ def _check_trained_rows(setup: Setup) -> None:
 
     The data decides which tokens get rows in an adapter, and a loop over `Trainer` does not read that data.
     """
-    run, adapter = setup.run, setup.step.workload.adapter
+    run, adapter = setup.run, setup.train_step.workload.adapter
     if run.reads_data or not adapter or run.record.given["data"]["train"] == run.given.data.train:
         return
     saved = open_model(str(run.output))
@@ -66,9 +68,12 @@ def _check_trained_rows(setup: Setup) -> None:
 def load_reference(setup: Setup, learner: Learner) -> Evaluator:
     """The starting model, to stay beside the trained one. Under an adapter they share the frozen weights."""
     with setup.run.runtime.stage("loading the reference model"):
-        shared = {name: learner.weights[name] for name in setup.step.workload.base_dtypes}
+        shared = {name: learner.weights[name] for name in setup.train_step.workload.base_dtypes}
         return Evaluator(
-            setup.step, learner.compiled, shared | starting_weights(setup, setup.step.shapes.masters), learner.images
+            setup.train_step,
+            learner.compiled,
+            shared | starting_weights(setup, setup.train_step.shapes.masters),
+            learner.images,
         )
 
 
@@ -79,5 +84,5 @@ def starting_model(setup: Setup) -> Evaluator:
     if stored and run.done and not setup.start.adapter and fingerprint(stored, expected) != expected:
         refuse_changes(run.output, ["the weights of model.source are not those that it started with"])
     return Evaluator(
-        setup.step, setup.plan.compiled, starting_weights(setup, setup.step.shapes.weights), _images(setup)
+        setup.train_step, setup.plan.compiled, starting_weights(setup, setup.train_step.shapes.weights), _images(setup)
     )

@@ -74,7 +74,7 @@ class Loop:
             if self._recorder:
                 opened.callback(self._recorder.close)
             status = opened.enter_context(working("training"))
-            flops = model_flops(trainer.learner.step.workload)
+            flops = model_flops(trainer.learner.train_step.workload)
             bar = ProgressBar(status, trainer.step, run.updates.steps, run.runtime.hardware, flops)
             opened.callback(bar.close)
             opened.enter_context(self.cluster.deferring_signals())
@@ -96,7 +96,7 @@ class Loop:
             )
         if self._recorder:
             step, learner = self.trainer.step, self.trainer.learner
-            rows = MicroBatches(self.run.updates.ends[step - 1 : step + 1], learner.step, of_all_hosts=True)[0]
+            rows = MicroBatches(self.run.updates.ends[step - 1 : step + 1], learner.train_step, of_all_hosts=True)[0]
             losses = zip(rows.ravel().tolist(), learner.token_losses(), strict=True)
             if self.cluster.is_main:
                 self._recorder.note(step, losses)

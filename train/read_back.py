@@ -31,7 +31,7 @@ class ReadBack:
 
     def __init__(self, setup: Setup, trainer: Trainer, method: Method) -> None:
         self._setup, self._trainer, self._method = setup, trainer, method
-        self._run, self._workload = trainer.folder.run, setup.step.workload
+        self._run, self._workload = trainer.folder.run, setup.train_step.workload
         self._metric = "eval_reward" if self._run.config.traits.is_rewarded else "eval_loss"
 
     def score_exports(self) -> bool:
@@ -103,7 +103,7 @@ class ReadBack:
         with self._run.runtime.cluster.together():
             for name in names:
                 weights.pop(name, None)
-                weights |= frozen_weights(self._setup.step, read, [name], {})
+                weights |= frozen_weights(self._setup.train_step, read, [name], {})
         return self._trainer
 
     def _with_adapter(self) -> ShardedModel:

@@ -30,13 +30,13 @@ class ShardedModel:
         self.evaluator, self.sampler, self._worker = evaluator, sampler, worker
         sampler.weights.arrays = evaluator.weights  # the same dict, which each update changes in place
         self.is_main = worker.cluster.is_main
-        self._classifiers = load_classifiers(evaluator.step, evaluator.compiled)
+        self._classifiers = load_classifiers(evaluator.train_step, evaluator.compiled)
         self.on_progress: Callable[[], None] = lambda: None  # called between the parts of long work, which it may stop
 
     def pack(self, examples: Sequence[Example], first_row: int = 0) -> Batch:
         """This host's micro-batches. Dropout is keyed on each row's number, which counts from `first_row`."""
-        step = self.evaluator.step
-        return PackedExamples(examples, step).batch(step.workload.columns, first_row)
+        train_step = self.evaluator.train_step
+        return PackedExamples(examples, train_step).batch(train_step.workload.columns, first_row)
 
     def log_probs(self, records: Sequence[Example]) -> list[np.ndarray]:
         """For each record, the log-probabilities of its target tokens, or a classifier's logits there."""

@@ -53,16 +53,16 @@ def _gathered_together(arrays: Any) -> Any:
     return jax.vmap(ravel_pytree(one_row)[1])(gather(flat_BX, RULES["rows"]))
 
 
-class Step:
+class TrainStep:
     """Builds the programs of a workload under a layout. It holds no values: `Learner` has the arrays."""
 
     def __init__(self, workload: Workload, layout: Layout, mesh: Mesh) -> None:
         self.workload, self.layout, self.mesh = workload, layout, mesh
         self.offloaded = layout.offloads("optimizer")
         self.dither_seed = None if workload.dtype == "float32" else workload.dither_seed
-        self.teacher = Step(workload.teacher, layout, mesh) if workload.teacher else None
+        self.teacher = TrainStep(workload.teacher, layout, mesh) if workload.teacher else None
         one_row = dataclasses.replace(layout, micro_rows=1, mlp_pieces=1, remat="none", offload="none")
-        self.classifiers = {source: Step(each, one_row, mesh) for source, each in workload.classifiers}
+        self.classifiers = {source: TrainStep(each, one_row, mesh) for source, each in workload.classifiers}
         self.shapes: Shapes = Shapes(
             workload, layout, mesh, self.teacher.shapes if self.teacher else None, self._totals
         )

@@ -50,7 +50,7 @@ class Trainer(ShardedModel):
     ) -> None:
         setup = config if isinstance(config, Setup) else set_up_without_data(config, overrides, optimizer)
         self.run = setup.run
-        self.folder = RunFolder(self.run, setup.step.workload.adapter)
+        self.folder = RunFolder(self.run, setup.train_step.workload.adapter)
         self.learner: Learner = load_learner(setup, self.folder)
         self.reference = load_reference(setup, self.learner) if self.run.config.traits.holds_reference else None
         self.progress = self.folder.saved
@@ -100,13 +100,13 @@ class Trainer(ShardedModel):
 
     def _packed(self, records: Records, loss: Loss) -> tuple[Batch, LossPrograms]:
         """The records in rows, and the programs for them, which depend on whether they have images or weights."""
-        by_record = self._inputs.examples(records, self._programs_for(loss).step.workload.columns)
+        by_record = self._inputs.examples(records, self._programs_for(loss).train_step.workload.columns)
         self._prepare_for_images()
         if self._inputs.need_weights(by_record, loss):
             loss = loss._replace(is_weighted=True)
         programs = self._programs_for(loss)
-        packed = PackedExamples([example for examples in by_record for example in examples], programs.step)
-        batch = packed.batch(programs.step.workload.columns, self._rows)
+        packed = PackedExamples([example for examples in by_record for example in examples], programs.train_step)
+        batch = packed.batch(programs.train_step.workload.columns, self._rows)
         self._rows += len(packed)
         self._dropped += sum(1 for examples in by_record if not examples)
         return batch, programs
@@ -120,26 +120,26 @@ class Trainer(ShardedModel):
         assert inputs.sight
         with working("compiling for images"):
             self._plan = with_tower(self._plan, inputs.sight.tower)
-        assert self._plan.step
+        assert self._plan.train_step
         self.run, self.sampler = (
             dataclasses.replace(self.run, inputs=inputs),
             self.sampler.for_plan(self._plan, inputs),
         )
-        self.learner.step, self.learner.compiled = self._plan.step, self._plan.compiled
-        self.learner.images = inputs.image_encoder(self._plan.step.workload.dtype)
+        self.learner.train_step, self.learner.compiled = self._plan.train_step, self._plan.compiled
+        self.learner.images = inputs.image_encoder(self._plan.train_step.workload.dtype)
         self._compiled.clear()
-        self.folder.describe_again(inputs, self._plan.step.workload.adapter)
+        self.folder.describe_again(inputs, self._plan.train_step.workload.adapter)
 
     def _programs_for(self, loss: Loss) -> LossPrograms:
         if loss == self.run.loss:
-            return LossPrograms(self.learner.step, self.learner.compiled)
+            return LossPrograms(self.learner.train_step, self.learner.compiled)
         for programs in self._compiled:
-            if programs.step.workload.loss == loss:
+            if programs.train_step.workload.loss == loss:
                 return programs
         with working("compiling the objective"):
             plan = with_loss(self._plan, loss)
-        assert plan.step
-        self._compiled.append(LossPrograms(plan.step, plan.compiled))
+        assert plan.train_step
+        self._compiled.append(LossPrograms(plan.train_step, plan.compiled))
         return self._compiled[-1]
 
     @api_call

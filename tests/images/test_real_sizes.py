@@ -20,7 +20,7 @@ from train.config.schema import ParallelConfig
 from train.hosts.machine import installed_cuda_extra
 from train.plan.planner import make_plan
 from train.serving.model import ServedModel
-from train.step import Step
+from train.step import TrainStep
 
 pytestmark = pytest.mark.ci
 
@@ -62,7 +62,7 @@ def test_large_models_lower_for_a_tpu(recipe, tmp_path, monkeypatch, eight_devic
     workload, plan = estimated("v6e-8", recipe, **{"lora.rank": 16})
     workload = dataclasses.replace(workload, tower=tower)
     layout = make_plan(workload, ParallelConfig(), plan.hardware, 64, None).chosen.layout
-    accumulate = Step(workload, layout, mesh_of(*layout.mesh)).programs()["accumulate"]
+    accumulate = TrainStep(workload, layout, mesh_of(*layout.mesh)).programs()["accumulate"]
     texts = [
         each.lower(lowering_platforms=("tpu",)).as_text()
         for each in (traced, accumulate.jitted.trace(*accumulate.arguments))

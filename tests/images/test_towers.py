@@ -56,7 +56,7 @@ def test_packed_rows_give_transformers_log_probs_gradients_and_answers(family, s
     records = [{"messages": each} for each in CHATS]
     expected = [their_log_probs(model, processor, each) for each in CHATS]
     before_any_image = trainer.log_probs(records[:1])[0]
-    assert trainer.learner.step.shapes.batch.images is None
+    assert trainer.learner.train_step.shapes.batch.images is None
     found = trainer.log_probs(records)
     for ours, theirs in zip([before_any_image, *found], [expected[0], *expected], strict=True):
         np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)

@@ -11,7 +11,7 @@ from train.batches import MicroBatches
 from train.config.schema import OptimizerConfig
 from train.learner import Learner, frozen_weights, starting_masters
 from train.objectives import Loss, next_token_loss
-from train.step import Step
+from train.step import TrainStep
 from train.workload import Layout, Workload
 
 
@@ -47,7 +47,7 @@ def make_step(
         **{name: settings.pop(name) for name in OptimizerConfig.model_fields if name in settings}
     )
     workload = Workload(architecture, dtype, length, optimizer, Loss(objective), stored_dtype="float32", **settings)
-    return Step(
+    return TrainStep(
         workload,
         Layout(
             MeshShape(*mesh),
@@ -77,4 +77,6 @@ def grouped(step, batch):
 def trained_arrays(learner, field=None):
     """The master weights, or a field of the optimizer's state."""
     arrays = {name: each.state[field] if field else each.weight for name, each in learner.masters.items()}
-    return {name: np.asarray(array)[: learner.step.workload.specs[name].shape[0]] for name, array in arrays.items()}
+    return {
+        name: np.asarray(array)[: learner.train_step.workload.specs[name].shape[0]] for name, array in arrays.items()
+    }

@@ -57,7 +57,7 @@ def test_every_layout_computes_with_the_weights_that_an_export_holds(layout):
 
     found, learner = first_update(ARRAYS, 5)
     assert found == first_update({name: exported(name, values) for name, values in ARRAYS.items()}, None)[0]
-    for name in learner.masters if learner.step.offloaded else ():
+    for name in learner.masters if learner.train_step.offloaded else ():
         expected = exported(name, np.asarray(learner.masters[name].weight))
         np.testing.assert_array_equal(np.float32(learner.weights[name]), expected)
 

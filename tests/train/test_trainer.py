@@ -130,9 +130,17 @@ def test_a_resume_may_read_records_otherwise_and_a_rollback_holds(config, tmp_pa
 
 
 def test_a_loops_metrics_cannot_replace_the_updates_own(frozen):
-    for name in ("step", "loss", "grad_norm", "balance_loss"):
+    for name in ("step", "loss", "grad_norm", "balance_loss", "skipped"):
         with pytest.raises(podtune.ConfigError, match=f"cannot set {name}"):
             frozen.optim_step(metrics={name: 0})
+
+
+def test_a_reason_to_skip_is_logged_only_for_an_update_with_nothing_to_train_on(frozen, capsys):
+    line = frozen.optim_step(0, skip_reason="equal rewards")
+    assert (line["skipped"], line["loss"]) == ("equal rewards", 0) and "skipped" not in capsys.readouterr().err
+    frozen.forward_backward(RECORDS)
+    line = frozen.optim_step(0, skip_reason="equal rewards")
+    assert "skipped" not in line and line["loss"] > 0
 
 
 def test_an_update_with_one_step_that_is_not_finite_says_that_the_others_were_taken(config, capsys):
@@ -144,8 +152,9 @@ def test_an_update_with_one_step_that_is_not_finite_says_that_the_others_were_ta
     trainer.forward_backward(UPDATES[0])
     trainer.optim_step(ends_update=False)
     trainer.forward_backward(UPDATES[1], broken)
-    assert trainer.optim_step()["skipped"] == "non-finite"
-    assert "its other steps were taken" in capsys.readouterr().err
+    line = trainer.optim_step()
+    assert line["skipped_steps"] == 1 and "skipped" not in line
+    assert "left out 1 of its 2 steps" in capsys.readouterr().err
     after = trainer.log_probs(RECORDS[:1])[0]
     assert np.isfinite(after).all() and after.sum() > before.sum()
 

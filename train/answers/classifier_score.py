@@ -61,7 +61,7 @@ class ClassifierScore:
         for index, rollout in enumerate(rollouts):
             rollout.known_scores[self.name] = -math.inf
             try:
-                examples[index] = self._example(rollout, evaluator.step.workload.length)
+                examples[index] = self._example(rollout, evaluator.train_step.workload.length)
             except DataError as error:
                 faults.append(f"{rollout.prompt.place}: {error}")
         if faults and not self._has_warned:

@@ -16,7 +16,7 @@ from train.errors import ConfigError
 from train.plan.planner import Plan
 from train.plan.sampling import NO_ROOM, Demand, SamplingPlan, held_by, plan_sampling
 from train.shapes import Arrays, shardings
-from train.step import Step
+from train.step import TrainStep
 from train.workload import Workload
 
 
@@ -28,8 +28,8 @@ class Copying(NamedTuple):
     jitted: Any  # from the run's weights of those names to the copies
 
 
-def _copying_for(step: Step, plan: SamplingPlan) -> Copying:
-    mesh, specs = Mesh(step.mesh.devices.reshape(plan.mesh.grid), MESH_AXES), step.workload.specs
+def _copying_for(train_step: TrainStep, plan: SamplingPlan) -> Copying:
+    mesh, specs = Mesh(train_step.mesh.devices.reshape(plan.mesh.grid), MESH_AXES), train_step.workload.specs
     unstacked = {name for name, spec in specs.items() if spec.stacked and spec.is_large}
     copies: dict[str, Any] = {
         name: (abstract_unstacked if name in unstacked else abstract_weight)(specs[name], mesh, dtype)
@@ -39,7 +39,7 @@ def _copying_for(step: Step, plan: SamplingPlan) -> Copying:
     def copy_of(name: str, weight: Any) -> Any:
         if isinstance(weight, Unstacked):  # it is frozen, and held as the model reads it
             return weight
-        as_read = dithered_whole(weight, step.dither_seed, name, specs[name]).astype(copies[name].dtype)
+        as_read = dithered_whole(weight, train_step.dither_seed, name, specs[name]).astype(copies[name].dtype)
         return Unstacked.of(as_read) if name in unstacked else as_read
 
     def copy_all(weights: Arrays) -> Arrays:
@@ -62,9 +62,9 @@ class LiveWeights:
         self._copyings: dict[Any, Copying] = {}
 
     @property
-    def _step(self) -> Step:
-        assert self._training.step, "a plan that is only an estimate has nothing to compile"
-        return self._training.step
+    def _train_step(self) -> TrainStep:
+        assert self._training.train_step, "a plan that is only an estimate has nothing to compile"
+        return self._training.train_step
 
     def plan(self, demand: Demand) -> SamplingPlan:
         workload, hardware = self._workload, self._training.hardware
@@ -77,16 +77,16 @@ class LiveWeights:
     def _copying(self, plan: SamplingPlan) -> Copying:
         key = (plan.mesh, *plan.dtypes.items())
         if key not in self._copyings:
-            self._copyings[key] = _copying_for(self._step, plan)
+            self._copyings[key] = _copying_for(self._train_step, plan)
         return self._copyings[key]
 
     def _around(self, weights: Arrays, mesh: Mesh) -> Decoder:
-        execution = dataclasses.replace(self._step.execution, fuse_projections=False, mlp_pieces=1)
+        execution = dataclasses.replace(self._train_step.execution, fuse_projections=False, mlp_pieces=1)
         return Decoder(self._workload.architecture, weights, mesh, execution, self._workload.adapter)
 
     def decoder_to_compile(self, plan: SamplingPlan) -> Decoder:
         copying = self._copying(plan)
-        return self._around(self._step.shapes.weights | copying.abstract_copies, copying.mesh)
+        return self._around(self._train_step.shapes.weights | copying.abstract_copies, copying.mesh)
 
     def decoder(self, plan: SamplingPlan) -> Decoder:
         copying = self._copying(plan)
@@ -97,7 +97,9 @@ class LiveWeights:
         """The compiler's figure, for the largest of sampling's programs and the one that copies the weights."""
         needs = [program.memory_analysis().temp_size_in_bytes for program in programs.widest().values()]
         copying = (
-            self._copying(plan).jitted.lower({name: self._step.shapes.weights[name] for name in plan.dtypes}).compile()
+            self._copying(plan)
+            .jitted.lower({name: self._train_step.shapes.weights[name] for name in plan.dtypes})
+            .compile()
         )
         # The cache does not exist yet while the weights are copied.
         return max(copying.memory_analysis().temp_size_in_bytes - plan.memory["the cache"], *needs)

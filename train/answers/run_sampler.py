@@ -23,8 +23,8 @@ class RunSampler(Sampler):
 
     def __init__(self, training: Plan, inputs: Inputs, prompts_grow: bool = False) -> None:
         """Where `prompts_grow` by what an environment adds, each plan has room for a whole row."""
-        assert training.step, "a plan that fits these devices was compiled for them"
-        workload = training.step.workload
+        assert training.train_step, "a plan that fits these devices was compiled for them"
+        workload = training.train_step.workload
         weights = LiveWeights(workload, training, inputs.image_encoder(workload.dtype))
         super().__init__(weights, inputs.generation["eos_token_id"])
         self._inputs, self._shortest = inputs, inputs.config.max_length if prompts_grow else 0

@@ -38,8 +38,9 @@ def rows_from_data(
 ) -> int:
     """The rows in an update, chosen from the size of the data.
 
-    Every device gets an equal share: a whole number of rows, or of sequence shards where rows are long. But where that would
-    leave an epoch under `fewest_updates`, some devices get none: such data is soon done, and must still be learned.
+    Every device gets an equal share: a whole number of rows, or of sequence shards where rows are long. But where
+    that would leave an epoch under `fewest_updates`, some devices get none: such data is soon done, and must still be
+    learned.
     """
     at_once = max(1, devices // 2 ** max(0, int(math.log2(tokens_per_row / LONG_ROW_TOKENS))))
     rows = np.clip(

@@ -45,8 +45,10 @@ class References:
 
     def score(self, model: Evaluator, span: range, progress: Callable[[], None]) -> None:
         """Fills in the pairs of these rows."""
-        numbers = MicroBatches(np.array([span.start, span.stop]), model.step, of_all_hosts=True)[0]
-        for rows, found in zip(numbers, model.forward_tokens(one_pass(self.rows, model.step, span=span)), strict=True):
+        numbers = MicroBatches(np.array([span.start, span.stop]), model.train_step, of_all_hosts=True)[0]
+        for rows, found in zip(
+            numbers, model.forward_tokens(one_pass(self.rows, model.train_step, span=span)), strict=True
+        ):
             for row, sums_L in zip(rows[rows >= 0], found.by_sequence_BL[rows >= 0], strict=True):
                 members = self.rows.members(int(row))
                 self.values[members] = sums_L[: 2 * len(members)].reshape(-1, 2)
@@ -106,7 +108,7 @@ def score_together(
 
     This can take hours, so what is known is saved now and then, and when a signal comes.
     """
-    size, saved_at = 16 * model.step.shapes.batch.tokens.shape[0], time.monotonic()
+    size, saved_at = 16 * model.train_step.shapes.batch.tokens.shape[0], time.monotonic()
     parts = [(each, rows[start : start + size]) for each, rows in wanted.items() for start in range(0, len(rows), size)]
     with cluster.deferring_signals():
         for number, (each, rows) in enumerate(parts, 1):

@@ -60,14 +60,14 @@ class StoredRows(Method):
         return {"data's numeric columns": checksums}
 
     def updates(self, trainer: Trainer) -> Generator[Update, None, None]:
-        requests = MicroBatches(trainer.run.updates.ends[trainer.step :], trainer.learner.step)
+        requests = MicroBatches(trainer.run.updates.ends[trainer.step :], trainer.learner.train_step)
         ahead = trainer.learner.images.decode_ahead if trainer.learner.images else None
         with contextlib.closing(load(self.inputs.rows, requests, self.columns, ahead=ahead)) as batches:
             yield from map(Update, batches)
 
     def held_out(self, model: ShardedModel) -> Generator[Batch, None, None]:
         assert self.inputs.eval_rows
-        return one_pass(self.inputs.eval_rows, model.evaluator.step, self.eval_columns)
+        return one_pass(self.inputs.eval_rows, model.evaluator.train_step, self.eval_columns)
 
     def loss_recorder(self, run: Run) -> LossRecorder | None:
         corpus, rows = self.inputs.corpus, self.inputs.rows
@@ -81,7 +81,9 @@ class StoredRows(Method):
         with contextlib.closing(self.held_out(model)) as batches:
             results = model.evaluate(batches, losses.extend if files.are_told_apart else None)
         if losses and isinstance(rows, Rows):
-            numbers = np.concatenate([x.ravel() for x in rows_of_one_pass(rows, model.evaluator.step, True)]).tolist()
+            numbers = np.concatenate(
+                [x.ravel() for x in rows_of_one_pass(rows, model.evaluator.train_step, True)]
+            ).tolist()
             visits = visits_in(rows, zip(numbers, losses, strict=True), corpus.settings)
             results |= files.losses(visits["example"], visits["loss"], visits["count"])
         return results | {"eval_examples": len(corpus.eval or ())}

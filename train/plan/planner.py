@@ -38,7 +38,7 @@ from train.plan.search import (
     usable_bytes,
     what_would_fit,
 )
-from train.step import Step
+from train.step import TrainStep
 from train.workload import Workload
 
 ESTIMATE_ERROR = 1.15  # an estimate this far over the limit is still worth a compilation
@@ -50,7 +50,7 @@ class Plan:
     hardware: Hardware
     chosen: Candidate
     memory_bytes: float  # on a chip, at the worst moment
-    step: Step | None = None  # None for an estimate
+    train_step: TrainStep | None = None  # None for an estimate
     compiled: dict[str, Any] = field(default_factory=dict)
     programs: dict[str, dict[str, int]] = field(default_factory=dict)
     trials: Trials | None = None  # None if the chips are absent
@@ -63,9 +63,9 @@ class Plan:
         return self.memory_bytes <= usable_bytes(self.hardware) and host_holds(self.chosen, self.hardware)
 
 
-def _chip_bytes(abstract: Any, step: Step) -> int:
+def _chip_bytes(abstract: Any, train_step: TrainStep) -> int:
     # An array's own memory kind would not do: a GPU that is only compiled for reports none.
-    on_host = set(map(id, jax.tree.leaves(step.shapes.masters))) if step.offloaded else set()
+    on_host = set(map(id, jax.tree.leaves(train_step.shapes.masters))) if train_step.offloaded else set()
     arrays = (array for array in jax.tree.leaves(abstract) if id(array) not in on_host)
     return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
@@ -78,17 +78,17 @@ def _compile(
     trials: Trials | None,
     only: Container[str] | None = None,
 ) -> Plan:
-    step = Step(workload, chosen.layout, make_mesh(chosen.layout.mesh, devices))
-    plan = Plan(hardware, chosen, 0, step)
-    resident = _chip_bytes(step.resident(), step) + int(tower_bytes(workload))
+    train_step = TrainStep(workload, chosen.layout, make_mesh(chosen.layout.mesh, devices))
+    plan = Plan(hardware, chosen, 0, train_step)
+    resident = _chip_bytes(train_step.resident(), train_step) + int(tower_bytes(workload))
     if workload.tower:  # it is compiled by each host at its first image, so this is an estimate
         plan.programs["tower"] = {"temporaries": workload.tower.working_bytes, "code": 0, "other_resident": resident}
-    for name, program in step.programs().items():
+    for name, program in train_step.programs().items():
         if only is not None and name not in only:
             continue
-        argument_bytes = _chip_bytes(program.arguments, step)
+        argument_bytes = _chip_bytes(program.arguments, train_step)
         budget = scheduler_budget(hardware.chip, argument_bytes, usable_bytes(hardware) - resident)
-        options = compiler_options(hardware.chip, workload.dtype, step.mesh, budget)
+        options = compiler_options(hardware.chip, workload.dtype, train_step.mesh, budget)
         traced = program.jitted.trace(*program.arguments)  # an error here is no kernel's, and may be the user's own
         try:
             with compiling(trials):
@@ -117,8 +117,8 @@ def _compile(
 
 def with_loss(plan: Plan, loss: Loss) -> Plan:
     """The programs that add another loss's gradient to those of a compiled plan."""
-    assert plan.step
-    workload = replace(plan.step.workload, loss=loss)
+    assert plan.train_step
+    workload = replace(plan.train_step.workload, loss=loss)
     other = _compile(workload, plan.chosen, plan.hardware, jax.devices(), plan.trials, only=("accumulate", "reduce"))
     if not other.fits:
         raise ConfigError(
@@ -130,8 +130,8 @@ def with_loss(plan: Plan, loss: Loss) -> Plan:
 
 def with_tower(plan: Plan, tower: Tower) -> Plan:
     """A compiled plan's programs again, for the same arrays and rows that now have images."""
-    assert plan.step
-    layout, workload = plan.chosen.layout, replace(plan.step.workload, tower=tower)
+    assert plan.train_step
+    layout, workload = plan.chosen.layout, replace(plan.train_step.workload, tower=tower)
     if tower.is_bidirectional:
         layout = replace(layout, kernels=with_images_seen_whole(layout.kernels))
     other = _compile(workload, plan.chosen._replace(layout=layout), plan.hardware, jax.devices(), plan.trials)

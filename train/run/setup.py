@@ -24,7 +24,7 @@ from train.plan.planner import Plan
 from train.run.record import refuse_changes
 from train.run.reuse import Reuse
 from train.run.state import Run
-from train.step import Step
+from train.step import TrainStep
 from train.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -45,9 +45,9 @@ class Setup:
         return self.run.custom.worker(self.run.config, self.run.inputs.tokenizer, self.run.runtime.cluster)
 
     @property
-    def step(self) -> Step:
-        assert self.plan.step, "a plan that fits these devices was compiled for them"
-        return self.plan.step
+    def train_step(self) -> TrainStep:
+        assert self.plan.train_step, "a plan that fits these devices was compiled for them"
+        return self.plan.train_step
 
 
 def set_up(run: Run, reuse: Reuse | None = None) -> Setup:

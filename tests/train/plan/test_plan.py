@@ -32,7 +32,7 @@ from train.plan.sampling import Demand, plan_sampling
 from train.plan.sampling_time import Answers, sampling_seconds
 from train.plan.search import host_bytes_needed
 from train.plan.targets import named_hardware
-from train.step import Step
+from train.step import TrainStep
 
 
 def inspected(target):
@@ -252,7 +252,7 @@ def test_the_recipes_lower_for_a_tpu_with_its_kernel(name, target, overrides, mo
     layout = plan.chosen.layout
     texts = [
         program.jitted.trace(*program.arguments).lower(lowering_platforms=("tpu",)).as_text()
-        for program in Step(workload, layout, mesh_of(*layout.mesh)).programs().values()
+        for program in TrainStep(workload, layout, mesh_of(*layout.mesh)).programs().values()
     ]
     assert any("tpu_custom_call" in text and "splash" in text for text in texts)
     assert any("@gmm" in text for text in texts) == bool(workload.architecture.mixture)
@@ -268,7 +268,7 @@ def test_grpo_and_its_sampler_lower_for_a_tpu(name, monkeypatch):
     monkeypatch.setattr(Programs, "widest", lambda _: {})  # this mesh of CPUs cannot compile them
     settings = {"objective": "grpo", "grpo": {"beta": 0.1}, "lora.rank": 16, "parallel": {"mesh": {"fsdp": 8}}}
     workload, plan = estimated("v6e-8", name, **settings)
-    step = plan.step = Step(workload, plan.chosen.layout, mesh_of(*plan.chosen.layout.mesh))
+    step = plan.train_step = TrainStep(workload, plan.chosen.layout, mesh_of(*plan.chosen.layout.mesh))
     _, sampling, programs = Sampler(LiveWeights(workload, plan), [0]).plan(Sampling(1.0), Demand(64, 2048, 8192))
     traced = [program.jitted.trace(*program.arguments) for program in step.programs().values()]
     traced += [programs.traced("prefill", 8), programs.traced("decode", sampling.size.slots)]

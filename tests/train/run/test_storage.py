@@ -30,7 +30,7 @@ from train.inputs.architecture import stated_architecture
 from train.inputs.trained_parts import workload_for
 from train.objectives import Loss
 from train.shapes import ParamState
-from train.step import Step
+from train.step import TrainStep
 from train.workload import Layout
 
 
@@ -43,7 +43,7 @@ def objects_of(masters):
 
 def abstract_step(config, architecture, shape):
     mesh = jax.sharding.AbstractMesh(MeshShape(*shape).grid, MESH_AXES)
-    return Step(
+    return TrainStep(
         workload_for(config, architecture, None, "bfloat16", Loss()),
         Layout(MeshShape(*shape), 1, "full", "none", Kernels("splash"), 8),
         mesh,
@@ -53,7 +53,7 @@ def abstract_step(config, architecture, shape):
 @pytest.mark.parametrize("mesh", [(1, 256, 1), (1, 32, 8), (4, 64, 1)])
 def test_70b_on_256_chips_is_under_40000_objects(mesh):
     config = load_config("llama3_70b.yaml", {})
-    print(count := objects_of(abstract_step(config, stated_architecture(config), mesh).masters))
+    print(count := objects_of(abstract_step(config, stated_architecture(config), mesh).shapes.masters))
     assert count < 20_000
 
 
@@ -71,7 +71,7 @@ def test_the_counted_objects_are_written_and_orbax_reads_them(
     changes = {"output": str(output), "parallel.mesh": {"data": 2, "fsdp": 2, "tensor": 2}, "run.steps": 1}
     api.train(config, changes)
     written = [name for name in files_within(output / "checkpoints/1") if "/c/" in name or "zarr.json" in name]
-    assert len(written) == objects_of(abstract_step(load_config(config, {}), tiny(), (2, 2, 2)).masters)
+    assert len(written) == objects_of(abstract_step(load_config(config, {}), tiny(), (2, 2, 2)).shapes.masters)
     restored = ocp.PyTreeCheckpointHandler(use_zarr3=True).restore(output / "checkpoints/1/weights")
     exported = read_all(output / "hf")
     assert_identical({name: restored[name][: len(values)] for name, values in exported.items()}, exported)

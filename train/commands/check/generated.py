@@ -24,7 +24,7 @@ def packed_rows(count: int, length: int, vocab_size: int) -> Batch:
 
 
 def repeated_updates(learner: Learner, rows: Batch, count: int, rate: float) -> Iterator[dict[str, Any]]:
-    request = MicroBatches(np.array([0, len(rows.row)]), learner.step)[0]
+    request = MicroBatches(np.array([0, len(rows.row)]), learner.train_step)[0]
     loaded = rows.map(lambda part: np.concatenate([part, np.zeros_like(part[:1])])[request])  # -1 is an empty row
     for _ in range(count):
         yield learner.update(loaded, np.float32(rate))

@@ -41,8 +41,8 @@ def measure(runtime: Runtime, dtype: str) -> dict[str, Any]:
     hardware = runtime.hardware
     workload, rows = _workload(hardware, dtype)
     plan = runtime.plan(workload, ParallelConfig(), rows)
-    assert plan.step
-    learner = Learner(plan.step, plan.compiled, {}, starting_masters(plan.step, None), 0)
+    assert plan.train_step
+    learner = Learner(plan.train_step, plan.compiled, {}, starting_masters(plan.train_step, None), 0)
     batch, losses, ends = packed_rows(rows, workload.length, workload.architecture.vocab_size), [], []
     for results in repeated_updates(learner, batch, UPDATES, rate=1e-4):
         losses.append(results["loss"] / results["count"])

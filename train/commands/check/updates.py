@@ -30,7 +30,7 @@ from train.learner import Learner, frozen_weights, starting_masters
 from train.objectives import Loss
 from train.plan.flags import compiler_options
 from train.plan.hardware import Hardware
-from train.step import Step
+from train.step import TrainStep
 from train.workload import Layout, Workload
 
 SMALL = Architecture(layers=3, hidden_size=256, heads=4, kv_heads=2, mlp_size=512, vocab_size=1000, head_dim=64)
@@ -79,54 +79,58 @@ class UpdateChecks:
             variants["data beside fsdp"] = {"mesh": MeshShape(2 * data, fsdp // 2)}
         return variants
 
-    def _step(self, dtype: str, model: str = "plain", matmul_dtype: str | None = None, **settings: Any) -> Step:
+    def _train_step(
+        self, dtype: str, model: str = "plain", matmul_dtype: str | None = None, **settings: Any
+    ) -> TrainStep:
         (architecture, adapter), length = _models()[model], CHECKED_LENGTH[self.hardware.chip.platform]
         layout = Layout(MeshShape(self.hardware.chips), 1, "none", "none", self.kernels, head_chunk=128)
         layout = dataclasses.replace(layout, **settings)
         workload = Workload(architecture, dtype, length, OptimizerConfig(), Loss(), adapter, evaluates=False)
         workload = dataclasses.replace(workload, matmul_dtype=matmul_dtype)
-        return Step(workload, layout, make_mesh(layout.mesh, jax.devices()))
+        return TrainStep(workload, layout, make_mesh(layout.mesh, jax.devices()))
 
-    def _train(self, step: Step) -> Trained:
-        options = compiler_options(self.hardware.chip, step.workload.dtype, step.mesh)
-        compiled = {name: each.jitted.lower(*each.arguments).compile(options) for name, each in step.programs().items()}
-        base = frozen_weights(step, None, step.workload.base_dtypes, {})
-        learner = Learner(step, compiled, base, starting_masters(step, None), 0)
-        rows = packed_rows(self.hardware.chips + 1, step.workload.length, SMALL.vocab_size)
+    def _train(self, train_step: TrainStep) -> Trained:
+        options = compiler_options(self.hardware.chip, train_step.workload.dtype, train_step.mesh)
+        compiled = {
+            name: each.jitted.lower(*each.arguments).compile(options) for name, each in train_step.programs().items()
+        }
+        base = frozen_weights(train_step, None, train_step.workload.base_dtypes, {})
+        learner = Learner(train_step, compiled, base, starting_masters(train_step, None), 0)
+        rows = packed_rows(self.hardware.chips + 1, train_step.workload.length, SMALL.vocab_size)
         *_, last = repeated_updates(learner, rows, 2, rate=3e-4)
         means = {
-            name: jax.device_put(each.state["mu"], step.shapes.weights[name].sharding)
+            name: jax.device_put(each.state["mu"], train_step.shapes.weights[name].sharding)
             for name, each in learner.masters.items()
         }
         return last["loss"] / last["count"], multihost_utils.process_allgather(means, tiled=True)
 
     def _train_reference(self, model: str) -> Trained:
         return self._train(
-            self._step("float32", model, kernels=plain_kernels("reference", self.hardware.chip.platform))
+            self._train_step("float32", model, kernels=plain_kernels("reference", self.hardware.chip.platform))
         )
 
     def compare(self, settings: dict[str, Any]) -> str:
         found, expected = (
-            self._train(self._step(self.dtype, **settings)),
+            self._train(self._train_step(self.dtype, **settings)),
             self._reference(settings.get("model", "plain")),
         )
         return _agreement(found, expected, "the reference", TOLERANCES[self.dtype])
 
     @functools.cached_property
     def _in_compute_dtype(self) -> Trained:
-        return self._train(self._step(self.dtype))
+        return self._train(self._train_step(self.dtype))
 
     def in_eight_bits(self, matmul_dtype: str) -> str:
-        found = self._train(self._step(self.dtype, matmul_dtype=matmul_dtype))
+        found = self._train(self._train_step(self.dtype, matmul_dtype=matmul_dtype))
         agreement = _agreement(found, self._in_compute_dtype, self.dtype, TOLERANCES[matmul_dtype])
         return f"{agreement}, and a projection at {speed_up(self.dtype, matmul_dtype):.2f} times its speed"
 
     def sample(self, model: str) -> str:
-        return check_sampling(self._step(self.dtype, model, mesh=self._split), self.hardware)
+        return check_sampling(self._train_step(self.dtype, model, mesh=self._split), self.hardware)
 
     def save_and_restore(self, cluster: Cluster, parent: str | None) -> str:
         """Save, and restore onto another mesh if there is one. A restore compares sums that are taken on the chips."""
-        masters = starting_masters(self._step(self.dtype, mesh=self._split), None)
+        masters = starting_masters(self._train_step(self.dtype, mesh=self._split), None)
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as no_files:
             name = cluster.all_gather_object(f"podtune-check-{uuid.uuid4().hex}")[0]
             folder = epath.Path(parent or scratch).expanduser() / name
@@ -134,7 +138,7 @@ class UpdateChecks:
                 with contextlib.closing(Checkpoints(folder, 1, cluster)) as checkpoints:
                     checkpoints.save(masters, Progress(step=1), Path(no_files))
                     checkpoints.wait()
-                    restored = checkpoints.restore(self._step(self.dtype).shapes.masters, [1])[0]
+                    restored = checkpoints.restore(self._train_step(self.dtype).shapes.masters, [1])[0]
             finally:
                 if cluster.is_main:
                     folder.rmtree(missing_ok=True)

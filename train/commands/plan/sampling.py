@@ -42,7 +42,7 @@ def widest_sampling(config: Config, workload: Workload, plan: Plan, prompts: int
         estimated = weights.plan(demand)
     except ConfigError as error:
         return str(error)
-    if not (plan.step and plan.fits):
+    if not (plan.train_step and plan.fits):
         return estimated
     sampling = Sampling(config.traits.temperature if config.traits.samples else 0)
     programs = Sampler(weights, stop_ids=[0]).plan(sampling, demand).programs
