@@ -28,7 +28,7 @@ from model.vision.tower import encode, fill_slot
 from tests.train.support import column, metrics, podtune
 from train.config.load import load_config, sample_path
 from train.inputs.architecture import stated_architecture
-from train.inputs.images import sight_of
+from train.inputs.images import vision_of
 from train.plan.targets import compile_only_devices, named_hardware
 
 MODEL, TIMED_UPDATES = "HuggingFaceTB/SmolVLM-256M-Instruct", 3
@@ -150,7 +150,7 @@ def traced_tower(folder: Path, sharding=None):
         SimpleNamespace(name=name, read=lambda shape=tuple(each.shape): np.zeros(shape, np.int8))
         for name, each in model.state_dict().items()
     ]
-    tower = sight_of(open_model(str(folder)), 1024).tower
+    tower = vision_of(open_model(str(folder)), 1024).tower
     arguments = (tower_weights(tower, tensors, "bfloat16"), fill_slot(tower, [], tower.tile_tokens))
     abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
     return tower, jax.jit(encode, static_argnums=0).trace(tower, *abstract)

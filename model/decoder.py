@@ -37,7 +37,7 @@ from model.layers.table import Table
 from model.lora import EMPTY_ADAPTER, Adapter, weight_specs
 from model.ops.matmul import project
 from model.ops.rope import rotation
-from model.packed_rows import BranchedRows, PackedRows, Routing, example_ends, starting_cache
+from model.packed_rows import PackedRows, Routing, SharedPrefixRows, example_ends, starting_cache
 from model.sharding import (
     RULES,
     TOKEN_AXES,
@@ -131,7 +131,7 @@ class Decoder(nnx.Module):
         positions_BL = jnp.where(segments_BL > 0, positions_BL, -1) if architecture.mixture else positions_BL
         whole = Tokens(tokens_BL, positions_BL, lengths_BL, images)
         tokens = jax.tree.map(lambda x: own_part(x, RULES["context_parallel"], axis=1), whole)
-        make_backend = functools.partial(BranchedRows if self.execution.branches else PackedRows, architecture)
+        make_backend = functools.partial(SharedPrefixRows if self.execution.shares_prefix else PackedRows, architecture)
         rows, own_length = tokens.ids_BL.shape
         cache = starting_cache(architecture, rows, own_length, self.execution.dtype)
         x_BSD, weights, rotations, grad_acc = self.before_layers(tokens, grad_acc)

@@ -33,8 +33,8 @@ class Execution:
     head_chunk: int = 128  # tokens of each device whose logits exist at once
     fuse_projections: bool = False  # this bypasses the projections' own modules, so it is not for an edited model
     dither_seed: int | None = None  # for rounding float32 matrices to bfloat16. None rounds to the nearest value.
-    branches: bool = False  # rows may hold several answers after one prompt
-    mlp_pieces: int = 1  # of a device's sequence shard of a row. Nothing inside the MLP is then saved.
+    shares_prefix: bool = False  # rows may hold several answers after one prompt
+    mlp_chunks: int = 1  # of a device's sequence shard of a row. Nothing inside the MLP is then saved.
     matmul_dtype: str | None = None  # float8 or int8, for the layers' projections
 
     def remat_policy(self) -> Callable[..., Any]:

@@ -93,12 +93,12 @@ class PackedRows(NamedTuple):
         return cache | {"routing": Routing(load, balance_BS)}
 
 
-def can_branch(architecture: Architecture, kernel: str) -> bool:
-    """Whether `BranchedRows` serves. Anything but plain attention takes a segment to be a whole example."""
+def can_share_prefix(architecture: Architecture, kernel: str) -> bool:
+    """Whether `SharedPrefixRows` serves. Anything but plain attention takes a segment to be a whole example."""
     return kernel == "blockwise" and architecture.keeps_prefixes and not architecture.mixture
 
 
-class BranchedRows(PackedRows):
+class SharedPrefixRows(PackedRows):
     """Packed rows in which answers share a prompt.
 
     A segment whose positions do not start at 0 goes on from the last one whose do, as answers from their prompt.

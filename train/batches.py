@@ -80,7 +80,7 @@ class PackedExamples:
 
     def __init__(self, examples: Sequence[Example], train_step: TrainStep) -> None:
         self.length, self._train_step, self._examples = train_step.workload.length, train_step, examples
-        if train_step.execution.branches:
+        if train_step.execution.shares_prefix:
             groups = list(_with_shared_prefixes(examples, self.length))
         else:
             groups = [[Segment(each.ids, each.targets, number)] for number, each in enumerate(examples)]

@@ -14,7 +14,7 @@ from train.answers.scoring import Scoring
 from train.config.schema import Config, ParallelConfig
 from train.errors import ConfigError
 from train.image_encoder import ImageEncoder
-from train.inputs.images import sight_of
+from train.inputs.images import vision_of
 from train.inputs.prepare import Inputs
 from train.inputs.starting_model import TOKEN_RULE, stored_dtype, with_fresh_tokens
 from train.inputs.trained_parts import seeing, workload_for
@@ -85,7 +85,7 @@ def frozen_model(
     workload = dataclasses.replace(workload, evaluates=True, trains=False, holds_reference=False, stored_dtype=dtype)
     workload, images = seeing(workload, inputs), inputs.image_encoder(workload.dtype)
     if images and stored is not inputs.stored:
-        theirs = sight_of(stored, config.images.max_tokens)
+        theirs = vision_of(stored, config.images.max_tokens)
         if theirs.tower != workload.tower:
             raise ConfigError(f"{config.traits.other_model_key} reads images in another way than model.source does.")
         images = theirs.encoder(inputs.tokenizer.images, workload.dtype)

@@ -24,7 +24,7 @@ from model.decoder import Decoder, TargetValues
 from model.dithering import dithered_whole
 from model.divergence import TeacherOutputs
 from model.execution import Execution
-from model.packed_rows import Routing, can_branch
+from model.packed_rows import Routing, can_share_prefix
 from model.sharding import (
     RULES,
     TOKEN_AXES,
@@ -61,7 +61,7 @@ class TrainStep:
         self.offloaded = layout.offloads("optimizer")
         self.dither_seed = None if workload.dtype == "float32" else workload.dither_seed
         self.teacher = TrainStep(workload.teacher, layout, mesh) if workload.teacher else None
-        one_row = dataclasses.replace(layout, micro_rows=1, mlp_pieces=1, remat="none", offload="none")
+        one_row = dataclasses.replace(layout, micro_rows=1, mlp_chunks=1, remat="none", offload="none")
         self.classifiers = {source: TrainStep(each, one_row, mesh) for source, each in workload.classifiers}
         self.shapes: Shapes = Shapes(
             workload, layout, mesh, self.teacher.shapes if self.teacher else None, self._totals
@@ -147,10 +147,10 @@ class TrainStep:
             fuse_projections=not workload.adapter,
             dither_seed=self.dither_seed,
             # Dropout's masks follow a token's place in its row, which must not depend on the kernel.
-            branches=workload.has_groups
-            and can_branch(workload.architecture, layout.attention)
+            shares_prefix=workload.has_groups
+            and can_share_prefix(workload.architecture, layout.attention)
             and not (workload.adapter and workload.adapter.dropout),
-            mlp_pieces=layout.mlp_pieces,
+            mlp_chunks=layout.mlp_chunks,
         )
 
     def model(self, weights: Arrays, is_training: bool = False) -> Decoder:

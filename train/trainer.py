@@ -114,12 +114,12 @@ class Trainer(ShardedModel):
     def _prepare_for_images(self) -> None:
         """At the first image that a loop passes, compiles the programs again. So a loop on text pays nothing."""
         inputs = self.run.inputs
-        if inputs.sight or not inputs.tokenizer.images.images:
+        if inputs.vision or not inputs.tokenizer.images.images:
             return
-        inputs = inputs.with_sight()
-        assert inputs.sight
+        inputs = inputs.with_vision()
+        assert inputs.vision
         with working("compiling for images"):
-            self._plan = with_tower(self._plan, inputs.sight.tower)
+            self._plan = with_tower(self._plan, inputs.vision.tower)
         assert self._plan.train_step
         self.run, self.sampler = (
             dataclasses.replace(self.run, inputs=inputs),

@@ -28,7 +28,7 @@ class Layout:
     offload: str
     kernels: Kernels
     head_chunk: int
-    mlp_pieces: int = 1
+    mlp_chunks: int = 1
 
     @property
     def attention(self) -> str:
@@ -52,8 +52,8 @@ class Layout:
         parts.append(f"attention {self.attention}")
         if self.kernels.unpacked_attention:
             parts.append("cuDNN for rows of one example")
-        if self.mlp_pieces > 1:
-            parts.append(f"the MLP in {self.mlp_pieces} pieces")
+        if self.mlp_chunks > 1:
+            parts.append(f"the MLP in {self.mlp_chunks} chunks")
         return ", ".join(parts)
 
 
@@ -121,7 +121,7 @@ class Workload:
     def unstacked(self, layout: Layout, choices: Choices) -> set[str]:
         """The weights that are held as an array for each layer. Unrolled layers then read them where they lie."""
         # XLA copies such an array for a loop inside a layer, and would make every layer's copy at the program's start.
-        has_loops = layout.mlp_pieces > 1 or (self.architecture.mixture and layout.kernels.experts == "looped")
+        has_loops = layout.mlp_chunks > 1 or (self.architecture.mixture and layout.kernels.experts == "looped")
         if has_loops or not choices.unrolled_layers:
             return set()
         return {name for name in self.base_dtypes if self.specs[name].stacked and self.specs[name].is_large}

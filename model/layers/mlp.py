@@ -1,4 +1,4 @@
-"""The gated MLP. Shapes: B rows, L length, S this device's part of it, D hidden size, P pieces of T tokens."""
+"""The gated MLP. Shapes: B rows, L length, S this device's part of it, D hidden size, C chunks of T tokens."""
 
 import functools
 from collections.abc import Callable
@@ -33,27 +33,27 @@ class GatedMLP(nnx.Module):
         linears = {f"{self.prefix}gate": self.gate, f"{self.prefix}up": self.up}
         return gated(self.activation, *project_each(linears, [1, 1], x_BLD, context))
 
-    def _in_pieces(self, x_BLD: Array, context: Context) -> Array:
-        """The wide activations exist for one piece at a time, in the backward pass too, which computes them again."""
-        (rows, length, hidden), pieces = x_BLD.shape, context.execution.mlp_pieces
-        padding = -length % pieces
-        x_PBTD = jnp.pad(x_BLD, ((0, 0), (0, padding), (0, 0))).reshape(rows, pieces, -1, hidden).swapaxes(0, 1)
+    def _in_chunks(self, x_BLD: Array, context: Context) -> Array:
+        """The wide activations exist for one chunk at a time, in the backward pass too, which computes them again."""
+        (rows, length, hidden), chunks = x_BLD.shape, context.execution.mlp_chunks
+        padding = -length % chunks
+        x_CBTD = jnp.pad(x_BLD, ((0, 0), (0, padding), (0, 0))).reshape(rows, chunks, -1, hidden).swapaxes(0, 1)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def one_piece(given: tuple[Array, Array]) -> Array:
+        def one_chunk(given: tuple[Array, Array]) -> Array:
             (start, x_BTD), dropout = given, context.dropout
             here = context._replace(dropout=dropout and Dropout(dropout.keys_B, dropout.start + start))
             return self.down.product(self._hidden(x_BTD, here), here)
 
-        def all_pieces() -> Array:
-            return lax.map(one_piece, (jnp.arange(pieces) * x_PBTD.shape[2], x_PBTD))
+        def all_chunks() -> Array:
+            return lax.map(one_chunk, (jnp.arange(chunks) * x_CBTD.shape[2], x_CBTD))
 
         # The condition always holds. Outside a branch, XLA fills every layer's loop buffers at the program's start.
-        y_PBTD = lax.cond(context.positions_BL.max() >= -1, all_pieces, lambda: x_PBTD)
-        return self.down.completed(y_PBTD.swapaxes(0, 1).reshape(rows, -1, hidden)[:, :length])
+        y_CBTD = lax.cond(context.positions_BL.max() >= -1, all_chunks, lambda: x_CBTD)
+        return self.down.completed(y_CBTD.swapaxes(0, 1).reshape(rows, -1, hidden)[:, :length])
 
     def __call__(self, x_BSD: Array, context: Context) -> Array:
         x_BLD = gather(x_BSD, RULES["sequence_parallel"], axis=1)
-        if context.execution.mlp_pieces > 1:
-            return self._in_pieces(x_BLD, context)
+        if context.execution.mlp_chunks > 1:
+            return self._in_chunks(x_BLD, context)
         return self.down(self._hidden(x_BLD, context), context)

@@ -210,13 +210,13 @@ def test_a_model_that_sees_is_not_trained_blind_beside_a_column_of_images(table,
     with pytest.raises(DataError) as refusal:
         prepare(tmp_path / "data.csv")
     assert f"data.fields: {remedy}" in str(refusal.value)
-    assert prepare(tmp_path / "data.csv", **changes).sight
+    assert prepare(tmp_path / "data.csv", **changes).vision
 
 
 def test_ignoring_one_column_leaves_another_and_a_home_folder_is_found(prepare, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     write_lines(tmp_path / "two.jsonl", [asking("pictures/0.png")[0] | {"image_path": "gone.png"}])
-    assert prepare("~/two.jsonl", **{"data.ignore": ["image_path"]}).sight
+    assert prepare("~/two.jsonl", **{"data.ignore": ["image_path"]}).vision
 
 
 def test_a_text_with_no_template_has_its_images_too(prepare):
@@ -232,7 +232,7 @@ def test_a_model_that_is_given_no_images_refuses_them_by_name(prepare, tmp_path)
     with pytest.raises(DataError, match=r"data.jsonl:1: .* the family mistral3"):
         prepare(asking("pictures/0.png"), **{"model.source": str(tmp_path / "blind")})
     blind = {"model": {"architecture": ARCHITECTURE}, "tokenizer.source": "bytes", "model.source": None}
-    assert not prepare(asking("pictures/0.png"), **blind, **{"data.ignore": ["images"]}).sight
+    assert not prepare(asking("pictures/0.png"), **blind, **{"data.ignore": ["images"]}).vision
 
 
 def test_examples_that_differ_only_in_their_image_are_no_copies_and_a_change_is_noticed(prepare, tmp_path):

@@ -165,7 +165,7 @@ def test_grpo_trains_on_what_it_sampled_whether_or_not_answers_share_their_promp
     )
     shared = podtune.train(config, rewards=[first_id])
     assert "<image>Say it." in json.dumps(prompts)
-    monkeypatch.setattr("train.step.can_branch", lambda *_: False)
+    monkeypatch.setattr("train.step.can_share_prefix", lambda *_: False)
     apart = podtune.train(config, {"output": tmp_path / "apart"}, rewards=[first_id])
     assert min(column(shared, "grad_norm")) > 0
     np.testing.assert_allclose(column(shared, "grad_norm"), column(apart, "grad_norm"), rtol=1e-4)

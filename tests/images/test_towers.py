@@ -10,7 +10,7 @@ from model.vision.tower import fill_slot
 from tests.images.support import FAMILIES, chat, picture, processor_of, their_inputs, their_log_probs
 from tests.model.families.support import in_ci, in_transformers
 from train.answers.requests import rendered
-from train.inputs.images import sight_of
+from train.inputs.images import vision_of
 from train.serving.model import ServedModel
 
 EVERY_FAMILY = [
@@ -30,7 +30,7 @@ CHATS = [
 def test_tokens_and_pixels_are_the_processors(family, seeing_model):
     folder, chance = seeing_model(family), np.random.default_rng(0)
     tokenizer, processor = ServedModel(str(folder)).tokenizer, processor_of(folder)
-    tower = sight_of(open_model(str(folder))).tower
+    tower = vision_of(open_model(str(folder))).tower
     for seed, size in enumerate([(16, 16), (1, 1), (190, 2), *chance.integers(2, 120, (25, 2)).tolist()]):
         if size[1] in (1, 3):  # transformers takes such a side for the channels
             continue
@@ -66,7 +66,7 @@ def test_packed_rows_give_transformers_log_probs_gradients_and_answers(family, s
     )
     assert [np.array_equal(*each) for each in zip(found, changed, strict=True)] == [True, False, True, True]
 
-    prompts, image_id = [each[:-1] for each in CHATS], trainer.run.inputs.sight.tower.token_id
+    prompts, image_id = [each[:-1] for each in CHATS], trainer.run.inputs.vision.tower.token_id
     answers = trainer.sample([*prompts, prompts[1]], max_new_tokens=8, temperature=0, log_probs=True)
     for prompt, answer in zip([*prompts, prompts[1]], answers, strict=True):
         inputs = their_inputs(processor, prompt)

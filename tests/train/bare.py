@@ -37,7 +37,7 @@ def make_step(
     remat="none",
     offload="none",
     attention="blockwise",
-    mlp_pieces=1,
+    mlp_chunks=1,
     dtype="float32",
     objective=next_token_loss,
     **settings,
@@ -56,7 +56,7 @@ def make_step(
             offload,
             kernels_beside(attention, jax.default_backend()),
             24,
-            mlp_pieces,
+            mlp_chunks,
         ),
         mesh_of(*mesh),
     )

@@ -1,4 +1,4 @@
-"""Context parallelism and the MLP in pieces, neither of which may change an update."""
+"""Context parallelism and the MLP in chunks, neither of which may change an update."""
 
 import functools
 
@@ -50,7 +50,7 @@ def on_one_device(architecture, **settings):
     "layout",
     [
         {"mesh": mesh(context=8)},
-        {"mesh": mesh(fsdp=2, tensor=2, context=2), "mlp_pieces": 3, "remat": "keep_attention"},
+        {"mesh": mesh(fsdp=2, tensor=2, context=2), "mlp_chunks": 3, "remat": "keep_attention"},
         *in_ci(
             {"mesh": mesh(context=2), "remat": "full"},
             {"mesh": mesh(context=4), "attention": "flash"},
@@ -70,10 +70,10 @@ def test_windows_and_sinks_with_heads_that_do_not_divide(context):
 
 
 @pytest.mark.ci
-def test_dropout_masks_follow_a_token_across_sequence_shards_and_pieces(monkeypatch):
+def test_dropout_masks_follow_a_token_across_sequence_shards_and_chunks(monkeypatch):
     expected = on_one_device(SMALL, adapter=DROPOUT)
     monkeypatch.setitem(platforms.CHOICES, "cpu", platforms.CHOICES["gpu"])
-    layout = {"mesh": mesh(tensor=2, context=2), "mlp_pieces": 3, "remat": "full"}
+    layout = {"mesh": mesh(tensor=2, context=2), "mlp_chunks": 3, "remat": "full"}
     assert_same_training(train(SMALL, adapter=DROPOUT, **layout), expected)
 
 
@@ -94,7 +94,7 @@ def test_the_other_families(family, shape, tmp_path):
     stored = open_model(str(tmp_path))
     stored.fetch()
     settings = {"read": stored.read, "balance": 0.1 * bool(stored.architecture.mixture)}
-    found = train(stored.architecture, mesh=shape, remat="full", mlp_pieces=2, **settings)
+    found = train(stored.architecture, mesh=shape, remat="full", mlp_chunks=2, **settings)
     assert_same_training(found, train(stored.architecture, **settings))
 
 

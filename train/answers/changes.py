@@ -53,7 +53,7 @@ def _table(title: str, labels: Sequence[str], rows: Sequence[Sequence[ScoredAnsw
         ]
         for row in rows[:MOST_ROWS]
     ]
-    shown = f", of which the first {MOST_ROWS}" * (len(rows) > MOST_ROWS)
+    shown = f", of which the first {MOST_ROWS}" if len(rows) > MOST_ROWS else ""
     return {f"{title} by {name}: {len(rows):,}{shown}": [["Prompt", *labels, "In the data"], *cells]}
 
 

@@ -81,7 +81,7 @@ class LiveWeights:
         return self._copyings[key]
 
     def _around(self, weights: Arrays, mesh: Mesh) -> Decoder:
-        execution = dataclasses.replace(self._train_step.execution, fuse_projections=False, mlp_pieces=1)
+        execution = dataclasses.replace(self._train_step.execution, fuse_projections=False, mlp_chunks=1)
         return Decoder(self._workload.architecture, weights, mesh, execution, self._workload.adapter)
 
     def decoder_to_compile(self, plan: SamplingPlan) -> Decoder:

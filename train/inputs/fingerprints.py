@@ -37,7 +37,7 @@ def of_weights(
         stored.fetch()
         found |= {UNTOUCHED: checksum_of(stored.untouched())} if stored.untouched() else {}
         found |= {EXPERT_FORM: "separate"} if stored.original.separate_experts else {}
-    if stored and resumed is not None and start.inputs.sight:  # the tower is read again
+    if stored and resumed is not None and start.inputs.vision:  # the tower is read again
         found[UNTOUCHED] = checksum_of(stored.untouched())
     if stored and (earlier := start.earlier):
         base = earlier.base_fingerprint

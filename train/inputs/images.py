@@ -17,7 +17,7 @@ LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's filters, by the numbers that pr
 
 
 @dataclass(frozen=True)
-class Sight:
+class Vision:
     """A model that can see."""
 
     stored: StoredModel
@@ -32,7 +32,7 @@ class Sight:
         return self._encoders[dtype]
 
 
-def sight_of(stored: StoredModel | None, most_tokens: int | None = None) -> Sight:
+def vision_of(stored: StoredModel | None, most_tokens: int | None = None) -> Vision:
     """Refuses a model whose images we cannot read. Without `most_tokens`, its processor's own limit holds."""
     if not (stored and stored.original and towers.kind_of(stored.original)):
         family = stored and (stored.original.config.get("model_type") if stored.original else stored.family)
@@ -44,12 +44,12 @@ def sight_of(stored: StoredModel | None, most_tokens: int | None = None) -> Sigh
     original = stored.original
     if most_tokens:
         original = towers.with_token_limit(original, stored.architecture, most_tokens)
-    return Sight(stored, original, towers.read_tower(original, stored.architecture))
+    return Vision(stored, original, towers.read_tower(original, stored.architecture))
 
 
 def _tiling(stored: StoredModel | None, tokenizer: Tokenizer, most_tokens: int | None) -> Tiling:
-    sight = sight_of(stored, most_tokens)
-    original, tower = sight.original, sight.tower
+    vision = vision_of(stored, most_tokens)
+    original, tower = vision.original, vision.tower
     processor, config = towers.processor_of(original), Settings(original.config, "config.json")
 
     def token(index: int) -> str:

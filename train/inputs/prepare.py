@@ -23,7 +23,7 @@ from train.config.load import SHIPPED
 from train.config.schema import Config
 from train.errors import ConfigError
 from train.inputs.from_data import first_length, longer_length, shorter_length, template_choice
-from train.inputs.images import ImageEncoder, Sight, sight_of
+from train.inputs.images import ImageEncoder, Vision, vision_of
 from train.inputs.settings import cache_folder, data_settings, packing_of, remote_cache, shards_folder, tokenizer_for
 from train.inputs.shards import shard_rules
 from train.inputs.stop_tokens import stop_ids
@@ -40,13 +40,13 @@ class Inputs:
     eval_rows: RowSource | None
     warnings: list[str]
     notes: list[str]
-    sight: Sight | None = None  # if the data has images
+    vision: Vision | None = None  # if the data has images
 
-    def with_sight(self) -> "Inputs":
-        return dataclasses.replace(self, sight=sight_of(self.stored, self.config.images.max_tokens))
+    def with_vision(self) -> "Inputs":
+        return dataclasses.replace(self, vision=vision_of(self.stored, self.config.images.max_tokens))
 
     def image_encoder(self, dtype: str) -> ImageEncoder | None:
-        return self.sight.encoder(self.tokenizer.images, dtype) if self.sight else None
+        return self.vision.encoder(self.tokenizer.images, dtype) if self.vision else None
 
     @property
     def shared_system(self) -> str | None:
@@ -199,7 +199,7 @@ def prepare_inputs(
         notes.append(f"the tokenizer has {lacking:,} more tokens than the model, whose vocabulary grows to hold them.")
         architecture = dataclasses.replace(architecture, vocab_size=tokenizer.size)
     inputs = Inputs(config, stored, architecture, tokenizer, corpus, rows, eval_rows, warnings, notes)
-    return inputs.with_sight() if tokenizer.images.images else inputs
+    return inputs.with_vision() if tokenizer.images.images else inputs
 
 
 def _of_the_system_prompt(given: str | None, default: str | None, seen: set[str | None]) -> tuple[list[str], list[str]]:

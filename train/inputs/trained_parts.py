@@ -175,11 +175,11 @@ def workload_for(
 
 def seeing(workload: Workload, inputs: Inputs) -> Workload:
     """The workload with the model's tower, if the data has images."""
-    if not inputs.sight:
+    if not inputs.vision:
         return workload
     if workload.teacher or workload.classifiers:
         raise ConfigError(
             "The data has images, which cannot be given to a teacher or to a classifier that scores answers."
         )
     share = min(1.0, inputs.tokenizer.images.tokens / max(1, inputs.corpus.train.tokens))
-    return dataclasses.replace(workload, tower=inputs.sight.tower, image_share=share)
+    return dataclasses.replace(workload, tower=inputs.vision.tower, image_share=share)

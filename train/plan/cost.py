@@ -229,9 +229,9 @@ def _working_bytes(workload: Workload, layout: Layout, sizes: _Sizes, platform: 
     kinds = layer_costs(architecture)[0]
     # Each activation and its gradient, and under tensor parallelism the gathered rows and theirs.
     exchanging, fsdp = mesh.size(RULES["experts"]), mesh.size(RULES["fsdp"])
-    share, later_pieces = head_share(architecture, mesh), 1 - 1 / layout.mlp_pieces
+    share, later_chunks = head_share(architecture, mesh), 1 - 1 / layout.mlp_chunks
     layer = sizes.tokens * max(
-        item * 2 * (kind.widths.total() - later_pieces * (kind.widths["gate"] + kind.widths["up"]))
+        item * 2 * (kind.widths.total() - later_chunks * (kind.widths["gate"] + kind.widths["up"]))
         + item * (exchanging * (kind.expert_up + kind.expert_buffers))
         + FLOAT32 * kind.mixer_floats
         for kind in kinds
@@ -299,7 +299,7 @@ def _memory(workload: Workload, layout: Layout, sizes: _Sizes, platform: str) ->
         forward = _working_bytes(teacher, layout, _sizes(teacher, layout), platform) / 2
         accumulating["working space"] = max(accumulating["working space"] + lesson, forward - sizes.saved)
     for _, classifier in workload.classifiers:  # it runs between updates, a row at a time
-        one_row = dataclasses.replace(layout, micro_rows=1, mlp_pieces=1)
+        one_row = dataclasses.replace(layout, micro_rows=1, mlp_chunks=1)
         forward = _working_bytes(classifier, one_row, _sizes(classifier, one_row), platform) / 2
         accumulating["working space"] = max(accumulating["working space"], forward - sizes.saved)
     if tower := workload.tower:  # it runs between micro-batches, each of which comes with its features

@@ -29,7 +29,7 @@ NETWORK_PENALTY = 1.1  # networks differ more than chips do, so the same holds f
 HEAD_CHUNK = {"tpu": 512, "gpu": 2048, "cpu": 256}
 MOST_MICRO_TOKENS = 65536  # on a chip; beyond it nothing is left to gain
 SHORTEST_STRETCH = 4096  # tokens. Unless `context` is stated, rows are cut no shorter.
-MLP_PIECE = 8192  # tokens of a chip. Smaller pieces would spend too long on adding up the weights' gradients.
+MLP_CHUNK = 8192  # tokens of a chip. Smaller chunks would spend too long on adding up the weights' gradients.
 
 
 class Candidate(NamedTuple):
@@ -105,15 +105,15 @@ def _micro_rows(shard_rows: int, most: int) -> list[int]:
     )
 
 
-def _mlp_pieces(workload: Workload, mesh: MeshShape, remat: str) -> int:
-    """How many pieces the MLP is computed in.
+def _mlp_chunks(workload: Workload, mesh: MeshShape, remat: str) -> int:
+    """How many chunks the MLP is computed in.
 
     Pieces cost next to nothing where the MLP is computed again anyway, or has no backward pass.
     """
-    # 8-bit scales would put collectives in the loop over the pieces, which `model.sharding` forbids there.
+    # 8-bit scales would put collectives in the loop over the chunks, which `model.sharding` forbids there.
     if (workload.trains and "gate" in REMAT_POLICIES[remat]) or (workload.matmul_dtype and mesh.tensor > 1):
         return 1
-    return max(1, workload.length // mesh.token_shards // MLP_PIECE)
+    return max(1, workload.length // mesh.token_shards // MLP_CHUNK)
 
 
 def _layouts(
@@ -134,7 +134,7 @@ def _layouts(
             tokens = micro_rows * workload.length // mesh.token_shards
             fewest_chunks = 4 if remat == "full" else 2  # with little else in memory, the logits would be the peak
             head_chunk = math.ceil(tokens / max(fewest_chunks, math.ceil(tokens / HEAD_CHUNK[platform])))
-            yield Layout(mesh, micro_rows, remat, offload, kernels, head_chunk, _mlp_pieces(workload, mesh, remat))
+            yield Layout(mesh, micro_rows, remat, offload, kernels, head_chunk, _mlp_chunks(workload, mesh, remat))
 
 
 def candidates(

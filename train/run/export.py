@@ -44,7 +44,7 @@ def check_destinations(run: Run) -> None:
 
 def _check_gguf(run: Run) -> None:
     inputs = run.inputs
-    if inputs.sight:
+    if inputs.vision:
         raise ConfigError("export.formats cannot have gguf, which holds no vision tower, since the data has images.")
     try:
         checked_for_gguf(inputs.architecture, inputs.stored.family if inputs.stored else None, inputs.tokenizer)

@@ -75,7 +75,9 @@ def measured_inputs(config: Config, record: RunRecord | None, **options: Any) ->
     kept = kept_sources(output, record, config) if record else []
     if not (record and kept):
         inputs = prepare_inputs(config, *model, date, False, revision, **options)
-        is_own_data = record and inputs.sight and config.data.train == with_settings(config, record.resolved).data.train
+        is_own_data = (
+            record and inputs.vision and config.data.train == with_settings(config, record.resolved).data.train
+        )
         if record and is_own_data and inputs.corpus.fingerprint != record.contents["data"]:
             raise DataError(
                 f"data.eval={config.data.eval} would not give the run's held-out examples now, since the data, an "

@@ -23,7 +23,7 @@ CHOSEN_BY_A_LOOP = (
 def write_model_files(run: Run, adapter: Adapter | None, folder: Path) -> None:
     """Writes what each checkpoint holds beside its arrays, which makes it a model source."""
     inputs, settings = run.inputs, run.config.export
-    original = inputs.sight.original if inputs.sight else inputs.stored.original if inputs.stored else None
+    original = inputs.vision.original if inputs.vision else inputs.stored.original if inputs.stored else None
     inputs.tokenizer.save(folder, eos_id=next(iter(inputs.corpus.stop_ids), None))
     (folder / provenance.FILE).write_bytes(_provenance(run).as_file())
     describe(

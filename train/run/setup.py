@@ -87,7 +87,7 @@ def _fetch(run: Run, start: StartingModel) -> tuple[Run, Workload]:
         run.other_model.fetch()
         teacher = dataclasses.replace(workload.teacher, stored_dtype=stored_dtype(run.other_model))
         workload = dataclasses.replace(workload, teacher=teacher)
-    if run.inputs.sight and stored:  # a resumed run needs no other weight of the starting model's
+    if run.inputs.vision and stored:  # a resumed run needs no other weight of the starting model's
         stored.fetch()
     found = fingerprints.of_weights(start, run.other_model, run.record.weights if run.done else None)
     changed = [name for name in found if run.done and found[name] != run.record.weights.get(name)]

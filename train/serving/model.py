@@ -18,7 +18,7 @@ from train.config.schema import Config, DataConfig
 from train.errors import ConfigError
 from train.history import read_provenance
 from train.image_encoder import ImageEncoder
-from train.inputs.images import give_images, sight_of
+from train.inputs.images import give_images, vision_of
 from train.inputs.settings import data_sources, tokenizer_for
 from train.inputs.stop_tokens import tokenizer_of
 from train.run.record import SYSTEM_FILE
@@ -65,9 +65,9 @@ class ServedModel:
         """Its tower, if any prompt so far has had an image."""
         if not (library := self.tokenizer.images).images:
             return None
-        sight = sight_of(self.stored, self._config.images.max_tokens if self._config else None)
+        vision = vision_of(self.stored, self._config.images.max_tokens if self._config else None)
         # A published limit may be far above any image here, and the tower's slot follows it.
-        return ImageEncoder(replace(sight.tower, tile_tokens=library.largest_tile), self.stored, library, dtype)
+        return ImageEncoder(replace(vision.tower, tile_tokens=library.largest_tile), self.stored, library, dtype)
 
     def cache(self) -> Path:
         """The configuration's cache folder. A run's is used only if it is on this machine."""

@@ -80,6 +80,12 @@ def test_a_student_learns_on_its_own_answers_from_a_quantised_teacher(config, te
     )
 
 
+def test_a_student_with_no_room_to_answer_any_held_out_prompt_is_refused(config, teacher):
+    changes = {"objective": "distill", "distill": {"teacher": str(teacher), "max_new_tokens": 8}, "data.max_dropped": 1}
+    with pytest.raises(api.DataError, match="lower max_new_tokens, whose 8 count"):
+        api.train(config, changes, eval_data=[{"prompt": "a" * 999}])
+
+
 def test_a_teacher_with_another_tokenizer_is_refused(config, teacher, tmp_path):
     write_model(tmp_path / "other", tiny(vocab_size=300), tokenizer=load_tokenizer("bytes"))
     (file := tmp_path / "other/tokenizer.json").write_text(file.read_text().replace("<|im_start|>", "<|start|>"))

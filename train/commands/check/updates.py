@@ -74,7 +74,7 @@ class UpdateChecks:
         variants |= {model: split | {"model": model} for model in ("LoRA", "delta net")}
         if fsdp > 1:
             variants["tensor"] = {"mesh": MeshShape(data, fsdp // 2, tensor=2)}
-            variants["context"] = {"mesh": MeshShape(data, fsdp // 2, context=2), "mlp_pieces": 2}
+            variants["context"] = {"mesh": MeshShape(data, fsdp // 2, context=2), "mlp_chunks": 2}
         if fsdp > 2:  # the update's last micro-batch leaves one copy of the model with no targets
             variants["data beside fsdp"] = {"mesh": MeshShape(2 * data, fsdp // 2)}
         return variants

@@ -9,7 +9,7 @@ from train.config.schema import Config
 from train.inputs.architecture import open_source, planned_model
 from train.inputs.duration import inputs_at_hand
 from train.inputs.from_data import first_length
-from train.inputs.images import sight_of
+from train.inputs.images import vision_of
 from train.inputs.prepare import Inputs
 from train.inputs.trained_parts import seeing, stated_adapter, workload_for
 from train.methods import loss_of
@@ -35,7 +35,7 @@ class Job(NamedTuple):
             workload = seeing(workload, inputs)
         elif "images" in config.model_fields_set:  # with no data to go by, half of the tokens are taken to be images'
             workload = dataclasses.replace(
-                workload, tower=sight_of(open_source(config)[0], config.images.max_tokens).tower, image_share=0.5
+                workload, tower=vision_of(open_source(config)[0], config.images.max_tokens).tower, image_share=0.5
             )
         return workload
 
