@@ -63,7 +63,7 @@ def outcome(output: epath.Path) -> dict:
 
 
 def attempt(
-    settings: str, output: epath.Path, log: Path, vision: str | None = None, delay: float = 0, signal: Signals = SIGKILL
+    settings: str, output: epath.Path, log: Path, sight: str | None = None, delay: float = 0, signal: Signals = SIGKILL
 ) -> bool:
     """Whether the signal ended the run. Otherwise it had finished."""
     command = [sys.executable, "-m", "train", *settings.split(), f"output={output}"]
@@ -76,23 +76,23 @@ def attempt(
         "export": lambda: "Speed: " in log.read_text(),
     }
     with log.open("w") as stream, subprocess.Popen(command, stderr=stream) as process:
-        while vision and process.poll() is None and not sights[vision]():
+        while sight and process.poll() is None and not sights[sight]():
             time.sleep(0.02)
-        if vision:
+        if sight:
             time.sleep(delay)
             process.send_signal(signal)
         said_by_then = log.read_text()
         try:
-            status = process.wait(PATIENCE_SECONDS if vision else None)
+            status = process.wait(PATIENCE_SECONDS if sight else None)
         finally:
             process.kill()
     said = log.read_text()
     # For its first moments, Python ends at a signal as any program does.
-    is_before_main = vision == "launch" and not said_by_then and "in main" not in said and status in (-signal, 1)
-    allowed = {-SIGKILL if signal == SIGKILL else 75} if vision else set()
-    allowed |= {0} if not vision or "finished" in said_by_then.lower() else set()
+    is_before_main = sight == "launch" and not said_by_then and "in main" not in said and status in (-signal, 1)
+    allowed = {-SIGKILL if signal == SIGKILL else 75} if sight else set()
+    allowed |= {0} if not sight or "finished" in said_by_then.lower() else set()
     if not is_before_main and (status not in allowed or "Traceback" in said):
-        raise SystemExit(f"In {output}, {signal.name} {delay:.2f} s after the {vision} gave status {status}:\n{said}")
+        raise SystemExit(f"In {output}, {signal.name} {delay:.2f} s after the {sight} gave status {status}:\n{said}")
     return status != 0
 
 
@@ -103,7 +103,7 @@ def write_inputs(folder: Path) -> None:
 
 
 def soak(kills: int, seed: int, folder: Path, stores: dict[str, str], methods: list[str]) -> Counter:
-    """Counts by method, store, vision and signal. `stores` gives each one's folder."""
+    """Counts by method, store, sight and signal. `stores` gives each one's folder."""
     chance, log, counts, expected = random.Random(seed), folder / "log", Counter(), {}
     write_inputs(folder)
     settings = {name: f"{SETTINGS} {METHODS[name].format(base=folder / 'full/hf', folder=folder)}" for name in METHODS}
@@ -118,11 +118,11 @@ def soak(kills: int, seed: int, folder: Path, stores: dict[str, str], methods: l
         output = epath.Path(stores[store]) / f"{method}-{number}"
         count = min(math.ceil(kills / len(pairs)), kills - counts.total())
         early = chance.choices(["launch", "summary", "update", "save"], [3, 2, 2, 2], k=count)
-        for vision in [*early, "save", "export", "export"][-count:]:
+        for sight in [*early, "save", "export", "export"][-count:]:
             signal, delay = chance.choice([SIGKILL, SIGKILL, SIGTERM, SIGTERM, SIGINT]), chance.random()
-            if not attempt(settings[method], output, log, vision, delay * LONGEST_DELAYS[vision], signal):
+            if not attempt(settings[method], output, log, sight, delay * LONGEST_DELAYS[sight], signal):
                 break
-            counts[method, store, vision, signal.name] += 1
+            counts[method, store, sight, signal.name] += 1
         attempt(settings[method], output, log)
         found = outcome(output)
         if differing := [name for name in found | expected[method] if found.get(name) != expected[method].get(name)]:

@@ -108,7 +108,7 @@ def _micro_rows(shard_rows: int, most: int) -> list[int]:
 def _mlp_chunks(workload: Workload, mesh: MeshShape, remat: str) -> int:
     """How many chunks the MLP is computed in.
 
-    Pieces cost next to nothing where the MLP is computed again anyway, or has no backward pass.
+    Chunks cost next to nothing where the MLP is computed again anyway, or has no backward pass.
     """
     # 8-bit scales would put collectives in the loop over the chunks, which `model.sharding` forbids there.
     if (workload.trains and "gate" in REMAT_POLICIES[remat]) or (workload.matmul_dtype and mesh.tensor > 1):
