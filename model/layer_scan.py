@@ -253,16 +253,15 @@ def _backward(
     def body(
         signature: Signature, state: tuple[Any, GradAcc], layer: Array, saved: Any, unstacked: Weights
     ) -> tuple[Any, None]:
-        d_carry, gradient = layer_backward(
-            signature, state[0], fetch(loop, weights, signature, layer, unstacked), layer, saved
-        )
-        return (d_carry, add(signature, state[1], gradient, layer)), None
+        d_carry, grad_acc = state
+        gathered = fetch(loop, weights, signature, layer, unstacked)
+        d_carry, gradient = layer_backward(signature, d_carry, gathered, layer, saved)
+        return (d_carry, add(signature, grad_acc, gradient, layer)), None
 
     if not loop.unrolled:
         in_stacks = functools.partial(body, unstacked={})
-        (d_carry, grad_acc), _ = _looped(
-            in_stacks, signatures, True, (d_carry, grad_acc), (jnp.int32(layers[0]), saved)
-        )
+        inputs = (jnp.int32(layers[0]), saved)
+        (d_carry, grad_acc), _ = _looped(in_stacks, signatures, True, (d_carry, grad_acc), inputs)
         return d_carry, grad_acc, None, None
 
     @_fenced

@@ -72,9 +72,8 @@ class PackedRows(NamedTuple):
         return split.outputs(attended), cache | {kind.mixer: (k, v)} if kind.lends_kv else cache
 
     def recur(self, context: Context, step: Callable[..., Any], inputs: Any, cache: Any) -> tuple[Array, Any]:
-        return to_sequence_shard(
-            step(jax.tree.map(to_heads, inputs), self.positions_BL, None, RULES["context_parallel"])[0]
-        ), cache
+        out_BLH = step(jax.tree.map(to_heads, inputs), self.positions_BL, None, RULES["context_parallel"])[0]
+        return to_sequence_shard(out_BLH), cache
 
     def routed(self, context: Context, choices_NK: Array, shares_NE: Array, cache: Any) -> Any:
         (rows, length), experts = self.segments_BL.shape, shares_NE.shape[1]

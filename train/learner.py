@@ -45,16 +45,9 @@ def frozen_weights(
 
     The seeds are those of the run that made them, if any.
     """
-    dtypes = {name: train_step.shapes.weights[name].dtype for name in names}
-    return load_weights(
-        read,
-        train_step.workload.specs,
-        dtypes,
-        train_step.mesh,
-        train_step.workload.seed,
-        dither_seeds,
-        train_step.shapes.unstacked,
-    )
+    workload, shapes = train_step.workload, train_step.shapes
+    dtypes = {name: shapes.weights[name].dtype for name in names}
+    return load_weights(read, workload.specs, dtypes, train_step.mesh, workload.seed, dither_seeds, shapes.unstacked)
 
 
 def teacher_weights(train_step: TrainStep, teacher: StoredModel | None) -> Arrays:
@@ -64,33 +57,24 @@ def teacher_weights(train_step: TrainStep, teacher: StoredModel | None) -> Array
     # This grows its vocabulary to the student's size, with rows that never count.
     grown = FreshTokens(teacher.read, teacher.architecture, (), seed=0)
     is_smaller = teacher.architecture.vocab_size < train_step.workload.architecture.vocab_size
-    read = Adapted(
-        grown.read if is_smaller else teacher.read, train_step.teacher.workload.architecture, adapter, seed=0
-    ).read
+    base = grown.read if is_smaller else teacher.read
+    read = Adapted(base, train_step.teacher.workload.architecture, adapter, seed=0).read
     loaded = frozen_weights(train_step.teacher, read, train_step.teacher.shapes.weights, teacher.dither_seeds)
     return {TEACHER + name: weight for name, weight in loaded.items()}
 
 
 def starting_masters(train_step: TrainStep, read: Reader | None) -> dict[str, ParamState]:
+    workload, shapes = train_step.workload, train_step.shapes
+    chip_memory = shapes.float_scalar.sharding.memory_kind
     masters: dict[str, ParamState] = {}
     # Those that are bound for host memory are made one at a time, so that they never gather on the chips.
-    for names in (
-        [[name] for name in train_step.shapes.masters] if train_step.offloaded else [list(train_step.shapes.masters)]
-    ):
-        weights = load_weights(
-            read,
-            train_step.workload.specs,
-            dict.fromkeys(names, jnp.float32),
-            train_step.mesh,
-            train_step.workload.seed,
-        )
-        places = {name: shardings(train_step.shapes.masters[name]) for name in names}
-        on_chips = jax.tree.map(
-            lambda place: place.with_memory_kind(train_step.shapes.float_scalar.sharding.memory_kind), places
-        )
-        states = jax.jit(train_step.initial_states, out_shardings={name: on_chips[name].state for name in names})(
-            weights
-        )
+    groups = [[name] for name in shapes.masters] if train_step.offloaded else [list(shapes.masters)]
+    for names in groups:
+        weights = load_weights(read, workload.specs, dict.fromkeys(names, jnp.float32), train_step.mesh, workload.seed)
+        places = {name: shardings(shapes.masters[name]) for name in names}
+        on_chips = jax.tree.map(lambda place: place.with_memory_kind(chip_memory), places)
+        state_places = {name: on_chips[name].state for name in names}
+        states = jax.jit(train_step.initial_states, out_shardings=state_places)(weights)
         placed = jax.device_put({name: ParamState(weights[name], states[name]) for name in names}, places)
         masters |= jax.block_until_ready(placed)
     return masters
@@ -193,17 +177,14 @@ class Learner(Evaluator):
         images: ImageEncoder | None = None,
     ) -> None:
         super().__init__(train_step, compiled, base | {name: master.weight for name, master in masters.items()}, images)
-        self.masters = masters
+        self.masters, shapes = masters, train_step.shapes
         self.steps_taken = self._replicated(np.int32(steps_taken))  # by the optimizer, without those that were skipped
         for name in masters if train_step.offloaded else ():
-            on_chip = jax.device_put(self.weights[name], train_step.shapes.weights[name].sharding)
+            on_chip = jax.device_put(self.weights[name], shapes.weights[name].sharding)
             copy = jax.jit(train_step.working_copy, static_argnums=0, out_shardings=on_chip.sharding)
             self.weights[name] = copy(name, on_chip).block_until_ready()
-        zeros = jax.jit(
-            lambda: jax.tree.map(jnp.zeros_like, train_step.shapes.grad_acc),
-            out_shardings=shardings(train_step.shapes.grad_acc),
-        )
-        self.grad_acc, self.totals = zeros(), _zeros(train_step.shapes.totals)
+        zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, shapes.grad_acc), out_shardings=shardings(shapes.grad_acc))
+        self.grad_acc, self.totals = zeros(), _zeros(shapes.totals)
         self._loss_programs = LossPrograms(train_step, compiled)  # of the loss whose totals are on the devices
         self._host_totals: dict[str, Any] = {}  # of the other losses in this update
         self._has_totals = False

@@ -252,10 +252,8 @@ class Loop:
         if not self.folder.metrics:
             return
         values = held_out_values(lines := parse_metrics(bytes(self.folder.metrics.content)))
-        for name in [
-            *self._shown_metrics,
-            *(score.name for score in (self.run.scoring.scores if self.run.scoring else ())),
-        ]:
+        scores = self.run.scoring.scores if self.run.scoring else ()
+        for name in [*self._shown_metrics, *(score.name for score in scores)]:
             if 0 in (by_step := values.get(name, {})) and (last := max(by_step)):
                 count = next(examples_of(x, f"eval_{name}") for x in reversed(lines) if f"eval_{name}" in x)
                 of = f" That is of {counted(count, 'example')}." if count else ""

@@ -25,12 +25,7 @@ from model.dithering import dithered_whole
 from model.divergence import TeacherOutputs
 from model.execution import Execution
 from model.packed_rows import Routing, can_share_prefix
-from model.sharding import (
-    RULES,
-    TOKEN_AXES,
-    gather,
-    stages_to_whole_matrices,
-)
+from model.sharding import RULES, TOKEN_AXES, gather, stages_to_whole_matrices
 from train.objectives import balance_loss, sequence_sums
 from train.optimizer import State
 from train.shapes import ACCURACY_COUNTS, TEACHER, Arrays, Evaluation, GradientStats, ParamState, Shapes, shardings
@@ -63,9 +58,8 @@ class TrainStep:
         self.teacher = TrainStep(workload.teacher, layout, mesh) if workload.teacher else None
         one_row = dataclasses.replace(layout, micro_rows=1, mlp_chunks=1, remat="none", offload="none")
         self.classifiers = {source: TrainStep(each, one_row, mesh) for source, each in workload.classifiers}
-        self.shapes: Shapes = Shapes(
-            workload, layout, mesh, self.teacher.shapes if self.teacher else None, self._totals
-        )
+        teacher_shapes = self.teacher.shapes if self.teacher else None
+        self.shapes: Shapes = Shapes(workload, layout, mesh, teacher_shapes, self._totals)
         # The weights of each `apply` program. With an offloaded optimizer each has its own, so a chip holds only one.
         trained = list(workload.trained)
         self.apply_groups = {f"apply_{name}": [name] for name in trained} if self.offloaded else {"apply": trained}

@@ -121,10 +121,8 @@ class Trainer(ShardedModel):
         with working("compiling for images"):
             self._plan = with_tower(self._plan, inputs.vision.tower)
         assert self._plan.train_step
-        self.run, self.sampler = (
-            dataclasses.replace(self.run, inputs=inputs),
-            self.sampler.for_plan(self._plan, inputs),
-        )
+        self.run = dataclasses.replace(self.run, inputs=inputs)
+        self.sampler = self.sampler.for_plan(self._plan, inputs)
         self.learner.train_step, self.learner.compiled = self._plan.train_step, self._plan.compiled
         self.learner.images = inputs.image_encoder(self._plan.train_step.workload.dtype)
         self._compiled.clear()

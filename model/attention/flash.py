@@ -186,7 +186,7 @@ def _key_gradient_kernel(scoring: ScoreMod, step: int, *refs: Any) -> None:
 def _call(
     kernel: Callable[..., None], tiles: BlockSizes, held_BLHE: Array, inputs: list[Any], outputs: list[Any]
 ) -> list[Array]:
-    """One program for each tile, row and head of `held`. DeltaInputs and outputs are (array, the part that it sees)."""
+    """One program for each tile, row and head of `held`. Inputs and outputs are (array, the part that it sees)."""
     rows, length, heads, _ = held_BLHE.shape
     return pl.pallas_call(
         kernel,

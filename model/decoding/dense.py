@@ -17,9 +17,8 @@ def _attend(how: Reading, q_RKME: Array, k_RKCE: Array, v_RKCE: Array, last_R: A
     rows_M1, keys = jnp.arange(q_RKME.shape[2])[:, None], positions_in_ring(last, jnp.arange(ring), ring)
     scores = how.scores(matmul("rkme,rkce->rkmc", q_RKME, k_RKCE), last, rows_M1, keys)
     empty = Softmax.empty(q_RKME.shape)
-    return empty.with_block(
-        scores, lambda probs: matmul("rkmc,rkce->rkme", probs.astype(v_RKCE.dtype), v_RKCE)
-    ).result()
+    softmax = empty.with_block(scores, lambda probs: matmul("rkmc,rkce->rkme", probs.astype(v_RKCE.dtype), v_RKCE))
+    return softmax.result()
 
 
 def attend(

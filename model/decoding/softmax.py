@@ -47,7 +47,7 @@ def positions_in_ring(last: Array, places: Array, ring: int) -> Array:
 
 
 class Softmax(NamedTuple):
-    """A running softmax over the keys so far. `total` and `out` are relative to the largest score, which is `peak`."""
+    """A running softmax over the keys so far. `total` and `out` are relative to `row_max`, the largest score."""
 
     row_max_M1: Array
     total_M1: Array

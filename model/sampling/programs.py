@@ -81,9 +81,8 @@ def decode(
         tokens = Tokens(last_B, jnp.where(is_live_B, now.known_B - 1, -1), now.known_B, images)
         x, cache = through_layers(prepared, cache, tokens, None)
         hidden, head, _ = model.to_head(x[0], {})
-        logits = vocabulary.logits(
-            gather(hidden, RULES["fsdp"] + RULES["sequence_parallel"]), head.merged(x.dtype), architecture
-        )
+        hidden = gather(hidden, RULES["fsdp"] + RULES["sequence_parallel"])
+        logits = vocabulary.logits(hidden, head.merged(x.dtype), architecture)
         logits_BV = own_part(gather(logits, VOCAB_AXES, axis=1), RULES["fsdp"])[:, : architecture.vocab_size]
         keys_B = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(now.keys_B2, impl="threefry2x32"), now.known_B)
         allowed_BV = logits_BV if image_id is None else logits_BV.at[:, image_id].set(-jnp.inf)

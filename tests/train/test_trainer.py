@@ -1,8 +1,10 @@
 """`Trainer`, as a loop of the user's drives it."""
 
+import gc
 import json
 import subprocess
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -133,6 +135,19 @@ def test_a_loops_metrics_cannot_replace_the_updates_own(frozen):
     for name in ("step", "loss", "grad_norm", "balance_loss", "skipped"):
         with pytest.raises(podtune.ConfigError, match=f"cannot set {name}"):
             frozen.optim_step(metrics={name: 0})
+
+
+def test_a_dropped_trainer_frees_its_weights_without_the_garbage_collector(config):
+    """The commands seldom collect garbage, and the next run of a sweep needs the chips' memory."""
+    trainer = podtune.Trainer(config)
+    trainer.sample(["Hello"], max_new_tokens=2)
+    weights = [weakref.ref(each) for each in trainer.learner.weights.values()]
+    gc.disable()
+    try:
+        del trainer
+        assert weights and all(each() is None for each in weights)
+    finally:
+        gc.enable()
 
 
 def test_a_reason_to_skip_is_logged_only_for_an_update_with_nothing_to_train_on(frozen, capsys):

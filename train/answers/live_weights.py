@@ -96,10 +96,7 @@ class LiveWeights:
     def working_bytes(self, plan: SamplingPlan, programs: Programs) -> float:
         """The compiler's figure, for the largest of sampling's programs and the one that copies the weights."""
         needs = [program.memory_analysis().temp_size_in_bytes for program in programs.widest().values()]
-        copying = (
-            self._copying(plan)
-            .jitted.lower({name: self._train_step.shapes.weights[name] for name in plan.dtypes})
-            .compile()
-        )
+        weights = {name: self._train_step.shapes.weights[name] for name in plan.dtypes}
+        copying = self._copying(plan).jitted.lower(weights).compile()
         # The cache does not exist yet while the weights are copied.
         return max(copying.memory_analysis().temp_size_in_bytes - plan.memory["the cache"], *needs)

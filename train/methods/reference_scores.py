@@ -46,9 +46,8 @@ class References:
     def score(self, model: Evaluator, span: range, progress: Callable[[], None]) -> None:
         """Fills in the pairs of these rows."""
         numbers = MicroBatches(np.array([span.start, span.stop]), model.train_step, of_all_hosts=True)[0]
-        for rows, found in zip(
-            numbers, model.forward_tokens(one_pass(self.rows, model.train_step, span=span)), strict=True
-        ):
+        evaluations = model.forward_tokens(one_pass(self.rows, model.train_step, span=span))
+        for rows, found in zip(numbers, evaluations, strict=True):
             for row, sums_L in zip(rows[rows >= 0], found.by_sequence_BL[rows >= 0], strict=True):
                 members = self.rows.members(int(row))
                 self.values[members] = sums_L[: 2 * len(members)].reshape(-1, 2)

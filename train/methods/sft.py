@@ -81,9 +81,8 @@ class StoredRows(Method):
         with contextlib.closing(self.held_out(model)) as batches:
             results = model.evaluate(batches, losses.extend if files.are_told_apart else None)
         if losses and isinstance(rows, Rows):
-            numbers = np.concatenate(
-                [x.ravel() for x in rows_of_one_pass(rows, model.evaluator.train_step, True)]
-            ).tolist()
+            micro_batches = rows_of_one_pass(rows, model.evaluator.train_step, True)
+            numbers = np.concatenate([each.ravel() for each in micro_batches]).tolist()
             visits = visits_in(rows, zip(numbers, losses, strict=True), corpus.settings)
             results |= files.losses(visits["example"], visits["loss"], visits["count"])
         return results | {"eval_examples": len(corpus.eval or ())}
