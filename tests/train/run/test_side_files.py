@@ -42,7 +42,7 @@ def fail(*_):
 def test_answers_that_never_stop_are_warned_of(held_out, stopping, warns, config, monkeypatch, capsys):
     def extend(self, sampling, answers, progress):
         for index, answer in enumerate(answers):
-            answer.ids = [self.programs.stop_ids[0]] if index in stopping else [ord("A")] * answer.limit
+            answer.ids = [self.stop_ids[0]] if index in stopping else [ord("A")] * answer.limit
 
     monkeypatch.setattr(Sampler, "extend", extend)
     api.train(config, {"log.samples": 2, "run.steps": 1}, eval_data=held_out)
